@@ -1,0 +1,32 @@
+"""Datasets of robot trajectories, on tf.data.
+
+import dlimp as dl
+
+frames = dl.DLataset.from_rlds(path, seed=0).flatten().shuffle(10_000)
+for batch in frames.batch(256).iterator():
+    ...
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+__version__ = "0.1.0"
+
+__all__ = ["DLataset", "augmentations", "dataset", "parallel_vmap", "transforms", "utils", "vmap"]
+
+if _typing.TYPE_CHECKING:
+    from dlimp import augmentations, dataset, transforms, utils
+    from dlimp.dataset import DLataset
+    from dlimp.utils import parallel_vmap, vmap
+else:
+    # Loaded on first use, so that the command line starts without waiting for TensorFlow.
+    _HOMES = {"DLataset": "dataset", "parallel_vmap": "utils", "vmap": "utils"}
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'dlimp' has no attribute {name!r}")
+        module = _importlib.import_module(f"dlimp.{_HOMES.get(name, name)}")
+        return getattr(module, name) if name in _HOMES else module
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from dlimp._cli import main
+
+raise SystemExit(main())

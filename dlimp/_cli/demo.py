@@ -1,0 +1,62 @@
+"""`dlimp demo`: streams augmented batches and reports their speed."""
+
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp import transforms
+from dlimp._cli import reaching
+from dlimp._core import trees
+from dlimp._formats.rlds_fields import list_fields
+from dlimp._formats.rlds_metadata import read_metadata
+from dlimp._images import native
+from dlimp.dataset import DLataset
+
+_BATCH = 64
+_SIZE = (224, 224)
+_OPENVLA_OPS = {
+    "random_resized_crop": {"scale": [0.9, 0.9], "ratio": [1.0, 1.0]},
+    "random_brightness": [0.2],
+    "random_contrast": [0.8, 1.2],
+    "random_saturation": [0.8, 1.2],
+    "random_hue": [0.05],
+}
+OPENVLA_AUGMENTATION: dict[str, Any] = {**_OPENVLA_OPS, "augment_order": list(_OPENVLA_OPS)}
+
+
+def run(path: str | None, split: str, seconds: float) -> None:
+    metadata = read_metadata(reaching.ensure_dataset() if path is None else path)
+    fields = [field for field in list_fields(metadata.features) if field.is_step]
+    keys = [trees.join(field.path) for field in fields]
+    cameras = [key for key, field in zip(keys, fields, strict=True) if field.encoding]
+    episodes = DLataset.from_rlds(metadata.folder, split, seed=0, keys=keys)
+
+    reason = native.reason_unused()
+    print(f"Dataset:       {metadata.folder} ({len(episodes)} episodes in {split})")
+    print(f"Image kernels: {'native' if reason is None else f'TensorFlow twins ({reason})'}")
+    print(f"Cameras:       {', '.join(cameras) or 'none'}", flush=True)
+
+    frames = episodes.flatten().repeat().shuffle(1000, seed=0)
+    if cameras:
+        frames = frames.frame_map(
+            lambda frame: transforms.process_images(
+                frame, lambda key, _: key in cameras, size=_SIZE, augment=OPENVLA_AUGMENTATION
+            )
+        )
+    work = f", as {_SIZE[0]}x{_SIZE[1]} with OpenVLA's augmentation" if cameras else ""
+    rate = frames_per_second(frames.batch(_BATCH), _BATCH, seconds)
+    print(f"Speed:         {rate:,.0f} frames/s in batches of {_BATCH}{work}")
+
+
+def frames_per_second(batches: tf.data.Dataset, batch_size: int, seconds: float) -> float:
+    """Takes batches for about `seconds`, after the first few have filled the pipeline."""
+    iterator = batches.prefetch(2).as_numpy_iterator()
+    for _ in range(4):
+        if next(iterator, None) is None:
+            raise ValueError("The dataset has no frames.")
+    start, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - start < seconds:
+        next(iterator)
+        count += 1
+    return count * batch_size / (time.perf_counter() - start)

@@ -1,0 +1,47 @@
+"""What is known of a dataset's elements beyond their spec, and how tf.data's methods change it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dlimp._core.encodings import Encodings, common
+
+_BATCHING = ("batch", "bucket_by_sequence_length", "padded_batch", "ragged_batch", "sparse_batch")
+# These build elements with a function, so nothing is known of the strings that come out.
+_REWRITING = ("apply", "flat_map", "group_by_window", "interleave", "scan", "window")
+# These pair each element with a number.
+_NUMBERING = ("enumerate", "rejection_resample")
+
+
+@dataclass(frozen=True)
+class Contents:
+    is_flattened: bool = False
+    # Leading axes that batching has added, outside the time axis if there is one.
+    batch_axes: int = 0
+    encodings: Encodings = ()
+
+    def after(self, method: str) -> "Contents":
+        if method in _BATCHING:
+            return replace(self, batch_axes=self.batch_axes + 1)
+        if method == "unbatch" and self.batch_axes:
+            return replace(self, batch_axes=self.batch_axes - 1)
+        if method == "unbatch":
+            return replace(self, is_flattened=True)
+        if method in _NUMBERING:
+            return replace(self, encodings=(None, *self.encodings))
+        return replace(self, encodings=()) if method in _REWRITING else self
+
+
+def shared_level(parts: Sequence[Contents], method: str) -> Contents:
+    if len({part.is_flattened for part in parts}) > 1:
+        raise ValueError(
+            f"{method} was given both frames and trajectories: is_flattened is "
+            f"{[part.is_flattened for part in parts]}. Call flatten() on the trajectories, or set "
+            "is_flattened on a dataset that you flattened in another way."
+        )
+    return replace(parts[0], encodings=()) if parts else Contents()
+
+
+def mixed_encodings(parts: Sequence[Encodings]) -> Encodings:
+    if len({len(part) for part in parts}) != 1:
+        return ()
+    return tuple(common(leaf) for leaf in zip(*parts, strict=True))

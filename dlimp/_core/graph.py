@@ -1,0 +1,39 @@
+"""Small helpers for code that runs both eagerly and while a graph is traced."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def without_autograph(function: Function) -> Function:
+    """Spares `function` and its callees AutoGraph's slow rewriting.
+
+    Never use it on a path that calls users' functions, which may branch on tensors.
+    """
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+@without_autograph
+def checked(value: tf.Tensor, condition: tf.Tensor, *message: Any) -> tf.Tensor:
+    """Returns `value` once `condition` holds, else fails with the joined text and integers."""
+    if tf.executing_eagerly():
+        if not condition:
+            raise ValueError(text(*message).numpy().decode(errors="replace"))
+        return value
+    # The raw op, because tf.debugging wraps it in a branch that costs more than it saves.
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[text(*message)])]):
+        return tf.identity(value)
+
+
+def text(*parts: Any) -> tf.Tensor:
+    """Joins strings and integers, as tensors or not, into one scalar string."""
+    tensors = [tf.convert_to_tensor(part) for part in parts]
+    return tf.strings.join([t if t.dtype == tf.string else tf.as_string(t) for t in tensors])
+
+
+def first_where(condition: tf.Tensor, values: Any) -> tf.Tensor:
+    """The first of `values` whose condition holds, or the very first if none does."""
+    return tf.gather(values, tf.argmax(tf.cast(condition, tf.int32)))

@@ -1,0 +1,85 @@
+"""Where randomness comes from. A seed is a pair of integers, as stateless TensorFlow ops take."""
+
+import hashlib
+import operator
+import secrets
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core.graph import without_autograph
+
+_LIMIT = 2**31 - 1
+
+
+@without_autograph
+def fresh() -> tf.Tensor:
+    return tf.random.uniform([2], maxval=_LIMIT, dtype=tf.int32)
+
+
+@without_autograph
+def scrambled(seed: Any) -> tf.Tensor:
+    """A non-negative int32 pair that is unrelated to those of neighbouring seeds."""
+    seed = tf.convert_to_tensor(seed, dtype_hint=tf.int64)
+    if not seed.dtype.is_integer or not seed.shape.is_compatible_with([2]):
+        raise ValueError(
+            f"seed must be a pair of integers, such as (0, 1). "
+            f"Got {seed.dtype.name} of shape {seed.shape}."
+        )
+    return tf.raw_ops.StatelessRandomUniformInt(
+        shape=[2], seed=tf.cast(seed, tf.int64), minval=0, maxval=_LIMIT
+    )
+
+
+@without_autograph
+def salted(seeds: tf.Tensor, salt: str) -> tf.Tensor:
+    """Seeds `[..., 2]` for the use that `salt` names, whose draws no other use shares."""
+    digest = hashlib.sha256(salt.encode()).digest()
+    words = [int.from_bytes(digest[i : i + 4], "little") & _LIMIT for i in (0, 4)]
+    return tf.bitwise.bitwise_xor(seeds, tf.constant(words, seeds.dtype))
+
+
+def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """The numbers of `tf.random.stateless_uniform`, from one op rather than five."""
+    return tf.raw_ops.StatelessRandomUniform(shape=shape, seed=seed, dtype=dtype)
+
+
+def pass_keys(seed: int | None, *, vary: bool = True) -> tf.data.Dataset:
+    """One int64 that keys a pass over a dataset. If `vary`, each iteration gives another."""
+    if seed is not None:
+        # Never (0, 0), which asks the op for entropy.
+        pair = (operator.index(seed) % 2**63, 1)
+    else:
+        pair = tf.compat.v1.random.get_seed(None)
+        if pair[0] is None:
+            pair = (secrets.randbits(63), 1)
+    # The raw op, because Dataset.random mixes the global seed into an explicit one.
+    variant = tf.raw_ops.RandomDatasetV2(
+        seed=pair[0],
+        seed2=pair[1],
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        rerandomize_each_iteration=vary,
+        output_types=[tf.int64],
+        output_shapes=[[]],
+    )
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.int64)).take(1)
+
+
+def for_visit(pass_key: tf.Tensor, traj_index: tf.Tensor) -> tf.Tensor:
+    """Column 0 of `_seed`: one int32 for this trajectory in this pass."""
+    return scrambled(tf.stack([pass_key, traj_index]))[0]
+
+
+@without_autograph
+def spread(seeds: tf.Tensor, values: tf.Tensor, axes: int) -> tf.Tensor:
+    """A seed for each position of the first `axes` axes of `values`.
+
+    The leading axes of `seeds` line up with the first of those, and the rest share a seed.
+    """
+    while seeds.shape.rank - 1 > axes:
+        seeds = seeds[..., -1, :]
+    while seeds.shape.rank - 1 < axes:
+        seeds = seeds[..., None, :]
+    if axes == 0:
+        return seeds
+    return tf.broadcast_to(seeds, tf.concat([tf.shape(values)[:axes], [2]], 0))

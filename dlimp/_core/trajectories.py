@@ -1,0 +1,60 @@
+"""The time axis, and the keys that every loader adds along it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core.graph import checked, without_autograph
+from dlimp._core.trees import Tree
+
+METADATA = "traj_metadata"
+RESERVED = ("_len", "_traj_index", "_frame_index", "_seed")
+
+
+@without_autograph
+def length_of(value: Any) -> tf.Tensor:
+    if isinstance(value, tf.RaggedTensor):
+        return value.nrows(out_type=tf.int32)
+    return tf.shape(value)[0]
+
+
+def length_under(trajectory: Mapping[str, Any], key: str) -> tf.Tensor:
+    if key not in trajectory:
+        raise ValueError(f"No key {key!r} among {list(trajectory)}. Name another with `key=`.")
+    return length_of(tf.nest.flatten(trajectory[key])[0])
+
+
+def rows(values: Any, steps: tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda value: tf.gather(value, steps), values)
+
+
+def common_length(lengths: Mapping[str, tf.Tensor], where: Any, advice: str) -> tf.Tensor:
+    """The one value of `lengths`. If they differ, the error names two keys and `where`."""
+    keys, stacked = list(lengths), tf.stack(list(lengths.values()))
+    shortest, longest = tf.reduce_min(stacked), tf.reduce_max(stacked)
+    return checked(
+        longest,
+        shortest == longest,
+        *(where, ": key ", tf.gather(keys, tf.argmin(stacked)), " has ", shortest),
+        *(" steps but key ", tf.gather(keys, tf.argmax(stacked)), " has ", longest, f". {advice}"),
+    )
+
+
+def repeat_in_time(values: Any, length: tf.Tensor) -> Any:
+    # Unlike tile and broadcast_to, gather takes every dtype, and ragged tensors.
+    single = tf.nest.map_structure(lambda value: tf.expand_dims(value, 0), values)
+    return rows(single, tf.zeros([length], tf.int32))
+
+
+def with_reserved_keys(
+    trajectory: Tree, length: tf.Tensor, traj_index: tf.Tensor, visit_seed: tf.Tensor
+) -> Tree:
+    frames = tf.range(length)
+    return {
+        **trajectory,
+        "_len": tf.fill([length], length),
+        "_traj_index": tf.fill([length], tf.cast(traj_index, tf.int64)),
+        "_frame_index": frames,
+        "_seed": tf.stack([tf.fill([length], visit_seed), frames], axis=1),
+    }

@@ -1,0 +1,1 @@
+"""Stored episodes to plain `tf.data.Dataset`s of trajectories."""

@@ -1,0 +1,117 @@
+"""Reads the records of a span from TFRecord and ArrayRecord files.
+
+A reader yields exactly `count` strings from the span's start on, with `""` for each record that
+cannot be read. TensorFlow's own errors name no file, and a file that is cut short raises none, so
+this is how the caller learns which records are lost.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._core.graph import without_autograph
+from dlimp._formats import framing
+from dlimp._formats.span import Span
+
+Reader = Callable[[Span, tf.Tensor], tf.data.Dataset]
+
+_BUFFER_BYTES = 2**20
+_ARRAY_RECORDS_PER_READ = 4
+
+
+def reader_for(file_format: str, *, salvage: bool) -> Reader:
+    """With `salvage`, reading goes on past a damaged record where it can."""
+    if file_format == "tfrecord":
+        return _salvaging_tfrecord_reader() if salvage else read_tfrecord
+    if file_format == "array_record":
+        return _array_record_reader()
+    raise ValueError(
+        f"Shards in the format {file_format!r} cannot be read. "
+        "Prepare the dataset with file_format='tfrecord' or 'array_record'."
+    )
+
+
+def read_tfrecord(span: Span, count: tf.Tensor) -> tf.data.Dataset:
+    return _padded(_open(span, 0).skip(span.start), count)
+
+
+def _open(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
+    variant = tf.raw_ops.TFRecordDatasetV2(
+        filenames=span.path,
+        compression_type=span.compression,
+        buffer_size=_BUFFER_BYTES,
+        byte_offsets=offset,
+    )
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+
+
+def _padded(records: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
+    # Damage ends the stock reader, but one that cannot open its file fails for ever. Zipping with
+    # a range bounds the attempts.
+    attempts = tf.data.Dataset.zip((tf.data.Dataset.range(count), records))
+    readable = attempts.ignore_errors(log_warning=True).map(without_autograph(lambda _, r: r))
+    return readable.concatenate(tf.data.Dataset.from_tensors("").repeat()).take(count)
+
+
+def _salvaging_tfrecord_reader() -> Reader:
+    scan = functools.lru_cache(maxsize=16)(framing.scan)
+
+    def find_offset(path: bytes, number: int) -> np.int64:
+        try:
+            found = scan(path.decode())
+        except tf.errors.OpError:
+            return np.int64(-1)
+        is_whole = not found.compression and number < len(found.boundaries) - 1
+        return np.int64(found.boundaries[number] if is_whole else -1)
+
+    def read(span: Span, count: tf.Tensor) -> tf.data.Dataset:
+        @without_autograph
+        def try_alone(number: tf.Tensor, record: tf.Tensor) -> tf.data.Dataset:
+            offset = tf.cond(
+                (tf.strings.length(record) == 0) & (number < span.stop),
+                lambda: tf.numpy_function(find_offset, [span.path, number], tf.int64, False),
+                lambda: tf.constant(-1, tf.int64),
+            )
+            return tf.cond(
+                offset < 0,
+                lambda: tf.data.Dataset.from_tensors(record),
+                lambda: _padded(_open(span, offset), tf.constant(1, tf.int64)),
+            )
+
+        return read_tfrecord(span, count).enumerate(span.start).flat_map(try_alone)
+
+    return read
+
+
+def _array_record_reader() -> Reader:
+    try:
+        from array_record.python.array_record_module import ArrayRecordReader
+    except ImportError as error:
+        raise ImportError("ArrayRecord shards need the package array-record.") from error
+
+    def fetch(path: bytes, numbers: np.ndarray) -> np.ndarray:
+        reader = ArrayRecordReader(path.decode(), "readahead_buffer_size:0")
+        try:
+            stored = [number for number in numbers.tolist() if number < reader.num_records()]
+            records = reader.read(stored) if stored else []
+            reader.close()
+        except RuntimeError as error:
+            if len(numbers) > 1:
+                return np.concatenate([fetch(path, one) for one in numbers[:, None]])
+            logging.getLogger("dlimp").warning("%s", error)
+            records = []
+        return np.array(records + [b""] * (len(numbers) - len(records)), object)
+
+    def read(span: Span, count: tf.Tensor) -> tf.data.Dataset:
+        @without_autograph
+        def records_at(numbers: tf.Tensor) -> tf.Tensor:
+            records = tf.numpy_function(fetch, [span.path, numbers], tf.string, False)
+            return tf.ensure_shape(records, [None])
+
+        numbers = tf.data.Dataset.range(span.start, span.start + count)
+        return numbers.batch(_ARRAY_RECORDS_PER_READ).map(records_at).unbatch()
+
+    return read

@@ -1,0 +1,25 @@
+"""Paths as strings, which may be URLs of any file system that `tf.io.gfile` knows."""
+
+import os
+import re
+from typing import Any
+
+import tensorflow as tf
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def as_path(path: Any) -> str:
+    return os.path.expanduser(os.fsdecode(path))
+
+
+def entries(folder: str) -> list[str]:
+    """The names in a folder, in natural order. Object stores end those of folders in a slash."""
+    return sorted((name.rstrip("/") for name in tf.io.gfile.listdir(folder)), key=natural_key)
+
+
+def natural_key(path: str) -> tuple[list[Any], str]:
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path

@@ -1,0 +1,98 @@
+"""The loader behind `from_rlds`."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import trajectories, trees
+from dlimp._core.encodings import Encoding
+from dlimp._core.trajectories import METADATA, RESERVED
+from dlimp._core.trees import Tree
+from dlimp._formats import examples, stream
+from dlimp._formats.rlds_fields import Field, list_fields
+from dlimp._formats.rlds_metadata import read_metadata, require_shards
+
+# Fields of tfds.ReadConfig that would change the data, and that have no counterpart here.
+_UNSUPPORTED_READ_CONFIG = {
+    "add_tfds_id": "`_traj_index` identifies an episode",
+    "experimental_interleave_sort_fn": "slice the split to choose episodes",
+}
+
+
+def load(
+    builder_or_path: Any,
+    split: Any,
+    keys: str | Iterable[str] | None,
+    decode_tensors: bool,
+    options: stream.ReadOptions,
+    read_config: Any,
+) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
+    """The trajectories, and what the images under each key decode to."""
+    metadata = read_metadata(builder_or_path)
+    spans = metadata.spans(split)
+    if not options.skips:
+        require_shards(spans)
+
+    fields = list_fields(metadata.features)
+    steps = [field for field in fields if field.is_step]
+    if not steps:
+        raise ValueError(f"{metadata.folder} is not an RLDS dataset: it has no `steps` feature.")
+    names = {trees.join(field.path): field for field in fields}
+    chosen = trees.select([*names, *RESERVED], trees.read_globs(keys))
+    selected = [
+        field for name, field in names.items() if name in chosen and field.path[0] not in RESERVED
+    ]
+    # Parsed whatever is selected, since it shows the length.
+    clock = min(steps, key=lambda field: field.cost)
+
+    def parse(record: tf.Tensor, where: tf.Tensor) -> tuple[Tree, tf.Tensor]:
+        trajectory, length = _parse(record, where, selected, clock, decode_tensors)
+        return ({METADATA: {}, **trajectory} if keys is None else trajectory), length
+
+    source = stream.Source(spans, metadata.file_format, metadata.bytes_per_episode(), parse)
+    if read_config is None:
+        dataset = stream.trajectories(source, options)
+    else:
+        dataset = _read_as_configured(source, options, read_config)
+    return dataset, {name: field.encoding for name, field in names.items()}
+
+
+def _parse(
+    record: tf.Tensor, where: tf.Tensor, fields: Sequence[Field], clock: Field, decode: bool
+) -> tuple[Tree, tf.Tensor]:
+    needed = [clock, *fields]
+    specs = {key: spec for field in needed for key, spec in field.parse_specs().items()}
+    parsed = examples.parse(record, specs, where)
+    values = {field.path: field.read(parsed, decode_tensors=decode) for field in needed}
+    lengths = {
+        trees.join(field.path): trajectories.length_of(tf.nest.flatten(values[field.path])[0])
+        for field in needed
+        if field.is_step
+    }
+    length = trajectories.common_length(lengths, where, "The record does not fit features.json.")
+
+    def over_time(field: Field) -> Any:
+        value = values[field.path]
+        return value if field.is_step else trajectories.repeat_in_time(value, length)
+
+    return trees.nest((field.path, over_time(field)) for field in fields), length
+
+
+def _read_as_configured(
+    source: stream.Source, options: stream.ReadOptions, config: Any
+) -> tf.data.Dataset:
+    for name, alternative in _UNSUPPORTED_READ_CONFIG.items():
+        if getattr(config, name):
+            raise ValueError(f"read_config.{name} is not supported: {alternative}.")
+    changes: dict[str, Any] = {"vary_by_pass": config.shuffle_reshuffle_each_iteration is not False}
+    if options.seed is None:
+        changes["seed"] = config.shuffle_seed
+    if options.shard is None and config.input_context:
+        context = config.input_context
+        changes["shard"] = (context.input_pipeline_id, context.num_input_pipelines)
+    if isinstance(config.interleave_cycle_length, int):
+        changes["num_parallel_reads"] = config.interleave_cycle_length
+    dataset = stream.trajectories(source, dataclasses.replace(options, **changes))
+    return (dataset.repeat() if config.repeat_filenames else dataset).with_options(config.options)

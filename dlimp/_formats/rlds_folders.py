@@ -1,0 +1,87 @@
+"""Finds the version folder of an RLDS dataset from a path at or above it."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._formats.paths import entries, natural_key
+
+INFO_FILE = "dataset_info.json"
+
+# Dataset, config, version.
+_DEPTH = 3
+# Bounds the search that only serves an error message.
+_LISTING_LIMIT = 2000
+
+
+def read_json(folder: str, name: str) -> Any:
+    path = os.path.join(folder, name)
+    if not tf.io.gfile.exists(path):
+        raise FileNotFoundError(f"{path} is missing. Copy it from the dataset's source.")
+    with tf.io.gfile.GFile(path, "rb") as file:
+        try:
+            return json.loads(file.read())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def find_version_folder(path: str) -> str:
+    """The newest version of the only config, or of the one that TFDS recorded as the default."""
+    folders = [folder for folder in _search(path, _DEPTH - 1) if folder]
+    if not folders:
+        raise FileNotFoundError(f"There is no RLDS dataset at {path}. {_nearby(path)}")
+    infos = {folder: read_json(folder, INFO_FILE) for folder in folders}
+    default = _default_config(path)
+    folders = [f for f in folders if infos[f].get("configName", "") == default] or folders
+    versions = {folder: natural_key(infos[folder].get("version", "")) for folder in folders}
+    newest = [folder for folder in folders if versions[folder] == max(versions.values())]
+    identities = {(infos[f].get("name"), infos[f].get("configName")) for f in folders}
+    if len(identities) > 1 or len(newest) > 1:
+        raise ValueError(f"{path} holds several datasets. Pass one of:{_listing(list(infos))}")
+    return newest[0]
+
+
+def _search(folder: str, depth: int) -> Iterator[str | None]:
+    """Yields once for each place looked at: the folder if it is a dataset version, else None."""
+    if tf.io.gfile.exists(os.path.join(folder, INFO_FILE)):
+        yield folder
+        return
+    yield None
+    try:
+        names = entries(folder) if depth and tf.io.gfile.isdir(folder) else []
+    except tf.errors.PermissionDeniedError:
+        names = []
+    for name in names:
+        # TFDS prepares a version in a folder with one of these names, and then renames it.
+        if not re.search(r"^\.|\.incomplete|^incomplete\.", name):
+            yield from _search(os.path.join(folder, name), depth - 1)
+
+
+def _default_config(folder: str) -> str | None:
+    name = os.path.join(".config", "metadata.json")
+    if not tf.io.gfile.exists(os.path.join(folder, name)):
+        return None
+    return read_json(folder, name).get("default_config_name")
+
+
+def _nearby(path: str) -> str:
+    folder = path.rstrip("/")
+    while folder != os.path.dirname(folder) and not tf.io.gfile.isdir(folder):
+        folder = os.path.dirname(folder)
+    folder = folder or "."
+    found = [f for f in itertools.islice(_search(folder, _DEPTH), _LISTING_LIMIT) if f]
+    if found:
+        return f"These are under {folder}:{_listing(found)}"
+    return f"Pass a folder that holds {INFO_FILE}, or read plain records with from_tfrecords."
+
+
+def _listing(folders: list[str]) -> str:
+    def splits(folder: str) -> str:
+        return ", ".join(split["name"] for split in read_json(folder, INFO_FILE).get("splits", []))
+
+    return "".join(f"\n  {folder} (splits: {splits(folder)})" for folder in folders)

@@ -1,0 +1,132 @@
+"""The features and shards of a TFDS dataset, from its builder or its folder."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from dlimp._formats.paths import as_path, entries, is_path
+from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder, read_json
+from dlimp._formats.span import Span
+
+
+@dataclass(frozen=True)
+class Metadata:
+    folder: str
+    features: Any
+    splits: Any
+    file_format: str
+    # Whether the shard names in `splits` are relative to `folder`.
+    is_relative: bool = False
+
+    def spans(self, split: Any) -> list[Span]:
+        available = f"The splits are {sorted(self.splits)}."
+        try:
+            instructions = self.splits[split].file_instructions
+        except (AssertionError, KeyError, ValueError) as error:
+            raise ValueError(f"{self.folder} has no split {split!r}. {available}") from error
+        spans = [
+            Span(
+                self._locate(part.filename),
+                part.skip,
+                part.skip + part.take,
+                part.examples_in_shard,
+            )
+            for part in instructions
+            if part.take
+        ]
+        if not spans:
+            raise ValueError(f"Split {split!r} of {self.folder} has no episodes. {available}")
+        return spans
+
+    def bytes_per_episode(self) -> int:
+        splits = self.splits.values()
+        return sum(s.num_bytes for s in splits) // sum(s.num_examples for s in splits)
+
+    def _locate(self, filename: str) -> str:
+        return os.path.join(self.folder, filename) if self.is_relative else os.fspath(filename)
+
+
+def read_metadata(builder_or_path: Any) -> Metadata:
+    if is_path(builder_or_path):
+        return _from_folder(find_version_folder(as_path(builder_or_path)))
+    if not hasattr(builder_or_path, "info"):
+        raise TypeError(f"from_rlds takes a TFDS builder or a path. Got {builder_or_path!r}.")
+    info, folder = builder_or_path.info, os.fspath(builder_or_path.data_dir)
+    if not info.splits:
+        raise FileNotFoundError(f"{folder} holds no data. Call download_and_prepare() first.")
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    return Metadata(folder, info.features, info.splits, file_format)
+
+
+def require_shards(spans: list[Span]) -> None:
+    present = {
+        os.path.join(folder, name)
+        for folder in {os.path.dirname(span.path) for span in spans}
+        if tf.io.gfile.isdir(folder)
+        for name in entries(folder)
+    }
+    missing = sorted({span.path for span in spans} - present)
+    if missing:
+        raise FileNotFoundError(
+            f"{len(missing)} shard(s) are missing: {', '.join(missing[:5])}. Finish the download, "
+            "ask for a smaller slice of the split, or pass on_error='skip'."
+        )
+
+
+def _from_folder(folder: str) -> Metadata:
+    """Not builder_from_directory, which takes few URL schemes and imports what a file names."""
+    info, features = read_json(folder, INFO_FILE), read_json(folder, "features.json")
+    for class_name in _class_names(features):
+        module = class_name.rpartition(".")[0]
+        if (
+            not module.startswith("tensorflow_datasets.core.features.")
+            and module not in sys.modules
+        ):
+            raise ValueError(
+                f"features.json in {folder} names the class {class_name}. "
+                f"If you trust it, import {module} before loading the dataset."
+            )
+    file_format = info.get("fileFormat", "tfrecord")
+    try:
+        splits = [_split_info(split, info["name"], file_format) for split in info.get("splits", [])]
+        connector = tfds.features.FeatureConnector.from_json(features)
+    except Exception as error:
+        raise ValueError(f"The metadata in {folder} is not valid: {error!r}") from error
+    return Metadata(folder, connector, tfds.core.SplitDict(splits), file_format, is_relative=True)
+
+
+def _split_info(split: dict[str, Any], dataset_name: str, file_format: str) -> Any:
+    template = tfds.core.ShardedFileTemplate(
+        data_dir=".",
+        template=split.get("filepathTemplate") or "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+        dataset_name=dataset_name,
+        split=split["name"],
+        filetype_suffix=file_format,
+    )
+    return tfds.core.SplitInfo(
+        name=split["name"],
+        shard_lengths=[int(length) for length in split.get("shardLengths", [])],
+        num_bytes=int(split.get("numBytes", 0)),
+        filename_template=template,
+    )
+
+
+def _class_names(node: Any) -> Iterator[str]:
+    """Every class that TFDS would look up, in the current layout of the file and the older one."""
+    if isinstance(node, str) and node.lstrip().startswith("{"):
+        # Older files nest JSON inside strings.
+        with contextlib.suppress(ValueError):
+            node = json.loads(node)
+    if isinstance(node, dict):
+        for key, value in node.items():
+            if key in ("pythonClassName", "python_class_name", "type") and isinstance(value, str):
+                yield value
+            else:
+                yield from _class_names(value)

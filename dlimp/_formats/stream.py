@@ -1,0 +1,183 @@
+"""From spans of records to trajectories: order, identity, seeds and damage, for every format."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._core import seeds
+from dlimp._core.graph import checked, text, without_autograph
+from dlimp._core.trajectories import with_reserved_keys
+from dlimp._core.trees import Tree
+from dlimp._core.vectorize import resolve_parallelism
+from dlimp._formats import containers, examples
+from dlimp._formats.span import Span, as_columns, episode_count, numbered, share
+
+# Constants rather than functions of the machine, since they shape the order.
+_FILES_AT_ONCE = 8
+_SHUFFLE_BYTES = 64 * 2**20
+_SHUFFLE_EPISODES = (4, 4096)
+
+_UNREADABLE = "cannot be read: the file is damaged, cut short or out of reach"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    shuffle: bool = True
+    num_parallel_reads: int | None = tf.data.AUTOTUNE
+    seed: int | None = None
+    shard: tuple[int, int] | None = None
+    on_error: str = "raise"
+    vary_by_pass: bool = True
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip'. Got {self.on_error!r}.")
+
+    @property
+    def skips(self) -> bool:
+        return self.on_error == "skip"
+
+
+@dataclass(frozen=True)
+class Source:
+    spans: Sequence[Span]
+    file_format: str
+    bytes_per_episode: int
+    # From a record, and the words that name it in errors, to a trajectory and its length.
+    parse: Callable[[tf.Tensor, tf.Tensor], tuple[Tree, tf.Tensor]]
+
+
+def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
+    spans = share(numbered(source.spans), options.shard)
+    records = _records(source, spans, options)
+
+    @without_autograph
+    def parse(record: tf.Tensor, where: tf.Tensor, index: tf.Tensor, key: tf.Tensor) -> Tree:
+        advice = "Restore the file, or pass on_error=skip."
+        record = checked(record, tf.strings.length(record) > 0, where, f" {_UNREADABLE}. {advice}")
+        trajectory, length = source.parse(examples.require_example(record, where), where)
+        return with_reserved_keys(trajectory, length, index, seeds.for_visit(key, index))
+
+    if options.skips:
+        dataset = _parse_or_skip(records, parse, episode_count(spans))
+    else:
+        # Asserted before parsing, where a lost record still counts. Asserted after, it would make
+        # a caller's ignore_errors() spin for ever at the end.
+        counted = records.apply(tf.data.experimental.assert_cardinality(episode_count(spans)))
+        dataset = counted.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    return dataset.with_options(_distribution_options(options))
+
+
+def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.data.Dataset:
+    """Each record with its name, its `_traj_index` and the key of the pass."""
+    read = containers.reader_for(source.file_format, salvage=options.skips)
+    files_at_once = resolve_parallelism(options.num_parallel_reads, _FILES_AT_ONCE)
+    cycle = max(1, min(files_at_once, len(spans))) if options.shuffle else 1
+    table = as_columns(spans)
+
+    @without_autograph
+    def one_pass(key: tf.Tensor) -> tf.data.Dataset:
+        @without_autograph
+        def span_records(position: tf.Tensor) -> tf.data.Dataset:
+            return _span_records(
+                Span(*(tf.gather(column, position) for column in table)), read, key
+            )
+
+        order = tf.range(len(spans))
+        if options.shuffle:
+            order = tf.argsort(seeds.uniform([len(spans)], [key, -1], tf.float64), stable=True)
+        records = tf.data.Dataset.from_tensor_slices(order).interleave(
+            span_records,
+            cycle_length=cycle,
+            num_parallel_calls=min(cycle, files_at_once),
+            deterministic=True,
+        )
+        return _shuffled(records, _shuffle_buffer(source), key) if options.shuffle else records
+
+    return seeds.pass_keys(options.seed, vary=options.vary_by_pass).flat_map(one_pass)
+
+
+def _span_records(span: Span, read: containers.Reader, key: tf.Tensor) -> tf.data.Dataset:
+    @without_autograph
+    def is_in_span(number: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
+        return checked(
+            number < span.stop,
+            (number < span.stop) | (tf.strings.length(record) == 0),
+            *(span.path, " holds more than the ", span.stop, " records that were counted for it."),
+            " Its metadata is out of date, or it is still being written.",
+        )
+
+    @without_autograph
+    def identify(number: tf.Tensor, record: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        where = text("record ", number, " of ", span.path)
+        return record, where, span.traj_index + number - span.start, key
+
+    # One more than the file should hold, to notice records that would never be read.
+    count = span.stop - span.start + tf.cast(span.stop == span.records_in_file, tf.int64)
+    return read(span, count).enumerate(span.start).filter(is_in_span).map(identify)
+
+
+def _shuffle_buffer(source: Source) -> int:
+    return int(np.clip(_SHUFFLE_BYTES // max(1, source.bytes_per_episode), *_SHUFFLE_EPISODES))
+
+
+def _shuffled(records: tf.data.Dataset, buffer_size: int, key: tf.Tensor) -> tf.data.Dataset:
+    # The raw op, because Dataset.shuffle mixes the global seed into an explicit one.
+    variant = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(records),
+        buffer_size=buffer_size,
+        seed=key,
+        seed2=1,
+        reshuffle_each_iteration=False,
+        output_types=[spec.dtype for spec in records.element_spec],
+        output_shapes=[spec.shape for spec in records.element_spec],
+    )
+    return tf.data.experimental.from_variant(variant, records.element_spec)
+
+
+def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.Dataset:
+    skipped: set[int] = set()
+    lock = threading.Lock()
+
+    def report(where: bytes, index: np.ndarray, was_read: np.ndarray) -> bool:
+        with lock:
+            if int(index) not in skipped:
+                skipped.add(int(index))
+                fault = (
+                    "does not parse (TensorFlow's log has the cause)" if was_read else _UNREADABLE
+                )
+                warnings.warn(
+                    f"dlimp: {where.decode()} {fault}. Skipped {len(skipped)} of {total} episodes.",
+                    stacklevel=1,
+                )
+        return False
+
+    @without_autograph
+    def reported(record: tf.Tensor, where: tf.Tensor, index: tf.Tensor, _: Any) -> tf.Tensor:
+        arguments = [where, index, tf.strings.length(record) > 0]
+        return tf.reshape(tf.numpy_function(report, arguments, tf.bool, False), [])
+
+    @without_autograph
+    def attempt(*element: tf.Tensor) -> tf.data.Dataset:
+        one = tf.data.Dataset.from_tensors(element)
+        # The second half is reached only if the first fails. It reports, and yields nothing.
+        parsed = one.map(parse).ignore_errors(log_warning=True)
+        return parsed.concatenate(one.filter(reported).map(parse)).take(1)
+
+    return records.flat_map(attempt)
+
+
+def _distribution_options(options: ReadOptions) -> tf.data.Options:
+    """Keeps tf.distribute from sharding by file, which would give one worker every pass key."""
+    same_everywhere = options.shard is None and (options.seed is not None or not options.shuffle)
+    policies = tf.data.experimental.AutoShardPolicy
+    result = tf.data.Options()
+    result.experimental_distribute.auto_shard_policy = (
+        policies.DATA if same_everywhere else policies.OFF
+    )
+    return result

@@ -1,0 +1,54 @@
+"""Turns what a user passes to `from_tfrecords` into a list of files."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._formats.paths import as_path, entries, is_path, natural_key
+
+_SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE)
+_SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+)(\.gz)?")
+
+
+def list_files(dir_or_paths: Any) -> list[str]:
+    """Folders and globs expand in natural order. A list keeps its own."""
+    paths = [as_path(path) for path in ([dir_or_paths] if is_path(dir_or_paths) else dir_or_paths)]
+    if not paths:
+        raise ValueError("from_tfrecords was given an empty list of paths.")
+    return [file for path in paths for file in _expand(path)]
+
+
+def _expand(path: str) -> list[str]:
+    if tf.io.gfile.exists(path):
+        return _files_in(path) if tf.io.gfile.isdir(path) else [path]
+    matches = sorted(tf.io.gfile.glob(path), key=natural_key) if re.search(r"[*?\[]", path) else []
+    if not matches:
+        raise FileNotFoundError(f"No file or folder matches {path}.")
+    return [file for match in matches for file in _expand(match)]
+
+
+def _files_in(folder: str) -> list[str]:
+    names = entries(folder)
+    if "dataset_info.json" in names and "features.json" in names:
+        raise ValueError(f"{folder} is a TFDS dataset. Read it with from_rlds.")
+    shards = [name for name in names if _SHARD_NAME.fullmatch(name)]
+    if not shards:
+        raise FileNotFoundError(
+            f"{folder} has no .tfrecord files. It holds {names[:20]}. Pass a subfolder or a glob."
+        )
+    _require_whole_sets(folder, shards)
+    return [os.path.join(folder, name) for name in shards]
+
+
+def _require_whole_sets(folder: str, names: Iterable[str]) -> None:
+    sets = [match.group(1, 2) for match in map(_SHARD_OF.fullmatch, names) if match]
+    for stem, total in sorted(set(sets)):
+        present = sets.count((stem, total))
+        if present < int(total):
+            raise FileNotFoundError(
+                f"{folder} has only {present} of the shards {stem}-*-of-{total}. "
+                "Copy the rest, or pass a glob to read these alone."
+            )

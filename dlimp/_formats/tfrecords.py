@@ -1,0 +1,81 @@
+"""The loader behind `from_tfrecords`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import trees
+from dlimp._core.encodings import Encoding
+from dlimp._core.graph import without_autograph
+from dlimp._core.trajectories import RESERVED
+from dlimp._core.trees import Tree
+from dlimp._formats import containers, framing, stream
+from dlimp._formats import tfrecord_schema as schema
+from dlimp._formats.span import Span, as_columns, episode_count
+from dlimp._formats.tfrecord_files import list_files
+
+# Enough to hide the latency of an object store.
+_CONCURRENT_FILES = 16
+
+
+def load(
+    dir_or_paths: Any, keys: str | Iterable[str] | None, options: stream.ReadOptions
+) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
+    """The trajectories, and what the images under each key decode to."""
+    paths = list_files(dir_or_paths)
+    with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
+        spans = list(pool.map(_whole_file, paths))
+        total_bytes = sum(stat.length for stat in pool.map(tf.io.gfile.stat, paths))
+
+    samples = _sample_fields(spans, options.skips)
+    first_path, fields = next(samples, ("", {}))
+    if not fields:
+        raise ValueError(f"No record with fields can be read from {', '.join(paths[:5])}.")
+    globs = trees.read_globs(keys)
+    selected = trees.select([*fields, *RESERVED], globs) - set(RESERVED)
+    parsed = {key: fields[key] for key in sorted({*selected, *schema.timing_keys(fields)})}
+
+    encodings = {key: fields[key].encoding(key) for key in selected}
+    for path, others in samples:
+        others = {
+            key: others[key] for key in others if key in parsed or trees.is_selected(key, globs)
+        }
+        if not options.skips:
+            schema.require_same(others, path, parsed, first_path)
+        # A camera can be missing from the first episodes.
+        for key in selected & set(others):
+            encodings[key] = encodings[key] or others[key].encoding(key)
+
+    def parse(record: tf.Tensor, where: tf.Tensor) -> tuple[Tree, tf.Tensor]:
+        values, length = schema.parse(record, where, parsed, refuse_others=keys is None)
+        return {key: values[key] for key in sorted(selected)}, length
+
+    source = stream.Source(spans, "tfrecord", total_bytes // episode_count(spans), parse)
+    return stream.trajectories(source, options), encodings
+
+
+def _whole_file(path: str) -> Span:
+    found = framing.scan(path)
+    return Span(path, 0, found.record_count, found.record_count, found.compression)
+
+
+def _sample_fields(
+    spans: Sequence[Span], skip_faults: bool
+) -> Iterator[tuple[str, dict[str, schema.Field]]]:
+    """The path and fields of each file's first readable record."""
+    read = containers.reader_for("tfrecord", salvage=True)
+
+    @without_autograph
+    def first_record(span: Span) -> tf.data.Dataset:
+        records = read(span, span.stop).filter(without_autograph(lambda record: record != ""))
+        return tf.data.Dataset.zip((tf.data.Dataset.from_tensors(span.path), records.take(1)))
+
+    files = tf.data.Dataset.from_tensor_slices(as_columns(spans))
+    for path, record in files.flat_map(first_record).as_numpy_iterator():
+        try:
+            yield path.decode(), schema.describe(record, path.decode())
+        except ValueError:
+            if not skip_faults:
+                raise

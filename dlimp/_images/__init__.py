@@ -1,0 +1,1 @@
+"""Decoding, resampling and colour: the native op, its TensorFlow twin, and their callers."""

@@ -1,0 +1,114 @@
+"""Runs augmentation steps, fusing each run of built-in ones into a single pass."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import seeds
+from dlimp._core.graph import checked, without_autograph
+from dlimp._images import draws
+from dlimp._images.augment_ops import Step, random_rot90, read_steps
+from dlimp._images.plan import Plan, Sampler
+from dlimp._images.render import as_images, render
+from dlimp._images.resize import resample_depth
+
+
+def augment_image(image: Any, seed: Any = None, **augment_kwargs: Any) -> tf.Tensor:
+    """Runs the ops named in `augment_order`, in float32 on [0, 1], clipping after each.
+
+    Args:
+        image: `[..., H, W, C]`. The result has its dtype.
+        seed: A pair of integers. The same pair gives the same augmentation.
+        **augment_kwargs: `augment_order`, a list of names from `AUGMENT_OPS`, and for each op that
+            takes arguments, a list or a mapping of them under its name.
+    """
+    return augment(image, read_steps(augment_kwargs), seeds.fresh() if seed is None else seed)
+
+
+def augment(image: Any, steps: Sequence[Step], seed: Any) -> tf.Tensor:
+    return _run(_in_unit_range(as_images(image)), steps, seeds.scrambled(seed), Plan())
+
+
+def crop_resize_augment(
+    image: tf.Tensor, size: Any, steps: Sequence[Step], seed: tf.Tensor | None
+) -> tf.Tensor:
+    """One image, cropped and resized in one resampling. With no seed, only the central crop.
+
+    Anything but uint8 is depth: it is moved as a colour image would be, and keeps its values.
+    """
+    crop = _first_crop(steps, may_pass_any_op=seed is None)
+    remaining = [] if seed is None else [step for step in steps if step is not crop]
+    seed = None if seed is None else seeds.scrambled(seed)
+    box = _box(crop, image, seed)
+    if image.dtype != tf.uint8:
+        return _move_depth(resample_depth(image, size, box), remaining, seed)
+    sampler = Sampler.NONE if size is None and box is None else Sampler.LANCZOS3
+    return _run(image, remaining, seed, Plan(sampler, size, box))
+
+
+def _run(image: tf.Tensor, steps: Sequence[Step], seed: Any, plan: Plan) -> tf.Tensor:
+    """`plan` is the work that `image` still awaits."""
+    dtype = image.dtype
+    for step in steps:
+        step_seed = seeds.salted(seed, step.salt)
+        if step.draw is None:
+            image = step.run(render(image, plan, tf.float32), step_seed)
+            image, plan = tf.clip_by_value(image, 0, 1), Plan()
+        else:
+            image, plan = _extend(image, plan, step.draw, step_seed)
+    return render(image, plan, dtype)
+
+
+@without_autograph
+def _extend(image: tf.Tensor, plan: Plan, draw: Any, seed: tf.Tensor) -> tuple[tf.Tensor, Plan]:
+    if isinstance(draw, draws.Jitter):
+        adjustments = (*plan.adjustments, (draw.adjustment, draw.amount(seed)))
+        return image, dataclasses.replace(plan, adjustments=adjustments)
+    # A pass resamples first, so a crop or a flip begins a new one.
+    if not plan.is_empty:
+        image = render(image, plan, tf.float32)
+    return image, Plan(Sampler.BILINEAR, boxes=draw.boxes(image, seed))
+
+
+@without_autograph
+def _in_unit_range(image: tf.Tensor) -> tf.Tensor:
+    if not image.dtype.is_floating:
+        return image
+    # Above 1, to let the overshoot of a float resize through.
+    return checked(
+        image,
+        ~tf.reduce_any(image > 2),
+        "A float image must be on [0, 1], but this one exceeds 2. Divide by 255, or pass uint8.",
+    )
+
+
+@without_autograph
+def _first_crop(steps: Sequence[Step], may_pass_any_op: bool) -> Step | None:
+    """The crop to run first. An op that runs as written must keep its place before a crop."""
+    for step in steps:
+        if isinstance(step.draw, draws.Crop):
+            return step
+        if step.draw is None and not may_pass_any_op:
+            break
+    return None
+
+
+@without_autograph
+def _box(crop: Step | None, image: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor | None:
+    if crop is None or not isinstance(crop.draw, draws.Crop):
+        return None
+    if seed is None:
+        return crop.draw.central_box()
+    return crop.draw.boxes(image, seeds.salted(seed, crop.salt))
+
+
+@without_autograph
+def _move_depth(depth: tf.Tensor, steps: Sequence[Step], seed: Any) -> tf.Tensor:
+    for step in steps:
+        if isinstance(step.draw, draws.Crop):
+            depth = resample_depth(depth, None, _box(step, depth, seed))
+        elif isinstance(step.draw, draws.Flip) or step.function is random_rot90:
+            depth = step.run(depth, seeds.salted(seed, step.salt))
+    return depth

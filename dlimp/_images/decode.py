@@ -1,0 +1,160 @@
+"""Encoded strings to images, without losing depth, and with `""` as padding."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core.encodings import Encoding, encoding_of
+from dlimp._core.graph import checked, without_autograph
+from dlimp._core.vectorize import map_rows
+
+_PNG = b"\x89PNG"
+_SIGNATURES = (b"\xff\xd8\xff", _PNG, b"GIF8", b"BM", b"RIFF")
+# A PNG states its bit depth and colour type at a fixed place.
+_BIT_DEPTH, _COLOUR_TYPE, _RGBA = 24, 25, 6
+_HEADER_SIZE = 26
+
+
+def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
+    """The dtype and channels of the first string that is not padding, if it is an image."""
+    first = next((string for string in strings if string), b"")
+    if not first.startswith(_SIGNATURES):
+        return None
+    try:
+        channels = tf.io.decode_image(first, expand_animations=False).shape[-1]
+    except tf.errors.InvalidArgumentError:
+        return None
+    if first.startswith(_PNG) and first[_BIT_DEPTH] == 16:
+        return Encoding(tf.uint16, channels=channels)
+    # TFDS stores a float32 image as the RGBA of its bytes, and only the name tells them apart.
+    if first.startswith(_PNG) and first[_COLOUR_TYPE] == _RGBA and _is_depth(key):
+        return Encoding(tf.float32, channels=1)
+    # Forcing later images to grey would lose their colour.
+    return Encoding(channels=channels if channels >= 3 else None)
+
+
+@without_autograph
+def find_encoding(encoded: tf.Tensor, key: str, dtype: Any = None) -> Encoding | None:
+    """What the loader or the bytes say that `encoded` holds, unless `dtype` overrules them."""
+    encoding = encoding_of(encoded)
+    if encoding is None and not tf.is_symbolic_tensor(encoded):
+        encoding = sniff(tf.reshape(encoded, [-1]).numpy(), key)
+    if dtype is None or (encoding and encoding.dtype == dtype):
+        return encoding
+    if dtype not in (tf.uint8, tf.uint16, tf.float32):
+        raise ValueError(f"Images decode to uint8, uint16 or float32, not {dtype}.")
+    return Encoding(tf.as_dtype(dtype), channels=1 if dtype == tf.float32 else None)
+
+
+@without_autograph
+def require_images(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor:
+    """Returns `encoded` once each string is padding, or an image that `encoding` can hold."""
+    header = tf.io.decode_raw(
+        tf.strings.substr(encoded, 0, _HEADER_SIZE), tf.uint8, fixed_length=_HEADER_SIZE
+    )
+    signatures = [list(signature[:2]) for signature in _SIGNATURES]
+    is_image = tf.reduce_any(tf.reduce_all(header[..., None, :2] == signatures, -1), -1)
+    encoded = checked(
+        encoded,
+        tf.reduce_all(is_image | (tf.strings.length(encoded) == 0)),
+        f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out.",
+    )
+    if encoding is not None and encoding.dtype != tf.uint8:
+        return encoded
+    is_depth = header[..., _BIT_DEPTH] == 16
+    if encoding is None and _is_depth(key):
+        is_depth |= header[..., _COLOUR_TYPE] == _RGBA
+    return checked(
+        encoded,
+        ~tf.reduce_any(is_depth & (header[..., 0] == _PNG[0])),
+        f"Key {key} holds a PNG with more than 8 bits of depth. Decode it with "
+        "decode_images(x, match, dtype=tf.uint16), or tf.float32 for a float image from TFDS.",
+    )
+
+
+@without_autograph
+def decode(encoded: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
+    """One image. Only its channel count is static: stored sizes are not always as declared."""
+    # The op's name is all that TensorFlow's error says about a corrupt image.
+    name = "decode_" + re.sub(r"[^\w.]", "_", key, flags=re.ASCII)
+    is_float = encoding.dtype == tf.float32
+    channels = 4 if is_float else encoding.channels
+    image = tf.raw_ops.DecodeImage(
+        contents=encoded,
+        # Grey with alpha cannot be asked for, but is what such a file gives.
+        channels=0 if channels in (None, 2) else channels,
+        dtype=tf.uint8 if is_float else encoding.dtype,
+        expand_animations=False,
+        name=name,
+    )
+    image.set_shape([None, None, channels])
+    return tf.bitcast(image, tf.float32)[..., None] if is_float else image
+
+
+def decode_each(
+    encoded: tf.Tensor,
+    key: str,
+    encoding: Encoding,
+    size: Any = None,
+    then: Callable[..., tf.Tensor] | None = None,
+    extras: tuple[tf.Tensor, ...] = (),
+) -> tf.Tensor:
+    """`then(image, *extras)` for each string of `encoded`, stacked under the same leading axes.
+
+    `extras` share those axes. `size` is that of a result, if `then` fixes one. Padding gives zeros
+    of that size, else of its neighbours' or the declared one, else an image with no pixels.
+    """
+    sides = (encoding.height, encoding.width) if size is None else size
+
+    def decoded(string: tf.Tensor, *row: tf.Tensor) -> tf.Tensor:
+        image = decode(string, key, encoding)
+        if size is None:
+            image = _as_declared(image, key, encoding)
+        return image if then is None else then(image, *row)
+
+    def blank() -> tf.Tensor:
+        shape = [0 if side is None else side for side in sides] + [encoding.channels or 3]
+        return tf.zeros(tf.concat([tf.shape(encoded), shape], 0), encoding.dtype)
+
+    if encoded.shape.rank is None:
+        raise ValueError(f"Key {key!r} has an unknown rank. Set it with tf.ensure_shape.")
+    present = tf.strings.length(encoded) > 0
+
+    def scattered() -> tf.Tensor:
+        if encoded.shape.rank == 0:
+            return decoded(encoded, *extras)
+        places = tf.where(present)
+        rows = [tf.gather_nd(tensor, places) for tensor in (encoded, *extras)]
+        return _scatter(map_rows(decoded)(*rows), present)
+
+    return tf.cond(tf.reduce_any(present), scattered, blank)
+
+
+@without_autograph
+def _scatter(images: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
+    """Puts `images` where `present` holds, and zeros elsewhere."""
+    flat = tf.cast(tf.reshape(present, [-1]), tf.int32)
+    rows = tf.reshape(tf.cumsum(flat) * flat, tf.shape(present))
+    rows.set_shape(present.shape)
+    return tf.gather(tf.concat([tf.zeros_like(images[:1]), images], 0), rows)
+
+
+@without_autograph
+def _as_declared(image: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
+    if encoding.height is None or encoding.width is None:
+        return image
+    shape = tf.shape(image)
+    image = checked(
+        image,
+        tf.reduce_all(shape[:2] == [encoding.height, encoding.width]),
+        f"Key {key} holds an image that is not {encoding.height}x{encoding.width}, as its dataset "
+        "declares. Correct features.json, or use process_images with a size.",
+    )
+    image.set_shape(encoding.shape)
+    return image
+
+
+def _is_depth(key: str) -> bool:
+    return "depth" in key.lower()

@@ -1,0 +1,112 @@
+"""The random parameters of the built-in augmentations.
+
+Given a seed, each draws the numbers that its entry in `AUGMENT_OPS` would, so that neighbouring
+ops can run as one `Plan`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import seeds
+from dlimp._core.graph import without_autograph
+from dlimp._images.plan import WHOLE_IMAGE, Adjustment
+
+
+@dataclass(frozen=True)
+class Jitter:
+    adjustment: Adjustment
+    low: float
+    high: float
+
+    @without_autograph
+    def amount(self, seed: tf.Tensor) -> tf.Tensor:
+        return seeds.uniform([], seed) * (self.high - self.low) + self.low
+
+
+@dataclass(frozen=True)
+class Crop:
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+
+    @without_autograph
+    def boxes(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        return self._boxes_at(seeds.uniform([_count(images), 4], seed))
+
+    @without_autograph
+    def central_box(self) -> tf.Tensor:
+        """The box of middle scale and ratio, at the centre."""
+        return self._boxes_at(tf.fill([1, 4], 0.5))
+
+    def _boxes_at(self, quantiles: tf.Tensor) -> tf.Tensor:
+        area, aspect, position = tf.split(quantiles, [1, 1, 2], axis=1)
+        area = area * (self.scale[1] - self.scale[0]) + self.scale[0]
+        low, high = (math.log(ratio) for ratio in self.ratio)
+        # Height is sqrt(area / ratio) and width is sqrt(area * ratio).
+        stretch = tf.exp(aspect * [low - high, high - low] + [-low, low])
+        sides = tf.minimum(tf.sqrt(area * stretch), 1.0)
+        starts = position * (1 - sides)
+        return tf.concat([starts, tf.minimum(starts + sides, 1.0)], axis=1)
+
+
+@dataclass(frozen=True)
+class Flip:
+    flipped_box: tuple[float, float, float, float]
+
+    @without_autograph
+    def boxes(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        draws = seeds.uniform([_count(images), 1], seed)
+        # The stock ops flip one image on a low draw, and those of a batch on a high one.
+        flipped = tf.where(tf.rank(images) == 3, draws < 0.5, draws > 0.5)
+        return tf.where(flipped, self.flipped_box, WHOLE_IMAGE)
+
+
+def brightness(max_delta: float) -> Jitter:
+    return _shift(Adjustment.BRIGHTNESS, max_delta, math.inf)
+
+
+def hue(max_delta: float) -> Jitter:
+    return _shift(Adjustment.HUE, max_delta, 0.5)
+
+
+def contrast(lower: float, upper: float) -> Jitter:
+    return Jitter(Adjustment.CONTRAST, *_interval("lower and upper", (lower, upper)))
+
+
+def saturation(lower: float, upper: float) -> Jitter:
+    return Jitter(Adjustment.SATURATION, *_interval("lower and upper", (lower, upper)))
+
+
+def flip_left_right() -> Flip:
+    return Flip((0.0, 1.0, 1.0, 0.0))
+
+
+def flip_up_down() -> Flip:
+    return Flip((1.0, 0.0, 0.0, 1.0))
+
+
+def crop(scale: Any, ratio: Any) -> Crop:
+    drawn = Crop(_interval("scale", scale), _interval("ratio", ratio))
+    if min(drawn.scale + drawn.ratio) == 0:
+        raise ValueError(f"scale and ratio must be above 0, got {scale} and {ratio}")
+    return drawn
+
+
+def _shift(adjustment: Adjustment, max_delta: float, limit: float) -> Jitter:
+    max_delta = float(max_delta)
+    if not (math.isfinite(max_delta) and 0 <= max_delta <= limit):
+        raise ValueError(f"max_delta must be finite and from 0 to {limit}, got {max_delta}")
+    return Jitter(adjustment, -max_delta, max_delta)
+
+
+def _interval(name: str, bounds: Any) -> tuple[float, float]:
+    values = [float(bound) for bound in bounds] if hasattr(bounds, "__len__") else []
+    if len(values) != 2 or not 0 <= values[0] <= values[1] < math.inf:
+        raise ValueError(f"{name} must be two numbers with 0 <= low <= high, got {bounds}")
+    return values[0], values[1]
+
+
+def _count(images: tf.Tensor) -> Any:
+    return 1 if images.shape.rank == 3 else tf.reduce_prod(tf.shape(images)[:-3])

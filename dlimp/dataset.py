@@ -1,0 +1,369 @@
+"""`DLataset`, a `tf.data.Dataset` that knows trajectories from frames."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from dlimp._core import contents, encodings, seeds, trajectories, trees
+from dlimp._core.contents import Contents
+from dlimp._core.graph import without_autograph
+from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
+from dlimp._formats import episodes as _episodes
+from dlimp._formats import tfrecords as _tfrecords
+from dlimp._formats.stream import ReadOptions
+
+__all__ = ["DLataset"]
+
+# A constant rather than the core count, since it shapes the order.
+_TRAJECTORIES_AT_ONCE = 8
+
+
+class DLataset(tf.data.Dataset):
+    """A dataset of trajectories, whose values all have a time axis, or of their frames.
+
+    Every method and constructor of `tf.data.Dataset` works, and returns a `DLataset`.
+    """
+
+    # Defaults for a plain dataset whose `__class__` is reassigned, which skips `__init__`.
+    _wrapped: tf.data.Dataset | None = None
+    _contents = Contents()
+
+    def __init__(self, dataset: tf.data.Dataset, is_flattened: bool = False) -> None:
+        """Wraps any dataset. `is_flattened` says whether its elements are frames."""
+        if not isinstance(dataset, tf.data.Dataset):
+            raise TypeError(f"DLataset wraps a tf.data.Dataset, not {type(dataset).__name__}.")
+        self._wrapped = _plain(dataset)
+        self._contents = replace(_contents_of(dataset), is_flattened=is_flattened)
+        super().__init__(dataset._variant_tensor)
+
+    @property
+    def is_flattened(self) -> bool:
+        """Whether the elements are frames, or batches of them, rather than trajectories."""
+        return self._contents.is_flattened
+
+    @is_flattened.setter
+    def is_flattened(self, value: bool) -> None:
+        self._contents = replace(self._contents, is_flattened=value)
+
+    @property
+    def element_spec(self) -> Any:
+        return super().element_spec if self._wrapped is None else self._wrapped.element_spec
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return super()._inputs() if self._wrapped is None else [self._wrapped]
+
+    @staticmethod
+    def from_rlds(
+        builder: Any,
+        split: Any = "train",
+        shuffle: bool = True,
+        num_parallel_reads: int = tf.data.AUTOTUNE,
+        *,
+        seed: int | None = None,
+        keys: str | Iterable[str] | None = None,
+        shard: tuple[int, int] | None = None,
+        decode_tensors: bool = False,
+        on_error: str = "raise",
+        shuffle_seed: int | None = None,
+        read_config: Any = None,
+    ) -> DLataset:
+        """Reads an RLDS dataset, one element per episode. Images stay encoded.
+
+        Step fields are at the top level. Other fields are under `traj_metadata`, repeated in time.
+
+        Args:
+            builder: A TFDS builder, or the path of a dataset, config or version folder.
+            split: Any TFDS split, such as `"all"` or `"train[:95%]"`.
+            shuffle: Whether to visit episodes in a new order on each pass, or in stored order.
+            num_parallel_reads: How many files to take turns among when shuffling.
+            seed: Fixes the order and `_seed`. If None, they follow `tf.random.set_seed`.
+            keys: Globs on the output paths to keep. Other fields are never parsed.
+            shard: `(index, count)`, to read one of `count` disjoint parts.
+            decode_tensors: Whether to decode tensors that are stored as zlib or raw bytes.
+            on_error: `"raise"` on a damaged episode, or `"skip"` it with a warning and a count.
+            shuffle_seed: Another name for `seed`.
+            read_config: A `tfds.ReadConfig`.
+        """
+        # Importing TFDS takes seconds.
+        from dlimp._formats import rlds
+
+        if None not in (seed, shuffle_seed) and seed != shuffle_seed:
+            raise ValueError(f"seed is {seed} but shuffle_seed is {shuffle_seed}. Pass only one.")
+        seed = shuffle_seed if seed is None else seed
+        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error)
+        return _loaded(*rlds.load(builder, split, keys, decode_tensors, options, read_config))
+
+    @staticmethod
+    def from_tfrecords(
+        dir_or_paths: Any,
+        shuffle: bool = True,
+        num_parallel_reads: int = tf.data.AUTOTUNE,
+        *,
+        seed: int | None = None,
+        keys: str | Iterable[str] | None = None,
+        shard: tuple[int, int] | None = None,
+        on_error: str = "raise",
+    ) -> DLataset:
+        """Reads files of one `tf.train.Example` per trajectory. Keys stay flat.
+
+        `dir_or_paths` is a folder, a file, a glob or a list of them. Scalars and fields of length 1
+        are repeated in time. The other arguments are those of `from_rlds`.
+        """
+        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error)
+        return _loaded(*_tfrecords.load(dir_or_paths, keys, options))
+
+    @staticmethod
+    def from_episodes(
+        episodes: Iterable[Mapping[str, Any]], *, seed: int | None = None
+    ) -> DLataset:
+        """Yields nested dicts of arrays from memory, in order. `seed` fixes `_seed`.
+
+        Scalars, strings and all under `traj_metadata` belong to the episode, and are repeated.
+        """
+        return _loaded(*_episodes.load(episodes, seed))
+
+    def map(
+        self,
+        fn: Callable[..., Any] | None = None,
+        num_parallel_calls: int | None = tf.data.AUTOTUNE,
+        *args: Any,
+        **kwargs: Any,
+    ) -> DLataset:
+        """As `tf.data.Dataset.map`, but parallel by default."""
+        fn = kwargs.pop("map_func", fn)
+        if fn is None:
+            raise TypeError("map needs a function.")
+        if isinstance(num_parallel_calls, np.integer):
+            num_parallel_calls = int(num_parallel_calls)
+        if kwargs.get("synchronous"):
+            num_parallel_calls = None
+        found: list[Any] = []
+        tracked = encodings.tracking(fn, self._contents.encodings, found)
+        mapped = tf.data.Dataset.map(_plain(self), tracked, num_parallel_calls, *args, **kwargs)
+        return _holding(mapped, replace(self._contents, encodings=tuple(found)))
+
+    def traj_map(
+        self, fn: Callable[..., Any], num_parallel_calls: int = tf.data.AUTOTUNE, **kwargs: Any
+    ) -> DLataset:
+        """Applies `fn` to each trajectory, in parallel and in order."""
+        if self.is_flattened:
+            raise ValueError("traj_map needs trajectories. Call it before flatten().")
+        return self.map(fn, num_parallel_calls, **kwargs)
+
+    def frame_map(
+        self, fn: Callable[..., Any], num_parallel_calls: int = tf.data.AUTOTUNE, **kwargs: Any
+    ) -> DLataset:
+        """Applies `fn` to each frame, in parallel and in order, before or after `flatten`."""
+        for _ in range(0 if self.is_flattened else 1 + self._contents.batch_axes):
+            fn = parallel_vmap(fn, num_parallel_calls)
+        return self.map(fn, num_parallel_calls, **kwargs)
+
+    def flatten(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
+        """Turns trajectories into frames, taking turns among `num_parallel_calls` of them.
+
+        1 keeps the order. The default is 8 on every machine.
+        """
+        if self.is_flattened:
+            raise ValueError("This dataset is already flattened.")
+        if self._contents.batch_axes:
+            return self.unbatch().flatten(num_parallel_calls=num_parallel_calls)
+
+        is_tuple = type(self.element_spec) is tuple
+
+        @without_autograph
+        def frames_of(*parts: Any) -> tf.data.Dataset:
+            return tf.data.Dataset.from_tensor_slices(parts if is_tuple else parts[0])
+
+        # On one thread: slicing a frame costs less than handing it from one thread to another.
+        cycle = resolve_parallelism(num_parallel_calls, _TRAJECTORIES_AT_ONCE)
+        frames = tf.data.Dataset.interleave(_plain(self), frames_of, cycle_length=cycle)
+        return _holding(frames, replace(self._contents, is_flattened=True))
+
+    def iterator(self, *, prefetch: int = tf.data.AUTOTUNE) -> Any:
+        """Iterates over NumPy elements, preparing up to `prefetch` ahead. 0 prepares none."""
+        if prefetch:
+            return self.prefetch(prefetch).as_numpy_iterator()
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        return self.with_options(options).as_numpy_iterator()
+
+    def with_ram_budget(self, gb: float) -> DLataset:
+        """Limits the memory that the autotuner spends on buffers to `gb` GiB."""
+        options = tf.data.Options()
+        options.autotune.ram_budget = int(gb * 2**30)
+        return self.with_options(options)
+
+    def apply(self, transformation_func: Callable[[DLataset], tf.data.Dataset]) -> DLataset:
+        """Returns `transformation_func(self)`. A plain result is taken to be at the same level."""
+        result = transformation_func(self)
+        is_ours = isinstance(result, DLataset)
+        return _holding(result, result._contents if is_ours else self._contents.after("apply"))
+
+    def concatenate(self, dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> DLataset:
+        """As in tf.data. Both must hold trajectories, or both frames."""
+        held = _mixed([self, dataset], "concatenate")
+        joined = tf.data.Dataset.concatenate(_plain(self), _plain(dataset), *args, **kwargs)
+        return _holding(joined, held)
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Sequence[tf.data.Dataset], weights: Any = None, *args: Any, **kwargs: Any
+    ) -> DLataset:
+        """As in tf.data. All must hold trajectories, or all frames."""
+        held = _mixed(datasets, "sample_from_datasets")
+        if isinstance(weights, np.ndarray | list | tuple):
+            weights = [float(w) if isinstance(w, int | np.integer) else w for w in weights]
+        plain = [_plain(dataset) for dataset in datasets]
+        return _holding(tf.data.Dataset.sample_from_datasets(plain, weights, *args, **kwargs), held)
+
+    @staticmethod
+    def choose_from_datasets(
+        datasets: Sequence[tf.data.Dataset], *args: Any, **kwargs: Any
+    ) -> DLataset:
+        """As in tf.data. All must hold trajectories, or all frames."""
+        held = _mixed(datasets, "choose_from_datasets")
+        plain = [_plain(dataset) for dataset in datasets]
+        return _holding(tf.data.Dataset.choose_from_datasets(plain, *args, **kwargs), held)
+
+    @staticmethod
+    def zip(*args: Any, **kwargs: Any) -> DLataset:
+        """As in tf.data. All must hold trajectories, or all frames."""
+        zipped = tf.data.Dataset.zip(*args, **kwargs)
+        datasets = tf.nest.flatten(args or kwargs["datasets"])
+        known = tuple(entry for dataset in datasets for entry in _encodings_of(dataset))
+        return _holding(zipped, replace(_shared_level(datasets, "zip"), encodings=known))
+
+    def _apply_options(self) -> DLataset:
+        """Kept for older callers. The loaders need no further options."""
+        return self
+
+    # `_inherit` fills these in. They are declared so that editors and type checkers see them.
+    batch: Callable[..., DLataset]
+    bucket_by_sequence_length: Callable[..., DLataset]
+    cache: Callable[..., DLataset]
+    enumerate: Callable[..., DLataset]
+    filter: Callable[..., DLataset]
+    flat_map: Callable[..., DLataset]
+    group_by_window: Callable[..., DLataset]
+    ignore_errors: Callable[..., DLataset]
+    interleave: Callable[..., DLataset]
+    padded_batch: Callable[..., DLataset]
+    prefetch: Callable[..., DLataset]
+    ragged_batch: Callable[..., DLataset]
+    rebatch: Callable[..., DLataset]
+    rejection_resample: Callable[..., DLataset]
+    repeat: Callable[..., DLataset]
+    scan: Callable[..., DLataset]
+    shard: Callable[..., DLataset]
+    shuffle: Callable[..., DLataset]
+    skip: Callable[..., DLataset]
+    snapshot: Callable[..., DLataset]
+    sparse_batch: Callable[..., DLataset]
+    take: Callable[..., DLataset]
+    take_while: Callable[..., DLataset]
+    unbatch: Callable[..., DLataset]
+    unique: Callable[..., DLataset]
+    window: Callable[..., DLataset]
+    with_options: Callable[..., DLataset]
+    counter: Callable[..., DLataset]
+    from_generator: Callable[..., DLataset]
+    from_tensor_slices: Callable[..., DLataset]
+    from_tensors: Callable[..., DLataset]
+    list_files: Callable[..., DLataset]
+    load: Callable[..., DLataset]
+    random: Callable[..., DLataset]
+    range: Callable[..., DLataset]
+
+
+def _plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    wrapped = dataset._wrapped if isinstance(dataset, DLataset) else None
+    return dataset if wrapped is None else wrapped
+
+
+def _contents_of(dataset: tf.data.Dataset) -> Contents:
+    return dataset._contents if isinstance(dataset, DLataset) else Contents()
+
+
+def _holding(dataset: tf.data.Dataset, held: Contents) -> DLataset:
+    result = DLataset(dataset)
+    result._contents = held
+    return result
+
+
+def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:
+    paths = [trees.join(path) for path, _ in tree.flatten_with_path(dataset.element_spec)]
+    return _holding(dataset, Contents(encodings=tuple(by_key.get(path) for path in paths)))
+
+
+def _encodings_of(dataset: tf.data.Dataset) -> encodings.Encodings:
+    known, count = _contents_of(dataset).encodings, len(tf.nest.flatten(dataset.element_spec))
+    return known if len(known) == count else (None,) * count
+
+
+def _shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
+    """Plain datasets have no level, and nor do those of scalars, such as a counter."""
+
+    def has_level(dataset: DLataset) -> bool:
+        specs = tf.nest.flatten(dataset.element_spec)
+        return dataset.is_flattened or any(getattr(spec, "shape", None) != () for spec in specs)
+
+    ours = [d._contents for d in datasets if isinstance(d, DLataset) and has_level(d)]
+    return contents.shared_level(ours, method)
+
+
+def _mixed(datasets: Sequence[tf.data.Dataset], method: str) -> Contents:
+    known = contents.mixed_encodings([_encodings_of(dataset) for dataset in datasets])
+    return replace(_shared_level(datasets, method), encodings=known)
+
+
+def _wrap(f: Callable[..., Any], is_flattened: bool) -> Callable[..., Any]:
+    """Makes `f` return a `DLataset` where it returned a dataset."""
+
+    @functools.wraps(f)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        result = f(*args, **kwargs)
+        return DLataset(result, is_flattened) if isinstance(result, tf.data.Dataset) else result
+
+    return wrapped
+
+
+def _broadcast_metadata_rlds(i: tf.Tensor, episode: Mapping[str, Any]) -> dict[str, Any]:
+    """Kept for older callers: a TFDS episode with undecoded steps, in the form of `from_rlds`."""
+    length = trajectories.length_under(episode, "steps")
+    metadata = {key: value for key, value in episode.items() if key != "steps"}
+    repeated = {trajectories.METADATA: trajectories.repeat_in_time(metadata, length)}
+    trajectory = {**episode["steps"], **repeated}
+    return trajectories.with_reserved_keys(trajectory, length, i, seeds.fresh()[0])
+
+
+def _keeping_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def inherited(self: DLataset, *args: Any, **kwargs: Any) -> Any:
+        result = method(_plain(self), *args, **kwargs)
+        if not isinstance(result, tf.data.Dataset):
+            return result
+        return _holding(result, self._contents.after(method.__name__))
+
+    return inherited
+
+
+def _inherit() -> None:
+    """Wraps whatever this TensorFlow offers, since the set and the signatures vary by version."""
+    for name, member in vars(tf.data.Dataset).items():
+        if name.startswith("_") or name in vars(DLataset):
+            continue
+        if isinstance(member, staticmethod):
+            setattr(DLataset, name, staticmethod(_wrap(member.__func__, False)))
+        elif inspect.isfunction(member):
+            setattr(DLataset, name, _keeping_subclass(member))
+
+
+_inherit()

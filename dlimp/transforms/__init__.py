@@ -1,0 +1,36 @@
+"""Functions from one nested dict to another, for `frame_map` and `traj_map`.
+
+None changes its input, and all run eagerly on NumPy and JAX arrays too.
+"""
+
+from dlimp.augmentations import augment_image
+from dlimp.transforms import common, frame_transforms, goal_relabeling, traj_transforms
+from dlimp.transforms._process_images import process_images
+from dlimp.transforms.common import flatten_dict, selective_tree_map, unflatten_dict
+from dlimp.transforms.frame_transforms import (
+    augment,
+    decode_images,
+    resize_depth_images,
+    resize_images,
+)
+from dlimp.transforms.traj_transforms import add_next_obs
+from dlimp.utils import resize_depth_image, resize_image
+
+__all__ = [
+    "add_next_obs",
+    "augment",
+    "augment_image",
+    "common",
+    "decode_images",
+    "flatten_dict",
+    "frame_transforms",
+    "goal_relabeling",
+    "process_images",
+    "resize_depth_image",
+    "resize_depth_images",
+    "resize_image",
+    "resize_images",
+    "selective_tree_map",
+    "traj_transforms",
+    "unflatten_dict",
+]

@@ -1,0 +1,63 @@
+"""Chooses the leaves that a transform acts on."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import trees
+from dlimp._core.graph import without_autograph
+from dlimp._core.notices import warn_once
+from dlimp._core.trees import Path, Tree
+
+Predicate = Callable[[str, Any], bool]
+Match = str | Predicate | Iterable[str]
+
+
+@without_autograph
+def by_glob(match: Match) -> Predicate:
+    """A string is a glob on the path, and a list holds substrings of it."""
+    if isinstance(match, str):
+        return lambda path, _: fnmatchcase(path, match)
+    return by_substring(match)
+
+
+@without_autograph
+def by_substring(match: Match) -> Predicate:
+    if callable(match):
+        return match
+    substrings = [match] if isinstance(match, str) else list(match)
+    return lambda path, _: any(substring in path for substring in substrings)
+
+
+@without_autograph
+def find(
+    x: Mapping[str, Any], predicate: Predicate, min_ranks: Mapping[tf.DType, int]
+) -> dict[Path, tf.Tensor]:
+    """The matching leaves, as tensors, that have one of these dtypes and at least its rank."""
+    found = {}
+    for path, value in trees.leaves(x):
+        if value is None or not predicate(trees.join(path), value):
+            continue
+        tensor = value if isinstance(value, tf.RaggedTensor) else tf.convert_to_tensor(value)
+        rank = tensor.shape.rank
+        if tensor.dtype in min_ranks and (rank is None or rank >= min_ranks[tensor.dtype]):
+            found[path] = tensor
+    return found
+
+
+@without_autograph
+def warn_if_none(found: Collection[Path], x: Mapping[str, Any], name: str, match: Match) -> None:
+    if not found:
+        warn_once(f"{name} does nothing: {no_match(x, match)}")
+
+
+def no_match(x: Mapping[str, Any], match: Match) -> str:
+    shown = "the predicate" if callable(match) else repr(match)
+    return f"{shown} matches no key of a kind that it takes. The keys are {trees.names(x)}."
+
+
+@without_autograph
+def replaced(x: Mapping[str, Any], values: Mapping[Path, Any]) -> Tree:
+    return trees.map_leaves(x, lambda path, value: values.get(path, value))

@@ -1,0 +1,132 @@
+"""Decoding, cropping, resizing and colour jitter as one transform."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import seeds, trees
+from dlimp._core.encodings import Encoding
+from dlimp._core.graph import without_autograph
+from dlimp._core.trees import Path
+from dlimp._core.vectorize import map_leading_axes
+from dlimp._images import decode
+from dlimp._images.augment import crop_resize_augment
+from dlimp._images.augment_ops import AUGMENT_OPS, Step, is_mapping, read_steps
+from dlimp._images.render import as_size
+from dlimp.transforms import _matching
+
+
+def process_images(
+    x: Mapping[str, Any],
+    match: _matching.Match = "*image*",
+    *,
+    size: Any = None,
+    augment: Mapping[str, Any] | None = None,
+    train: bool = True,
+    keys_identical: bool = False,
+) -> dict[str, Any]:
+    """Decodes, crops, resizes and jitters the images that match, resampling each only once.
+
+    There is one draw for each row of `_seed`, which the images of a window share. `""` is padding,
+    and gives zeros. Depth is cropped, flipped and resized, and keeps its values.
+
+    Args:
+        x: A frame, a batch of frames or a trajectory, with encoded or uint8 images.
+        match: As for `selective_tree_map`.
+        size: (height, width), or `{glob: size}`. None keeps the stored size.
+        augment: The keyword arguments of `augment_image`, or `{glob: arguments}`.
+        train: If false, take the central crop of middle scale and ratio, and run no other op.
+        keys_identical: Give all keys the same draw. Otherwise only keys with the same last name
+            share one, such as `observation/image` and `goal/image`.
+    """
+    found = _find_images(x, match)
+    sizes, steps = _read_settings(found, size, augment)
+    frame_seeds = None
+    if train and any(steps.values()):
+        frame_seeds = tf.cast(x["_seed"], tf.int32) if "_seed" in x else seeds.fresh()
+
+    processed = {}
+    for path, images in found.items():
+        salt = "process_images" if keys_identical else f"process_images {_last_name(path)}"
+        key_seeds = None if frame_seeds is None else seeds.salted(frame_seeds, salt)
+        processed[path] = _process(images, trees.join(path), sizes[path], steps[path], key_seeds)
+    return _matching.replaced(x, processed)
+
+
+def _process(
+    images: tf.Tensor, key: str, size: Any, steps: Sequence[Step], key_seeds: tf.Tensor | None
+) -> tf.Tensor:
+    def process_one(image: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
+        return crop_resize_augment(image, size, steps, seed)
+
+    is_encoded = images.dtype == tf.string
+    axes = images.shape.rank - (0 if is_encoded else 3)
+    extras = () if key_seeds is None else (seeds.spread(key_seeds, images, axes),)
+    if not is_encoded:
+        return map_leading_axes(process_one, axes, images, *extras)
+    encoding = decode.find_encoding(images, key)
+    images = decode.require_images(images, key, encoding)
+    return decode.decode_each(images, key, _rgb_unless_known(encoding), size, process_one, extras)
+
+
+@without_autograph
+def _find_images(x: Mapping[str, Any], match: _matching.Match) -> dict[Path, tf.Tensor]:
+    ranks = {tf.string: 0, tf.uint8: 3, tf.uint16: 3, tf.float32: 3}
+    found = _matching.find(x, _matching.by_glob(match), ranks)
+    if not found:
+        raise ValueError(f"process_images: {_matching.no_match(x, match)}")
+    for path, images in found.items():
+        key = trees.join(path)
+        if images.shape.rank is None:
+            raise ValueError(f"Key {key!r} has an unknown rank. Set it with tf.ensure_shape.")
+        if images.dtype in (tf.uint16, tf.float32) and images.shape[-1] not in (1, None):
+            raise ValueError(
+                f"Key {key!r} is {images.dtype.name} {images.shape}, but only depth, with one "
+                "channel, may be. Convert it to uint8, or narrow `match` to leave it out."
+            )
+    return found
+
+
+@without_autograph
+def _read_settings(
+    paths: Collection[Path], size: Any, augment: Any
+) -> tuple[dict[Path, Any], dict[Path, list[Step]]]:
+    sizes = _per_key("size", size if is_mapping(size) else {"*": size}, paths)
+    is_one_config = not augment or any(
+        name == "augment_order" or name in AUGMENT_OPS for name in dict(augment)
+    )
+    configs = _per_key("augment", {"*": augment} if is_one_config else augment, paths)
+    return (
+        {path: None if value is None else as_size(value) for path, value in sizes.items()},
+        {path: read_steps(value) if value else [] for path, value in configs.items()},
+    )
+
+
+def _per_key(name: str, settings: Mapping[str, Any], paths: Collection[Path]) -> dict[Path, Any]:
+    """For each path, the setting of the first glob that matches it or its last name, else None."""
+    chosen: dict[Path, Any] = {}
+    for glob, value in settings.items():
+        matches = [
+            path
+            for path in paths
+            if fnmatchcase(trees.join(path), glob) or fnmatchcase(_last_name(path), glob)
+        ]
+        if not matches:
+            keys = [trees.join(path) for path in paths]
+            raise ValueError(f"process_images: {glob!r} in `{name}` matches none of {keys}.")
+        chosen = {**dict.fromkeys(matches, value), **chosen}
+    return {path: chosen.get(path) for path in paths}
+
+
+@without_autograph
+def _last_name(path: Path) -> str:
+    return trees.join(path).rpartition("/")[2]
+
+
+@without_autograph
+def _rgb_unless_known(encoding: Encoding | None) -> Encoding:
+    encoding = encoding or Encoding()
+    return dataclasses.replace(encoding, channels=encoding.channels or 3)

@@ -1,0 +1,35 @@
+"""Transforms for `traj_map`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import trajectories, trees
+from dlimp._core.graph import without_autograph
+from dlimp._core.trajectories import length_of
+
+__all__ = ["add_next_obs"]
+
+
+@without_autograph
+def add_next_obs(
+    traj: Mapping[str, Any],
+    pad: bool = True,
+    *,
+    key: str = "observations",
+    next_key: str = "next_observations",
+) -> dict[str, Any]:
+    """Adds `next_key`: what `key` holds one step later.
+
+    With `pad` the last step repeats its own observation. Without, it is dropped from every key.
+    """
+    length = trajectories.length_under(traj, key)
+    if pad:
+        following = tf.minimum(tf.range(length) + 1, length - 1)
+        return trees.copy({**traj, next_key: trajectories.rows(traj[key], following)})
+    shortened = trees.map_leaves(traj, lambda _, value: value[:-1])
+    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:], traj[key])
+    if "_len" in shortened:
+        shortened["_len"] = tf.zeros_like(shortened["_len"]) + length_of(shortened["_len"])
+    return shortened

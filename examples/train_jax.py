@@ -1,0 +1,150 @@
+"""Trains a small policy by behaviour cloning, on the demo's reaching task or any RLDS dataset.
+
+python examples/train_jax.py [DATASET]
+
+The policy sees the first colour camera, or the numeric observations if there is none.
+"""
+
+import argparse
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tensorflow as tf
+
+import dlimp as dl
+from dlimp import transforms as T
+
+DEMO_DATASET = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dlimp", "reaching")
+IMAGE_SIZE = (48, 48)
+AUGMENTATION = {
+    "random_resized_crop": {"scale": [0.9, 1.0], "ratio": [0.95, 1.05]},
+    "random_brightness": [0.1],
+    "random_contrast": [0.9, 1.1],
+    "augment_order": ["random_resized_crop", "random_brightness", "random_contrast"],
+}
+Tree = dict[str, Any]
+
+
+def as_vectors(values: Any) -> tf.Tensor:
+    """All the numbers in `values`, as one float32 vector for each step."""
+    leaves = [
+        v for v in tf.nest.flatten(values) if isinstance(v, tf.Tensor) and v.dtype != tf.string
+    ]
+    rows = [tf.reshape(v, [-1, v.shape[1:].num_elements()]) for v in leaves]
+    return tf.concat([tf.cast(row, tf.float32) for row in rows], axis=1)
+
+
+def find_camera(episodes: dl.DLataset) -> str | None:
+    first = T.flatten_dict({"observation": next(episodes.iterator(prefetch=0))["observation"]})
+    for key, value in sorted(first.items()):
+        is_image = value.dtype == object and value.ndim == 1 and isinstance(value[0], bytes)
+        if is_image and value[0].startswith((b"\xff\xd8", b"\x89PNG")) and "depth" not in key:
+            return key
+    return None
+
+
+def load_batches(path: str, split: str, batch_size: int, seed: int) -> Iterator[Tree]:
+    episodes = dl.DLataset.from_rlds(
+        path, split, seed=seed, keys=["observation", "action"], decode_tensors=True
+    )
+    camera = find_camera(episodes)
+    print(f"{len(episodes)} episodes; the policy sees {camera or 'the numeric observations'}")
+
+    def standardize(traj: Tree) -> Tree:
+        if camera is None:
+            seen = {"state": as_vectors(traj["observation"])}
+        else:
+            seen = {"image": T.flatten_dict(traj)[camera]}
+        return {**seen, "action": as_vectors(traj["action"]), "_seed": traj["_seed"]}
+
+    episodes = episodes.traj_map(standardize)
+    sample = list(episodes.take(100).iterator())
+    numbers = {
+        key: np.concatenate([episode[key] for episode in sample])
+        for key in ("action", "state")
+        if key in sample[0]
+    }
+    moments = {key: (values.mean(0), values.std(0) + 1e-6) for key, values in numbers.items()}
+
+    def normalize(traj: Tree) -> Tree:
+        return traj | {key: (traj[key] - mean) / std for key, (mean, std) in moments.items()}
+
+    frames = episodes.repeat().traj_map(normalize).flatten().shuffle(4096, seed=seed)
+    if camera is not None:
+        frames = frames.frame_map(
+            lambda frame: T.process_images(frame, size=IMAGE_SIZE, augment=AUGMENTATION)
+        )
+    return frames.batch(batch_size).iterator()
+
+
+def encode(convolutions: list[jax.Array], batch: Tree) -> jax.Array:
+    if "image" not in batch:
+        return batch["state"]
+    x = batch["image"] / 127.5 - 1
+    for kernel in convolutions:
+        x = jax.lax.conv_general_dilated(
+            x, kernel, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = jax.nn.relu(x)
+    return x.reshape(len(x), -1)
+
+
+def initialize(seed: int, batch: Tree) -> Tree:
+    keys = iter(jax.random.split(jax.random.PRNGKey(seed), 4))
+    draw = jax.nn.initializers.he_normal()
+    widths = [batch["image"].shape[-1], 16, 16, 16] if "image" in batch else []
+    convolutions = [draw(next(keys), (3, 3, *pair)) for pair in itertools.pairwise(widths)]
+    return {
+        "convolutions": convolutions,
+        "hidden": draw(next(keys), (encode(convolutions, batch).shape[1], 128)),
+        "bias": jnp.zeros(128),
+        "output": jnp.zeros((128, batch["action"].shape[1])),
+    }
+
+
+def loss(params: Tree, batch: Tree) -> jax.Array:
+    hidden = jax.nn.relu(encode(params["convolutions"], batch) @ params["hidden"] + params["bias"])
+    return jnp.mean((hidden @ params["output"] - batch["action"]) ** 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", nargs="?", help="default: the one that `dlimp demo` generates")
+    parser.add_argument("--split", default="train")
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.dataset is None and not os.path.isdir(os.path.expanduser(DEMO_DATASET)):
+        parser.error("give a dataset, or run `dlimp demo` first to generate one")
+
+    # Leaves the accelerator's memory to JAX.
+    tf.config.set_visible_devices([], "GPU")
+    batches = load_batches(args.dataset or DEMO_DATASET, args.split, args.batch_size, args.seed)
+    params = initialize(args.seed, next(batches))
+    optimizer = optax.adam(2e-3)
+    state = optimizer.init(params)
+
+    @jax.jit
+    def update(params: Tree, state: Any, batch: Tree) -> tuple[Any, Any, jax.Array]:
+        value, gradients = jax.value_and_grad(loss)(params, batch)
+        changes, state = optimizer.update(gradients, state)
+        return optax.apply_updates(params, changes), state, value
+
+    losses = []
+    for step in range(1, args.steps + 1):
+        params, state, value = update(params, state, next(batches))
+        losses.append(value)
+        if step % max(1, args.steps // 10) == 0:
+            print(f"step {step:5}  loss {np.mean(losses):.4f}", flush=True)
+            losses.clear()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+/* Renders seeded random jobs into exactly sized buffers, on every instruction set that this
+ * processor has, and compares the results. scripts/check_kernels.sh runs it under sanitizers. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "render.h"
+
+static int below(int limit) { return rand() % limit; }
+static float unit(void) { return (float)rand() / (float)RAND_MAX; }
+static int64_t side(void) { return below(20) ? 1 + below(40) : below(300); }
+static int64_t values(const Image *image) { return image->height * image->width * image->channels; }
+static void *allocate(const Image *image) { return malloc(values(image) * (image->is_float ? 4 : 1)); }
+
+static float edge(void) {
+  static const float awkward[] = {0, 1, 1e-30f, 0.99999994f, -0.1f, 1.1f, NAN};
+  return below(4) ? unit() : awkward[below(7)];
+}
+
+static float level(const Image *image, int64_t i) {
+  return image->is_float ? 255 * ((float *)image->pixels)[i] : ((uint8_t *)image->pixels)[i];
+}
+
+int main(int argc, char **argv) {
+  int jobs = argc > 1 ? atoi(argv[1]) : 1000, rendered = 0;
+  srand(0);
+  for (int n = 0; n < jobs; n++) {
+    float box[4] = {0, 0, 1, 1}, amounts[5];
+    int32_t adjustments[5];
+    Job job = {{NULL, side(), side(), 1 + below(5), below(2)}, {0}, below(3), box, below(6),
+               adjustments, amounts};
+    job.target = job.source;
+    job.target.is_float = below(2);
+    if (job.sampler != SAMPLER_NONE) {
+      job.target.height = side();
+      job.target.width = side();
+    }
+    for (int i = 0; i < 4; i++)
+      if (below(2)) box[i] = edge();
+    for (int i = 0; i < 5; i++) {
+      adjustments[i] = below(50) ? below(ADJUSTMENT_COUNT) : ADJUSTMENT_COUNT;
+      amounts[i] = adjustments[i] == BRIGHTNESS || adjustments[i] == HUE ? unit() - 0.5f : 2 * unit();
+    }
+    if (job_fault(&job)) continue;
+
+    job.source.pixels = allocate(&job.source);
+    for (int64_t i = 0; i < values(&job.source); i++) {
+      if (job.source.is_float)
+        ((float *)job.source.pixels)[i] = unit();
+      else
+        ((uint8_t *)job.source.pixels)[i] = (uint8_t)below(256);
+    }
+    Job portable = job;
+    job.target.pixels = allocate(&job.target);
+    portable.target.pixels = allocate(&job.target);
+    if (!render(&job) || !render_portable(&portable)) return 2;
+    for (int64_t i = 0; i < values(&job.target); i++) {
+      if (!(fabsf(level(&job.target, i) - level(&portable.target, i)) <= 1)) {
+        printf("job %d differs at value %ld\n", n, (long)i);
+        return 1;
+      }
+    }
+    free(job.source.pixels);
+    free(job.target.pixels);
+    free(portable.target.pixels);
+    rendered++;
+  }
+  printf("%d jobs rendered alike, %d refused\n", rendered, jobs - rendered);
+  return 0;
+}
