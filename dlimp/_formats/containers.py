@@ -18,7 +18,6 @@ from dlimp._formats.span import Span
 
 Reader = Callable[[Span, tf.Tensor], tf.data.Dataset]
 
-_BUFFER_BYTES = 2**20
 _ARRAY_RECORDS_PER_READ = 4
 
 
@@ -42,7 +41,8 @@ def _open(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
     variant = tf.raw_ops.TFRecordDatasetV2(
         filenames=span.path,
         compression_type=span.compression,
-        buffer_size=_BUFFER_BYTES,
+        # Episodes are large, so a buffer would only copy them once more.
+        buffer_size=0,
         byte_offsets=offset,
     )
     return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -52,16 +52,33 @@ class Source:
     parse: Callable[[tf.Tensor, tf.Tensor], tuple[Tree, tf.Tensor]]
 
 
+class _Entry(NamedTuple):
+    """A record and its place, as scalar tensors. The record is `""` if it could not be read."""
+
+    number: tf.Tensor
+    record: tf.Tensor
+    path: tf.Tensor
+    index_of_file: tf.Tensor
+    pass_key: tf.Tensor
+
+    def where(self) -> tf.Tensor:
+        return text("record ", self.number, " of ", self.path)
+
+    def traj_index(self) -> tf.Tensor:
+        return self.index_of_file + self.number
+
+
 def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
     spans = share(numbered(source.spans), options.shard)
     records = _records(source, spans, options)
 
     @without_autograph
-    def parse(record: tf.Tensor, where: tf.Tensor, index: tf.Tensor, key: tf.Tensor) -> Tree:
+    def parse(entry: _Entry) -> Tree:
+        record, where, index = entry.record, entry.where(), entry.traj_index()
         advice = "Restore the file, or pass on_error=skip."
         record = checked(record, tf.strings.length(record) > 0, where, f" {_UNREADABLE}. {advice}")
         trajectory, length = source.parse(examples.require_example(record, where), where)
-        return with_reserved_keys(trajectory, length, index, seeds.for_visit(key, index))
+        return with_reserved_keys(trajectory, length, index, seeds.for_visit(entry.pass_key, index))
 
     if options.skips:
         dataset = _parse_or_skip(records, parse, episode_count(spans))
@@ -74,7 +91,7 @@ def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
 
 
 def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.data.Dataset:
-    """Each record with its name, its `_traj_index` and the key of the pass."""
+    """An `_Entry` for each record, in the order of the pass."""
     read = containers.reader_for(source.file_format, salvage=options.skips)
     files_at_once = resolve_parallelism(options.num_parallel_reads, _FILES_AT_ONCE)
     cycle = max(1, min(files_at_once, len(spans))) if options.shuffle else 1
@@ -94,10 +111,12 @@ def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.
         records = tf.data.Dataset.from_tensor_slices(order).interleave(
             span_records,
             cycle_length=cycle,
-            num_parallel_calls=min(cycle, files_at_once),
+            num_parallel_calls=tf.data.AUTOTUNE,
             deterministic=True,
         )
-        return _shuffled(records, _shuffle_buffer(source), key) if options.shuffle else records
+        if options.shuffle:
+            records = _shuffled(records, _shuffle_buffer(source, cycle), key)
+        return records
 
     return seeds.pass_keys(options.seed, vary=options.vary_by_pass).flat_map(one_pass)
 
@@ -112,21 +131,23 @@ def _span_records(span: Span, read: containers.Reader, key: tf.Tensor) -> tf.dat
             " Its metadata is out of date, or it is still being written.",
         )
 
-    @without_autograph
-    def identify(number: tf.Tensor, record: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        where = text("record ", number, " of ", span.path)
-        return record, where, span.traj_index + number - span.start, key
-
     # One more than the file should hold, to notice records that would never be read.
     count = span.stop - span.start + tf.cast(span.stop == span.records_in_file, tf.int64)
-    return read(span, count).enumerate(span.start).filter(is_in_span).map(identify)
+    records = read(span, count).enumerate(span.start).filter(is_in_span)
+    constants = (span.path, span.traj_index - span.start, key)
+    zipped = tf.data.Dataset.zip((records, tf.data.Dataset.from_tensors(constants).repeat()))
+    # tf.data makes no call for a function that only rearranges its arguments.
+    return zipped.map(without_autograph(lambda pair, rest: _Entry(*pair, *rest)))
 
 
-def _shuffle_buffer(source: Source) -> int:
-    return int(np.clip(_SHUFFLE_BYTES // max(1, source.bytes_per_episode), *_SHUFFLE_EPISODES))
+def _shuffle_buffer(source: Source, open_files: int) -> int:
+    """The more files take turns, the less is left for the buffer to do."""
+    episodes = _SHUFFLE_BYTES // open_files // max(1, source.bytes_per_episode)
+    return int(np.clip(episodes, *_SHUFFLE_EPISODES))
 
 
 def _shuffled(records: tf.data.Dataset, buffer_size: int, key: tf.Tensor) -> tf.data.Dataset:
+    specs = tf.nest.flatten(records.element_spec)
     # The raw op, because Dataset.shuffle mixes the global seed into an explicit one.
     variant = tf.raw_ops.ShuffleDataset(
         input_dataset=tf.data.experimental.to_variant(records),
@@ -134,8 +155,8 @@ def _shuffled(records: tf.data.Dataset, buffer_size: int, key: tf.Tensor) -> tf.
         seed=key,
         seed2=1,
         reshuffle_each_iteration=False,
-        output_types=[spec.dtype for spec in records.element_spec],
-        output_shapes=[spec.shape for spec in records.element_spec],
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
     )
     return tf.data.experimental.from_variant(variant, records.element_spec)
 
@@ -158,13 +179,13 @@ def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.
         return False
 
     @without_autograph
-    def reported(record: tf.Tensor, where: tf.Tensor, index: tf.Tensor, _: Any) -> tf.Tensor:
-        arguments = [where, index, tf.strings.length(record) > 0]
+    def reported(entry: _Entry) -> tf.Tensor:
+        arguments = [entry.where(), entry.traj_index(), tf.strings.length(entry.record) > 0]
         return tf.reshape(tf.numpy_function(report, arguments, tf.bool, False), [])
 
     @without_autograph
-    def attempt(*element: tf.Tensor) -> tf.data.Dataset:
-        one = tf.data.Dataset.from_tensors(element)
+    def attempt(entry: _Entry) -> tf.data.Dataset:
+        one = tf.data.Dataset.from_tensors(entry)
         # The second half is reached only if the first fails. It reports, and yields nothing.
         parsed = one.map(parse).ignore_errors(log_warning=True)
         return parsed.concatenate(one.filter(reported).map(parse)).take(1)

@@ -1,0 +1,64 @@
+import os
+
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+from pathlib import Path
+
+import hypothesis
+import pytest
+from factories import numbered_episodes, write_with_tfds
+from tensorflow_datasets.core.utils import gcs_utils
+
+from dlimp._core import notices
+from dlimp._images import native
+
+# Older TFDS releases ask Google Cloud Storage about every builder that is constructed.
+gcs_utils._is_gcs_disabled = True
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings_and_global_seed():
+    import tensorflow as tf
+
+    notices._warn.cache_clear()
+    yield
+    if tf.compat.v1.random.get_seed(None)[0] is not None:
+        tf.random.set_seed(None)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("DLIMP_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("no real data")
+    return folder
+
+
+@pytest.fixture(params=["native", "twin"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("DLIMP_NATIVE", "1" if request.param == "native" else "0")
+    if request.param == "native" and native.reason_unused():
+        if os.environ.get("CI"):
+            pytest.fail(native.reason_unused())
+        pytest.skip(native.reason_unused())
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def builder(tmp_path_factory):
+    """23 training episodes in 4 shards and 5 for validation, written by TFDS."""
+    splits = {"train": numbered_episodes(23), "val": numbered_episodes(5, first=100)}
+    return write_with_tfds(tmp_path_factory.mktemp("tfds"), splits, shards=4)
