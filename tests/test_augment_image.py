@@ -91,7 +91,8 @@ def test_unknown_shapes_and_ranks(kernels, leading):
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16, tf.float64, tf.uint16])
 def test_the_dtype_is_kept(kernels, dtype):
     image = noise(16, 16, 3)
-    result = augment_image(tf.image.convert_image_dtype(image, dtype), (1, 2), **OPENVLA)
+    unit = tf.image.convert_image_dtype(image, tf.float32)
+    result = augment_image(tf.image.convert_image_dtype(unit, dtype), (1, 2), **OPENVLA)
     assert result.dtype == dtype
     levels = tf.image.convert_image_dtype(result, tf.float32) * 255
     assert gap(levels, augment_image(image, (1, 2), **OPENVLA)) <= 1

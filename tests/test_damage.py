@@ -55,8 +55,9 @@ def test_a_file_that_vanishes_is_an_error_and_no_hang(damageable):
     shard.unlink()
     with pytest.raises(tf.errors.OpError, match=shard.name):
         firsts(strict)
-    with pytest.warns(UserWarning, match=f"Skipped {lost} of 23"):
+    with pytest.warns(UserWarning, match=shard.name) as caught:
         assert len(firsts(lenient)) == 23 - lost
+    assert any(f"Skipped {lost} of 23" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("keep", [slice(1, None), slice(-9)])

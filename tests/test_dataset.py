@@ -58,6 +58,7 @@ def test_every_public_method_and_constructor_keeps_the_class_and_the_level(tmp_p
         "sample_from_datasets": ([plain, plain],),
         "zip": (plain, plain),
     }
+    declared = inspect.getsource(DLataset)
     no_dataset = "as_numpy_iterator cardinality element_spec fingerprint get_single_element"
     names = {name for name in dir(tf.data.Dataset) if not name.startswith("_")}
     for name in names - {*no_dataset.split(), "options", "reduce", "save"}:
@@ -69,7 +70,7 @@ def test_every_public_method_and_constructor_keeps_the_class_and_the_level(tmp_p
         assert type(result) is DLataset, name
         assert result.is_flattened != is_constructor, name
         assert next(iter(result)) is not None, name
-        assert name in DLataset.__annotations__ or "__wrapped__" not in dir(vars(DLataset)[name])
+        assert f"    {name}: Callable" in declared or f"    def {name}(" in declared, name
     assert DLataset(plain).reduce(np.int64(0), lambda a, b: a + b) == 6
 
 

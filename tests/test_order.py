@@ -100,7 +100,8 @@ def test_shares_partition_any_spans(runs, hosts):
 def test_one_file_is_shuffled_the_same_everywhere(tmp_path):
     path = write_records(tmp_path / "f", numbered_records(range(8)))
     # Pinned, so that a change of machine or of TensorFlow version that alters the stream shows.
-    assert firsts(dl.DLataset.from_tfrecords(path, seed=0).repeat(2)) == []
+    expected = [1, 6, 4, 0, 7, 2, 5, 3, 2, 3, 1, 0, 7, 5, 4, 6]
+    assert firsts(dl.DLataset.from_tfrecords(path, seed=0).repeat(2)) == expected
 
 
 @pytest.mark.parametrize("flatten_first", [False, True])

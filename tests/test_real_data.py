@@ -13,6 +13,8 @@ import dlimp as dl
 from dlimp import transforms as T
 from dlimp._formats.rlds_writer import write_generated
 
+pytestmark = pytest.mark.filterwarnings("ignore:dlimp. decode_images does nothing")
+
 F = tfds.features
 SAMPLED_SCHEMAS = [
     "bc_z",  # keys with slashes

@@ -15,6 +15,7 @@ _STEPS = 16
 _SHOULDER = np.array([1.0, 0.5])
 _LINK = 0.48
 _REACH_PER_STEP = 0.15
+_PIXELS = (np.stack(np.mgrid[:_SIDE, :_SIDE], -1) + 0.5) / _SIDE
 
 
 def ensure_dataset() -> str:
@@ -68,7 +69,7 @@ def _render(hand: np.ndarray, ball: np.ndarray, table: np.ndarray) -> np.ndarray
     distance = np.linalg.norm(reach)
     bend = np.sqrt(_LINK**2 - (distance / 2) ** 2) / distance
     elbow = _SHOULDER + reach / 2 + bend * np.array([reach[1], -reach[0]])
-    pixels = (np.moveaxis(np.mgrid[:_SIDE, :_SIDE], 0, -1) + 0.5) / _SIDE
+
     image = np.broadcast_to(table, (_SIDE, _SIDE, 3))
     for start, end, radius, colour in [
         (_SHOULDER, elbow, 0.03, (110, 110, 120)),
@@ -77,8 +78,8 @@ def _render(hand: np.ndarray, ball: np.ndarray, table: np.ndarray) -> np.ndarray
         (hand, hand, 0.05, (40, 70, 210)),
     ]:
         line = end - start
-        along = np.clip((pixels - start) @ line / max(line @ line, 1e-9), 0, 1)
-        gap = np.linalg.norm(pixels - start - along[..., None] * line, axis=-1)
+        along = np.clip((_PIXELS - start) @ line / max(line @ line, 1e-9), 0, 1)
+        gap = np.linalg.norm(_PIXELS - start - along[..., None] * line, axis=-1)
         cover = np.clip((radius - gap) * _SIDE + 0.5, 0, 1)[..., None]
         image = image + cover * (np.array(colour) - image)
     return image.round().astype(np.uint8)

@@ -55,7 +55,7 @@ def map_leaves(tree: Mapping[str, Any], fn: Callable[[Path, Any], Any], prefix: 
     """A copy of `tree` with each leaf replaced by `fn(path, leaf)`."""
     mapped = {}
     for key, value in tree.items():
-        path = prefix + (key,)
+        path = (*prefix, key)
         mapped[key] = map_leaves(value, fn, path) if isinstance(value, Mapping) else fn(path, value)
     return mapped
 

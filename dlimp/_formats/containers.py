@@ -1,8 +1,8 @@
 """Reads the records of a span from TFRecord and ArrayRecord files.
 
-A reader yields exactly `count` strings from the span's start on, with `""` for each record that
-cannot be read. TensorFlow's own errors name no file, and a file that is cut short raises none, so
-this is how the caller learns which records are lost.
+A reader yields exactly `count` pairs `(since_fault, record)` from the span's start on. The record
+is `""` if it is lost, to a fault `since_fault` records before it. TensorFlow's own errors name no
+file, and a file that is cut short raises none, so this is how the caller learns of damage.
 """
 
 import functools
@@ -50,10 +50,16 @@ def _open(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
 
 def _padded(records: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
     # Damage ends the stock reader, but one that cannot open its file fails for ever. Zipping with
-    # a range bounds the attempts.
-    attempts = tf.data.Dataset.zip((tf.data.Dataset.range(count), records))
-    readable = attempts.ignore_errors(log_warning=True).map(without_autograph(lambda _, r: r))
-    return readable.concatenate(tf.data.Dataset.from_tensors("").repeat()).take(count)
+    # a finite dataset bounds the attempts.
+    readable = _independent(records, count).ignore_errors(log_warning=True)
+    lost = tf.data.Dataset.from_tensors("").repeat().enumerate()
+    return readable.concatenate(lost).take(count)
+
+
+def _independent(records: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
+    """Pairs for records that no earlier fault has touched."""
+    zeros = tf.data.Dataset.from_tensors(np.int64(0)).repeat(count)
+    return tf.data.Dataset.zip((zeros, records))
 
 
 def _salvaging_tfrecord_reader() -> Reader:
@@ -69,7 +75,8 @@ def _salvaging_tfrecord_reader() -> Reader:
 
     def read(span: Span, count: tf.Tensor) -> tf.data.Dataset:
         @without_autograph
-        def try_alone(number: tf.Tensor, record: tf.Tensor) -> tf.data.Dataset:
+        def try_alone(number: tf.Tensor, pair: tuple[tf.Tensor, tf.Tensor]) -> tf.data.Dataset:
+            record = pair[1]
             offset = tf.cond(
                 (tf.strings.length(record) == 0) & (number < span.stop),
                 lambda: tf.numpy_function(find_offset, [span.path, number], tf.int64, False),
@@ -77,7 +84,7 @@ def _salvaging_tfrecord_reader() -> Reader:
             )
             return tf.cond(
                 offset < 0,
-                lambda: tf.data.Dataset.from_tensors(record),
+                lambda: tf.data.Dataset.from_tensors((np.int64(0), record)),
                 lambda: _padded(_open(span, offset), tf.constant(1, tf.int64)),
             )
 
@@ -112,6 +119,6 @@ def _array_record_reader() -> Reader:
             return tf.ensure_shape(records, [None])
 
         numbers = tf.data.Dataset.range(span.start, span.start + count)
-        return numbers.batch(_ARRAY_RECORDS_PER_READ).map(records_at).unbatch()
+        return _independent(numbers.batch(_ARRAY_RECORDS_PER_READ).map(records_at).unbatch(), count)
 
     return read

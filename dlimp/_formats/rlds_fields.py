@@ -11,6 +11,7 @@ import tensorflow_datasets as tfds
 from dlimp._core import trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.trajectories import METADATA
+from dlimp._core.vectorize import parallel_vmap
 from dlimp._formats.examples import list_of
 
 
@@ -83,16 +84,14 @@ class Field:
 
     def _decode_ragged(self, value: Any) -> tf.RaggedTensor:
         shape = self.feature.shape
-        ragged_rank = max(axis for axis, side in enumerate(shape) if side is None)
+        ragged_rank = 1 + max(axis for axis, side in enumerate(shape) if side is None)
 
-        def decode_step(step: Any) -> Any:
-            dense = self.feature.decode_example(step)
-            if ragged_rank == 0:
-                return dense
+        def decode_step(step: Any) -> tf.RaggedTensor:
+            # Only with a leading axis can a step's first one be ragged.
+            dense = self.feature.decode_example(step)[None]
             return tf.RaggedTensor.from_tensor(dense, ragged_rank=ragged_rank)
 
-        spec = tf.RaggedTensorSpec(shape, self.feature.tf_dtype, ragged_rank)
-        return tf.map_fn(decode_step, value, fn_output_signature=spec)
+        return parallel_vmap(decode_step)(value).values
 
 
 def list_fields(features: Any) -> list[Field]:

@@ -56,13 +56,15 @@ class _Entry(NamedTuple):
     """A record and its place, as scalar tensors. The record is `""` if it could not be read."""
 
     number: tf.Tensor
+    since_fault: tf.Tensor
     record: tf.Tensor
     path: tf.Tensor
     index_of_file: tf.Tensor
     pass_key: tf.Tensor
 
     def where(self) -> tf.Tensor:
-        return text("record ", self.number, " of ", self.path)
+        """Names the record, or if it is lost, the one at fault."""
+        return text("record ", self.number - self.since_fault, " of ", self.path)
 
     def traj_index(self) -> tf.Tensor:
         return self.index_of_file + self.number
@@ -123,7 +125,8 @@ def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.
 
 def _span_records(span: Span, read: containers.Reader, key: tf.Tensor) -> tf.data.Dataset:
     @without_autograph
-    def is_in_span(number: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
+    def is_in_span(number: tf.Tensor, pair: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        _, record = pair
         return checked(
             number < span.stop,
             (number < span.stop) | (tf.strings.length(record) == 0),
@@ -137,7 +140,7 @@ def _span_records(span: Span, read: containers.Reader, key: tf.Tensor) -> tf.dat
     constants = (span.path, span.traj_index - span.start, key)
     zipped = tf.data.Dataset.zip((records, tf.data.Dataset.from_tensors(constants).repeat()))
     # tf.data makes no call for a function that only rearranges its arguments.
-    return zipped.map(without_autograph(lambda pair, rest: _Entry(*pair, *rest)))
+    return zipped.map(without_autograph(lambda *parts: _Entry(*tf.nest.flatten(parts))))
 
 
 def _shuffle_buffer(source: Source, open_files: int) -> int:

@@ -69,11 +69,11 @@ def _sample_fields(
 
     @without_autograph
     def first_record(span: Span) -> tf.data.Dataset:
-        records = read(span, span.stop).filter(without_autograph(lambda record: record != ""))
+        records = read(span, span.stop).filter(without_autograph(lambda _, record: record != ""))
         return tf.data.Dataset.zip((tf.data.Dataset.from_tensors(span.path), records.take(1)))
 
     files = tf.data.Dataset.from_tensor_slices(as_columns(spans))
-    for path, record in files.flat_map(first_record).as_numpy_iterator():
+    for path, (_, record) in files.flat_map(first_record).as_numpy_iterator():
         try:
             yield path.decode(), schema.describe(record, path.decode())
         except ValueError:

@@ -82,7 +82,9 @@ def augment(
     """
     found = _matching.find(x, _matching.by_glob(match), dict.fromkeys(_PIXEL_DTYPES, 3))
     _matching.warn_if_none(found, x, "augment", match)
-    steps = read_steps(augment_kwargs) if found else []
+    if not found:
+        return trees.copy(x)
+    steps = read_steps(augment_kwargs)
     frame_seeds = _frame_seeds(x, traj_identical)
     # With nothing to tell a window from a batch, leading axes are treated as augment_image does.
     as_whole = frame_seeds is None and not traj_identical

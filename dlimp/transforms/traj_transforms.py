@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from dlimp._core import trajectories, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.trajectories import length_of
 
 __all__ = ["add_next_obs"]
 
@@ -31,5 +30,5 @@ def add_next_obs(
     shortened = trees.map_leaves(traj, lambda _, value: value[:-1])
     shortened[next_key] = tf.nest.map_structure(lambda value: value[1:], traj[key])
     if "_len" in shortened:
-        shortened["_len"] = tf.zeros_like(shortened["_len"]) + length_of(shortened["_len"])
+        shortened["_len"] = tf.fill(tf.shape(shortened["_len"]), length - 1)
     return shortened

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+# TensorFlow 2.15 needs Python 3.10 or 3.11.
+OLDEST_PYTHON ?= $(PYTHON)
+OLDEST := "tensorflow==2.15.*" "tensorflow-datasets==4.9.3" "tensorflow-metadata==1.15.*"
+
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_images/csrc/*)
+
+export NO_GCE_CHECK := true
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-all test-oldest lint bench
+
+demo: .venv/ready
+	$(BIN)/dlimp demo $(DATASET)
+	$(BIN)/python examples/train_jax.py $(DATASET)
+
+test: .venv/ready
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-all: .venv/ready
+	$(BIN)/pytest -n 2 --dist loadfile -m ""
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -n 2 --dist loadfile
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/ready
+	$(BIN)/python benchmarks/throughput.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
+
+.venv/ready: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-oldest/ready: $(BUILD_INPUTS)
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable ".[dev]" $(OLDEST)
+	touch $@

@@ -1,0 +1,111 @@
+"""The package as a user meets it: imports, the command, the example and the docs."""
+
+import ast
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dlimp as dl
+from dlimp._cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = ["_core", "_images", "_formats", "utils", "augmentations", "transforms", "dataset", "_cli"]
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The environment of a user who has run `dlimp demo`, and what it printed."""
+    home = tmp_path_factory.mktemp("home")
+    environment = {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")}
+    return environment, python("-m", "dlimp", "demo", "--seconds", 0.1, **environment)
+
+
+def test_demo_generates_a_dataset(demo):
+    assert "256 episodes" in demo[1]
+    assert re.search(r"[1-9][\d,]* frames/s", demo[1])
+
+
+def test_demo_names_its_kernels(builder, kernels, capsys):
+    assert main(["demo", str(builder.data_dir), "--seconds", "0.1"]) == 0
+    expected = "native" if kernels == "native" else "TensorFlow twins (DLIMP_NATIVE=0)"
+    assert f"Image kernels: {expected}" in capsys.readouterr().out
+
+
+def test_demo_reports_a_mistake_in_one_line(builder, capsys):
+    assert main(["demo", str(builder.data_dir), "--split", "test"]) == 1
+    assert re.fullmatch(r"dlimp: .* has no split 'test'.*\n", capsys.readouterr().err)
+
+
+def assert_learns(*arguments, **environment):
+    output = python(ROOT / "examples/train_jax.py", *arguments, "--steps", 150, **environment)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def test_the_example_learns_the_demo_task(demo):
+    assert_learns(**demo[0])
+
+
+@pytest.mark.parametrize("name", ["bridge_dataset", "d4rl_mujoco_hopper"])
+def test_the_example_learns_real_data(real_data, name):
+    assert_learns(real_data / "rlds" / name)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_snippets_run(page, demo, tmp_path):
+    script = tmp_path / "snippets.py"
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    script.write_text(
+        "\n".join([f"import os; os.chdir({str(tmp_path)!r})", *snippets, "print('ran')"])
+    )
+    assert python(script, **demo[0]).endswith("ran\n")
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs/reference.md").read_text()
+    for module in ("", ".utils", ".augmentations", ".transforms", ".transforms.goal_relabeling"):
+        for name in importlib.import_module(f"dlimp{module}").__all__:
+            assert re.search(rf"[`.]{name}\b", reference), name
+    assert all(hasattr(dl, name) for name in dl.__all__)
+
+
+def test_importing_is_lazy_and_changes_no_tensorflow_setting():
+    script = """
+import os, sys
+import dlimp._cli
+assert "tensorflow" not in sys.modules
+import tensorflow as tf
+environment = dict(os.environ)
+from dlimp import *
+assert "tensorflow_datasets" not in sys.modules
+assert dict(os.environ) == environment and tf.compat.v1.random.get_seed(None) == (None, None)
+# This raises once the runtime has started.
+tf.config.threading.set_intra_op_parallelism_threads(3)
+print(tf.config.threading.get_inter_op_parallelism_threads())
+"""
+    assert python("-c", script) == "0\n"
+
+
+def test_imports_point_down():
+    for rank, layer in enumerate(LAYERS):
+        for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/*.py")]:
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("dlimp"):
+                    for alias in node.names:
+                        target = f"{node.module}.{alias.name}".split(".")[1]
+                        assert LAYERS.index(target) <= rank, (path, target)
