@@ -124,7 +124,7 @@ def test_depth_moves_with_the_picture_and_keeps_its_values():
     for number in range(6):
         frame = {
             "image": encode(grey),
-            "depth": encode(grey * np.uint16(200)),
+            "depth": encode(grey.astype(np.uint16) * 200),
             "_seed": [number, 0],
         }
         result = T.process_images(

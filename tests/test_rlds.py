@@ -52,7 +52,12 @@ def test_layout_of_a_trajectory(builder):
     assert trajectory["_frame_index"].tolist() == list(range(length))
     assert trajectory["_seed"].tolist() == [[trajectory["_seed"][0, 0], i] for i in range(length)]
     reserved = {key: value.dtype.name for key, value in trajectory.items() if key[0] == "_"}
-    assert reserved == dict(_len="int32", _traj_index="int64", _frame_index="int32", _seed="int32")
+    assert reserved == {
+        "_len": "int32",
+        "_traj_index": "int64",
+        "_frame_index": "int32",
+        "_seed": "int32",
+    }
     assert {value.dtype for value in trajectory["observation"].values()} == {np.dtype(object)}
 
 

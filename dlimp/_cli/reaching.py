@@ -15,7 +15,7 @@ _STEPS = 16
 _SHOULDER = np.array([1.0, 0.5])
 _LINK = 0.48
 _REACH_PER_STEP = 0.15
-_PIXELS = (np.stack(np.mgrid[:_SIDE, :_SIDE], -1) + 0.5) / _SIDE
+_PIXELS = (np.moveaxis(np.indices((_SIDE, _SIDE)), 0, -1) + 0.5) / _SIDE
 
 
 def ensure_dataset() -> str:
