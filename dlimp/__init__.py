@@ -12,15 +12,35 @@ import typing as _typing
 
 __version__ = "0.1.0"
 
-__all__ = ["DLataset", "augmentations", "dataset", "parallel_vmap", "transforms", "utils", "vmap"]
+__all__ = [
+    "DLataset",
+    "Statistics",
+    "align_datasets",
+    "augmentations",
+    "compute_statistics",
+    "dataset",
+    "parallel_vmap",
+    "transforms",
+    "utils",
+    "vmap",
+]
 
 if _typing.TYPE_CHECKING:
     from dlimp import augmentations, dataset, transforms, utils
-    from dlimp.dataset import DLataset
+    from dlimp._statistics.compute import compute_statistics
+    from dlimp._statistics.statistics import Statistics
+    from dlimp.dataset import DLataset, align_datasets
     from dlimp.utils import parallel_vmap, vmap
 else:
     # Loaded on first use, so that the command line starts without waiting for TensorFlow.
-    _HOMES = {"DLataset": "dataset", "parallel_vmap": "utils", "vmap": "utils"}
+    _HOMES = {
+        "DLataset": "dataset",
+        "Statistics": "_statistics.statistics",
+        "align_datasets": "dataset",
+        "compute_statistics": "_statistics.compute",
+        "parallel_vmap": "utils",
+        "vmap": "utils",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

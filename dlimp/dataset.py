@@ -14,13 +14,18 @@ import tree
 
 from dlimp._core import contents, encodings, seeds, trajectories, trees
 from dlimp._core.contents import Contents
-from dlimp._core.graph import without_autograph
+from dlimp._core.graph import positive, without_autograph
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
 from dlimp._formats import tfrecords as _tfrecords
 from dlimp._formats.stream import ReadOptions
+from dlimp._iteration.iterator import Iterator
+from dlimp._pipeline import frame_batches, lengths, mixing
+from dlimp._pipeline.subsample import subsample
+from dlimp._pipeline.tap import tap
+from dlimp._pipeline.unflatten import unflatten
 
-__all__ = ["DLataset"]
+__all__ = ["DLataset", "align_datasets"]
 
 # A constant rather than the core count, since it shapes the order.
 _TRAJECTORIES_AT_ONCE = 8
@@ -159,12 +164,29 @@ class DLataset(tf.data.Dataset):
         return self.map(fn, num_parallel_calls, **kwargs)
 
     def frame_map(
-        self, fn: Callable[..., Any], num_parallel_calls: int = tf.data.AUTOTUNE, **kwargs: Any
+        self,
+        fn: Callable[..., Any],
+        num_parallel_calls: int = tf.data.AUTOTUNE,
+        *,
+        batch_size: int | None = None,
+        **kwargs: Any,
     ) -> DLataset:
-        """Applies `fn` to each frame, in parallel and in order, before or after `flatten`."""
-        for _ in range(0 if self.is_flattened else 1 + self._contents.batch_axes):
-            fn = parallel_vmap(fn, num_parallel_calls)
-        return self.map(fn, num_parallel_calls, **kwargs)
+        """Applies `fn` to each frame, in parallel and in order, before or after `flatten`.
+
+        With `batch_size`, `fn` gets up to that many frames at once, and returns a row for each.
+        """
+        if batch_size is None:
+            for _ in range(0 if self.is_flattened else self._contents.leading_axes):
+                fn = parallel_vmap(fn, num_parallel_calls)
+            return self.map(fn, num_parallel_calls, **kwargs)
+        size = positive("batch_size", batch_size)
+        if self._contents.batch_axes:
+            raise ValueError("This dataset is batched already. Call frame_map before batching.")
+        if self.is_flattened:
+            counted = frame_batches.keeping_count(fn)
+            return self.batch(size).map(counted, num_parallel_calls, **kwargs).unbatch()
+        in_parts = frame_batches.along_time(fn, size, num_parallel_calls)
+        return self.map(in_parts, num_parallel_calls, **kwargs)
 
     def flatten(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
         """Turns trajectories into frames, taking turns among `num_parallel_calls` of them.
@@ -187,13 +209,79 @@ class DLataset(tf.data.Dataset):
         frames = tf.data.Dataset.interleave(_plain(self), frames_of, cycle_length=cycle)
         return _holding(frames, replace(self._contents, is_flattened=True))
 
-    def iterator(self, *, prefetch: int = tf.data.AUTOTUNE) -> Any:
-        """Iterates over NumPy elements, preparing up to `prefetch` ahead. 0 prepares none."""
-        if prefetch:
-            return self.prefetch(prefetch).as_numpy_iterator()
-        options = tf.data.Options()
-        options.experimental_optimization.inject_prefetch = False
-        return self.with_options(options).as_numpy_iterator()
+    def unflatten(self) -> DLataset:
+        """Regroups consecutive frames into trajectories. Raises if they are interleaved."""
+        if not self.is_flattened:
+            raise ValueError("unflatten needs frames, but this dataset holds trajectories.")
+        return _holding(unflatten(_plain(self)), replace(self._contents, is_flattened=False))
+
+    def segment(
+        self, length: int, *, stride: int | None = None, drop_remainder: bool = False
+    ) -> DLataset:
+        """Cuts each trajectory into ones of `length` steps that start `stride` apart.
+
+        `stride` defaults to `length`. A shorter one covers the last steps, unless `drop_remainder`.
+        """
+        episodes = self._single_trajectories("segment")
+        return self._rekeyed(
+            lengths.segment(episodes, length, stride, drop_remainder), self._contents
+        )
+
+    def batch_by_length(
+        self,
+        max_frames: int,
+        *,
+        max_trajs: int | None = None,
+        multiple_of: int = 1,
+        boundaries: Iterable[int] | None = None,
+        side: str = "right",
+    ) -> DLataset:
+        """Batches trajectories of similar length, padded to `[B, T]`, with `_valid` of that shape.
+
+        Each bucket has one shape, so its last batch is filled up with invalid rows.
+
+        Args:
+            max_frames: The most that `B * T` may be.
+            max_trajs: The most that `B` may be.
+            multiple_of: A number that must divide `B`, such as the device count.
+            boundaries: The values of `T`. By default 8, 12, 16, 24 and so on.
+            side: Where in time the padding goes, `"left"` or `"right"`.
+        """
+        episodes = self._single_trajectories("batch_by_length")
+        batches = lengths.batch_by_length(
+            episodes, max_frames, max_trajs, multiple_of, boundaries, side
+        )
+        return self._rekeyed(batches, self._contents.after("batch_by_length"))
+
+    def subsample(self, fraction: float, *, seed: int | None = None) -> DLataset:
+        """Keeps each element with probability `fraction`.
+
+        With a seed, the same ones on every pass. Without, the draw comes from `_seed`, and varies.
+        """
+        return _holding(subsample(_plain(self), fraction, seed), self._contents)
+
+    def tap(
+        self,
+        keys: str | Iterable[str] = "*",
+        *,
+        first: int = 3,
+        every: int | None = None,
+        file: Any = None,
+    ) -> DLataset:
+        """Prints the dtype, shape and range of `keys` as elements pass, and changes nothing.
+
+        It does so for the `first` few of each pass, and for every `every`-th. `file` is a stream or
+        a path, and defaults to standard output.
+        """
+        return _holding(tap(_plain(self), keys, first, every, file), self._contents)
+
+    def iterator(self, *, prefetch: int = tf.data.AUTOTUNE, sharding: Any = None) -> Iterator:
+        """Iterates over NumPy elements, preparing up to `prefetch` ahead. 0 prepares none.
+
+        With a JAX sharding or device, batches are copied there in the background. Strings stay on
+        the host, a short batch is padded to full size, and `_valid` marks the real rows.
+        """
+        return Iterator(_plain(self), prefetch, sharding, self._contents.batch_size)
 
     def with_ram_budget(self, gb: float) -> DLataset:
         """Limits the memory that the autotuner spends on buffers to `gb` GiB."""
@@ -219,8 +307,8 @@ class DLataset(tf.data.Dataset):
     ) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
         held = _mixed(datasets, "sample_from_datasets")
-        if isinstance(weights, np.ndarray | list | tuple):
-            weights = [float(w) if isinstance(w, int | np.integer) else w for w in weights]
+        mixing.require_alike([dataset.element_spec for dataset in datasets], held.leading_axes)
+        weights = mixing.read_weights(weights, len(datasets))
         plain = [_plain(dataset) for dataset in datasets]
         return _holding(tf.data.Dataset.sample_from_datasets(plain, weights, *args, **kwargs), held)
 
@@ -240,6 +328,15 @@ class DLataset(tf.data.Dataset):
         datasets = tf.nest.flatten(args or kwargs["datasets"])
         known = tuple(entry for dataset in datasets for entry in _encodings_of(dataset))
         return _holding(zipped, replace(_shared_level(datasets, "zip"), encodings=known))
+
+    def _single_trajectories(self, method: str) -> tf.data.Dataset:
+        if self.is_flattened or self._contents.batch_axes:
+            raise ValueError(f"{method} needs trajectories. Call it before flatten() and batch().")
+        return _plain(self)
+
+    def _rekeyed(self, dataset: tf.data.Dataset, held: Contents) -> DLataset:
+        """Wraps a dataset whose keys hold what they do here, though some were added or dropped."""
+        return _by_key(dataset, held, dict(zip(_keys_of(self), _encodings_of(self), strict=True)))
 
     def _apply_options(self) -> DLataset:
         """Kept for older callers. The loaders need no further options."""
@@ -283,6 +380,18 @@ class DLataset(tf.data.Dataset):
     range: Callable[..., DLataset]
 
 
+def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
+    """Gives datasets from different robots the same keys and shapes, so that they can be mixed.
+
+    A missing key is filled with zeros or `""`, and a narrow one is padded at the end of each axis.
+    For each such key, `_present[path]` marks real values if widths differ, else real frames.
+    """
+    axes = _shared_level(datasets, "align_datasets").leading_axes
+    specs, known = [d.element_spec for d in datasets], [_encodings_of(d) for d in datasets]
+    align = mixing.aligner(specs, known, axes)
+    return [dataset.map(align) for dataset in datasets]
+
+
 def _plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
     wrapped = dataset._wrapped if isinstance(dataset, DLataset) else None
     return dataset if wrapped is None else wrapped
@@ -299,8 +408,15 @@ def _holding(dataset: tf.data.Dataset, held: Contents) -> DLataset:
 
 
 def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:
-    paths = [trees.join(path) for path, _ in tree.flatten_with_path(dataset.element_spec)]
-    return _holding(dataset, Contents(encodings=tuple(by_key.get(path) for path in paths)))
+    return _by_key(dataset, Contents(), by_key)
+
+
+def _by_key(dataset: tf.data.Dataset, held: Contents, by_key: Mapping[str, Any]) -> DLataset:
+    return _holding(dataset, replace(held, encodings=tuple(map(by_key.get, _keys_of(dataset)))))
+
+
+def _keys_of(dataset: tf.data.Dataset) -> list[str]:
+    return [trees.join(path) for path, _ in tree.flatten_with_path(dataset.element_spec)]
 
 
 def _encodings_of(dataset: tf.data.Dataset) -> encodings.Encodings:
@@ -350,7 +466,8 @@ def _keeping_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
         result = method(_plain(self), *args, **kwargs)
         if not isinstance(result, tf.data.Dataset):
             return result
-        return _holding(result, self._contents.after(method.__name__))
+        batch_size = args[0] if args else kwargs.get("batch_size")
+        return _holding(result, self._contents.after(method.__name__, batch_size))
 
     return inherited
 

@@ -10,6 +10,8 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from PIL import Image
 
+import dlimp as dl
+
 F = tfds.features
 
 OPENVLA = {
@@ -156,6 +158,16 @@ def firsts(dataset, key="_traj_index"):
             trajectory = trajectory[part]
         values.append(trajectory[0].tolist())
     return values
+
+
+def counting(*lengths, seed=0):
+    """Trajectories in which `x` is 10 times the episode plus the step."""
+    episodes = [{"x": np.arange(length) + 10 * n} for n, length in enumerate(lengths)]
+    return dl.DLataset.from_episodes(episodes, seed=seed)
+
+
+def xs(dataset):
+    return [element["x"].tolist() for element in dataset.iterator()]
 
 
 def gap(a, b):

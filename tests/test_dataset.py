@@ -4,20 +4,10 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-from factories import assert_same
+from factories import assert_same, counting, xs
 
 import dlimp as dl
 from dlimp import DLataset
-
-
-def trajectories(*lengths):
-    return DLataset.from_episodes(
-        {"x": np.arange(length) + 10 * number} for number, length in enumerate(lengths)
-    )
-
-
-def xs(dataset):
-    return [element["x"].tolist() for element in dataset.iterator()]
 
 
 def test_every_public_method_and_constructor_keeps_the_class_and_the_level(tmp_path):
@@ -81,7 +71,7 @@ def test_argument_spellings():
     assert next(DLataset.zip({"a": a, "b": b}).iterator(prefetch=0)) == {"a": 0, "b": 5}
     assert list(a.map(map_func=lambda x: -x).iterator()) == [0, -1]
     for calls in (-1, np.int64(2), np.int32(1), None):
-        mapped = trajectories(2).traj_map(lambda t: t, calls).frame_map(lambda f: f, calls)
+        mapped = counting(2).traj_map(lambda t: t, calls).frame_map(lambda f: f, calls)
         assert xs(mapped.flatten(num_parallel_calls=calls)) == [0, 1]
 
 
@@ -91,18 +81,18 @@ def test_users_functions_may_branch_on_tensors():
             return {"x": 1}
         return {"x": 0}
 
-    assert xs(trajectories(3).frame_map(sign)) == [[0, 1, 1]]
-    assert xs(trajectories(3).flatten().frame_map(sign)) == [0, 1, 1]
+    assert xs(counting(3).frame_map(sign)) == [[0, 1, 1]]
+    assert xs(counting(3).flatten().frame_map(sign)) == [0, 1, 1]
 
 
 def test_flatten_takes_turns():
-    assert xs(trajectories(2, 0, 3).flatten(num_parallel_calls=1)) == [0, 1, 20, 21, 22]
-    assert xs(trajectories(2, 2, 1).flatten(num_parallel_calls=2)) == [0, 10, 1, 11, 20]
-    assert xs(trajectories(*[2] * 9).flatten())[:9] == [0, 10, 20, 30, 40, 50, 60, 70, 1]
+    assert xs(counting(2, 0, 3).flatten(num_parallel_calls=1)) == [0, 1, 20, 21, 22]
+    assert xs(counting(2, 2, 1).flatten(num_parallel_calls=2)) == [0, 10, 1, 11, 20]
+    assert xs(counting(*[2] * 9).flatten())[:9] == [0, 10, 20, 30, 40, 50, 60, 70, 1]
 
 
 def test_level_follows_batch_and_unbatch():
-    episodes = trajectories(2, 2)
+    episodes = counting(2, 2)
     frames = episodes.unbatch()
     assert frames.is_flattened and frames.batch(2).is_flattened
     assert frames.batch(2).unbatch().is_flattened
@@ -128,14 +118,14 @@ def test_level_follows_batch_and_unbatch():
     ],
 )
 def test_frames_and_trajectories_do_not_mix(combine):
-    episodes = trajectories(2)
+    episodes = counting(2)
     assert combine(episodes.flatten(), episodes.flatten()).is_flattened
     with pytest.raises(ValueError, match="both frames and trajectories"):
         combine(episodes.flatten(), episodes)
 
 
 def test_a_counter_zips_with_frames():
-    assert DLataset.zip(DLataset.counter(), trajectories(2).flatten()).is_flattened
+    assert DLataset.zip(DLataset.counter(), counting(2).flatten()).is_flattened
 
 
 @pytest.mark.parametrize("weights", [np.array([0.75, 0.25]), np.array([3, 1]), [3, 1]])
@@ -146,7 +136,7 @@ def test_sampling_weights(weights):
 
 
 def test_attributes_and_options():
-    dataset = trajectories(2)
+    dataset = counting(2)
     dataset.sample_weights = [1.0]
     dataset.is_flattened = True
     derived = dataset.with_ram_budget(1.5).take(1)
@@ -165,7 +155,7 @@ def test_reassigning_the_class_of_a_plain_dataset():
 
 
 def test_frame_map_on_empty_tuple_ragged_and_static_trajectories():
-    grown = trajectories(2, 0).frame_map(lambda f: {"x": tf.range(tf.minimum(f["x"], 0) + 2)})
+    grown = counting(2, 0).frame_map(lambda f: {"x": tf.range(tf.minimum(f["x"], 0) + 2)})
     assert xs(grown) == [[[0, 1], [0, 1]], []]
 
     pairs = DLataset.from_tensors(([1, 2], {"y": [10, 20]})).frame_map(lambda a, b: (a + b["y"], a))
@@ -185,7 +175,7 @@ def test_frame_map_on_empty_tuple_ragged_and_static_trajectories():
 
 def test_users_random_ops_never_repeat_across_trajectories():
     tf.random.set_seed(0)
-    noisy = trajectories(4, 4, 4).frame_map(lambda f: {"x": tf.random.uniform([], seed=1)})
+    noisy = counting(4, 4, 4).frame_map(lambda f: {"x": tf.random.uniform([], seed=1)})
     assert len(set(np.ravel(xs(noisy.repeat(2))))) == 24
     constant = DLataset.range(5).map(
         lambda _: {"x": dl.parallel_vmap(lambda x: x + tf.random.uniform([]))(tf.zeros(3))}
@@ -202,12 +192,12 @@ def test_frames_of_one_trajectory_run_at_the_same_time():
 
     options = tf.data.Options()
     options.threading.private_threadpool_size = 4
-    met = trajectories(2).frame_map(lambda f: {"x": tf.numpy_function(meet, [f["x"]], tf.int64)})
+    met = counting(2).frame_map(lambda f: {"x": tf.numpy_function(meet, [f["x"]], tf.int64)})
     assert xs(met.with_options(options)) == [[0, 1]]
 
 
 def test_works_in_functions_saved_models_and_strategies(tmp_path):
-    dataset = trajectories(2, 2).flatten().map(lambda f: f["x"])
+    dataset = counting(2, 2).flatten().map(lambda f: f["x"])
 
     @tf.function
     def total(values):

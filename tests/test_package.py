@@ -15,7 +15,20 @@ from dlimp._cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["_core", "_images", "_formats", "utils", "augmentations", "transforms", "dataset", "_cli"]
+LAYERS = [
+    "_core",
+    "_images",
+    "_formats",
+    "utils",
+    "augmentations",
+    "transforms",
+    "_pipeline",
+    "_iteration",
+    "dataset",
+    "_statistics",
+    "torch",
+    "_cli",
+]
 
 
 def python(*arguments, **environment):

@@ -1,11 +1,14 @@
 """What is known of a dataset's elements beyond their spec, and how tf.data's methods change it."""
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dlimp._core.encodings import Encodings, common
 
-_BATCHING = ("batch", "bucket_by_sequence_length", "padded_batch", "ragged_batch", "sparse_batch")
+_BATCHING = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
+_BUCKETING = ("batch_by_length", "bucket_by_sequence_length")
 # These build elements with a function, so nothing is known of the strings that come out.
 _REWRITING = ("apply", "flat_map", "group_by_window", "interleave", "scan", "window")
 # These pair each element with a number.
@@ -18,12 +21,24 @@ class Contents:
     # Leading axes that batching has added, outside the time axis if there is one.
     batch_axes: int = 0
     encodings: Encodings = ()
+    # The size that a short batch falls short of, if known. 1 where sizes vary on purpose.
+    batch_size: int | None = None
 
-    def after(self, method: str) -> "Contents":
+    @property
+    def leading_axes(self) -> int:
+        """How many axes come before those of a single frame."""
+        return self.batch_axes + (not self.is_flattened)
+
+    def after(self, method: str, batch_size: Any = None) -> "Contents":
+        size = int(batch_size) if isinstance(batch_size, numbers.Integral) else None
+        if method in _BUCKETING:
+            return replace(self, batch_axes=self.batch_axes + 1, batch_size=1)
         if method in _BATCHING:
-            return replace(self, batch_axes=self.batch_axes + 1)
+            return replace(self, batch_axes=self.batch_axes + 1, batch_size=size)
+        if method == "rebatch":
+            return replace(self, batch_size=size)
         if method == "unbatch" and self.batch_axes:
-            return replace(self, batch_axes=self.batch_axes - 1)
+            return replace(self, batch_axes=self.batch_axes - 1, batch_size=None)
         if method == "unbatch":
             return replace(self, is_flattened=True)
         if method in _NUMBERING:

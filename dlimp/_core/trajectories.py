@@ -5,11 +5,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._core import trees
 from dlimp._core.graph import checked, without_autograph
-from dlimp._core.trees import Tree
+from dlimp._core.trees import Path, Tree
 
 METADATA = "traj_metadata"
 RESERVED = ("_len", "_traj_index", "_frame_index", "_seed")
+# Which steps are real, which places of a window are, and which values a robot really has.
+VALID, MASK, PRESENT = "_valid", "_mask", "_present"
+
+
+def is_bookkeeping(path: Path) -> bool:
+    return path[0] in (*RESERVED, VALID, MASK, PRESENT)
 
 
 @without_autograph
@@ -39,6 +46,36 @@ def common_length(lengths: Mapping[str, tf.Tensor], where: Any, advice: str) -> 
         *(where, ": key ", tf.gather(keys, tf.argmin(stacked)), " has ", shortest),
         *(" steps but key ", tf.gather(keys, tf.argmax(stacked)), " has ", longest, f". {advice}"),
     )
+
+
+def shared_length(trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
+    """The length of the first axis, which every leaf must have."""
+    lengths = {}
+    for path, value in trees.leaves(trajectory):
+        if not isinstance(value, tf.RaggedTensor) and tf.convert_to_tensor(value).shape.rank == 0:
+            raise ValueError(f"{caller} needs a time axis, but key {trees.join(path)!r} has none.")
+        lengths[trees.join(path)] = length_of(value)
+    return common_length(lengths, caller, "Cut or pad every key alike.")
+
+
+def with_len(trajectory: Tree) -> Tree:
+    """Brings `_len`, if there is one, up to date."""
+    if "_len" not in trajectory:
+        return trajectory
+    stale = tf.convert_to_tensor(trajectory["_len"])
+    return {**trajectory, "_len": tf.zeros_like(stale) + tf.cast(length_of(stale), stale.dtype)}
+
+
+def with_static_length(values: Any, length: int) -> Any:
+    for value in tf.nest.flatten(values):
+        if not isinstance(value, tf.RaggedTensor):
+            value.set_shape(tf.TensorShape([length]).concatenate(value.shape[1:]))
+    return values
+
+
+def first_step(value: tf.Tensor) -> tf.Tensor:
+    """`value[0]`, or zeros if the trajectory is empty."""
+    return tf.reduce_sum(value[:1], 0)
 
 
 def repeat_in_time(values: Any, length: tf.Tensor) -> Any:

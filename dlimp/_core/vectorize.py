@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dlimp._core import encodings
 from dlimp._core.graph import checked, without_autograph
+from dlimp._core.padding import as_tensor
 from dlimp._core.trajectories import length_of
 
 # Frames in flight for AUTOTUNE. The thread pool bounds how many of them really run at once.
@@ -77,10 +78,7 @@ def resolve_parallelism(requested: int | None, automatic: int) -> int:
 
 @without_autograph
 def _columns(args: tuple[Any, ...]) -> list[Any]:
-    columns = [
-        leaf if isinstance(leaf, tf.RaggedTensor) else tf.convert_to_tensor(leaf)
-        for leaf in tf.nest.flatten(args)
-    ]
+    columns = [as_tensor(leaf) for leaf in tf.nest.flatten(args)]
     if not columns or any(column.shape.rank == 0 for column in columns):
         shapes = tf.nest.pack_sequence_as(args, [str(column.shape) for column in columns])
         raise ValueError(f"Every value needs a first axis to map over, but the shapes are {shapes}")

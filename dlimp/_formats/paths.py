@@ -1,5 +1,6 @@
 """Paths as strings, which may be URLs of any file system that `tf.io.gfile` knows."""
 
+import json
 import os
 import re
 from typing import Any
@@ -18,6 +19,17 @@ def as_path(path: Any) -> str:
 def entries(folder: str) -> list[str]:
     """The names in a folder, in natural order. Object stores end those of folders in a slash."""
     return sorted((name.rstrip("/") for name in tf.io.gfile.listdir(folder)), key=natural_key)
+
+
+def read_json(*path_parts: str) -> Any:
+    path = os.path.join(*path_parts)
+    if not tf.io.gfile.exists(path):
+        raise FileNotFoundError(f"{path} is missing.")
+    with tf.io.gfile.GFile(path, "rb") as file:
+        try:
+            return json.loads(file.read())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 def natural_key(path: str) -> tuple[list[Any], str]:

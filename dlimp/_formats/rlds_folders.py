@@ -1,15 +1,13 @@
 """Finds the version folder of an RLDS dataset from a path at or above it."""
 
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
-from dlimp._formats.paths import entries, natural_key
+from dlimp._formats.paths import entries, natural_key, read_json
 
 INFO_FILE = "dataset_info.json"
 
@@ -17,17 +15,6 @@ INFO_FILE = "dataset_info.json"
 _DEPTH = 3
 # Bounds the search that only serves an error message.
 _LISTING_LIMIT = 2000
-
-
-def read_json(folder: str, name: str) -> Any:
-    path = os.path.join(folder, name)
-    if not tf.io.gfile.exists(path):
-        raise FileNotFoundError(f"{path} is missing. Copy it from the dataset's source.")
-    with tf.io.gfile.GFile(path, "rb") as file:
-        try:
-            return json.loads(file.read())
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 def find_version_folder(path: str) -> str:

@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from dlimp._formats.paths import as_path, entries, is_path
-from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder, read_json
+from dlimp._formats.paths import as_path, entries, is_path, read_json
+from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder
 from dlimp._formats.span import Span
 
 

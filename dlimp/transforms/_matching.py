@@ -9,6 +9,7 @@ import tensorflow as tf
 from dlimp._core import trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.notices import warn_once
+from dlimp._core.padding import as_tensor
 from dlimp._core.trees import Path, Tree
 
 Predicate = Callable[[str, Any], bool]
@@ -40,7 +41,7 @@ def find(
     for path, value in trees.leaves(x):
         if value is None or not predicate(trees.join(path), value):
             continue
-        tensor = value if isinstance(value, tf.RaggedTensor) else tf.convert_to_tensor(value)
+        tensor = as_tensor(value)
         rank = tensor.shape.rank
         if tensor.dtype in min_ranks and (rank is None or rank >= min_ranks[tensor.dtype]):
             found[path] = tensor

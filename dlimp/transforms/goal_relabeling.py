@@ -89,8 +89,7 @@ def _relabel(
     _require_proportion("reached_proportion", reached_proportion)
     key = key or ("next_obs" if "next_obs" in traj else "next_observations")
     length = trajectories.length_under(traj, key)
-    # The sum is the first row, or zeros if there is none.
-    seed = tf.reduce_sum(traj["_seed"][:1], 0) if "_seed" in traj else seeds.fresh()
+    seed = trajectories.first_step(traj["_seed"]) if "_seed" in traj else seeds.fresh()
     draws = seeds.uniform([2, length], seeds.salted(seed, f"relabel {goal_key}"), tf.float64)
 
     steps = tf.range(length)

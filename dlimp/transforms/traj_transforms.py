@@ -29,6 +29,4 @@ def add_next_obs(
         return trees.copy({**traj, next_key: trajectories.rows(traj[key], following)})
     shortened = trees.map_leaves(traj, lambda _, value: value[:-1])
     shortened[next_key] = tf.nest.map_structure(lambda value: value[1:], traj[key])
-    if "_len" in shortened:
-        shortened["_len"] = tf.fill(tf.shape(shortened["_len"]), length - 1)
-    return shortened
+    return trajectories.with_len(shortened)

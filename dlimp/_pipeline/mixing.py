@@ -1,0 +1,134 @@
+"""Checks that datasets can be mixed, and pads those of different robots so that they can."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from dlimp._core import encodings, trees
+from dlimp._core.graph import without_autograph
+from dlimp._core.trajectories import PRESENT, is_bookkeeping
+from dlimp._core.trees import Path, Tree
+
+
+def read_weights(weights: Any, count: int) -> Any:
+    if not isinstance(weights, np.ndarray | list | tuple):
+        return weights
+    weights = [float(weight) for weight in weights]
+    if len(weights) != count or not all(0 <= w < math.inf for w in weights) or not any(weights):
+        raise ValueError(
+            f"weights must be {count} finite numbers, none negative and not all 0. Got {weights}."
+        )
+    return weights
+
+
+def require_alike(specs: Sequence[Any], leading_axes: int) -> None:
+    """Raises, naming the key, unless frames have the same keys, dtypes and shapes everywhere."""
+    tables = [dict(tree.flatten_with_path(spec)) for spec in specs]
+    for path in dict.fromkeys(path for table in tables for path in table):
+        for number, table in enumerate(tables):
+            ours, first = table.get(path), tables[0].get(path)
+            if not _alike(ours, first, leading_axes):
+                raise ValueError(
+                    f"{_difference(path, ours, number, first, 0)} Make them equal, or pad keys and "
+                    "widths with dlimp.align_datasets."
+                )
+
+
+def _alike(a: Any, b: Any, leading_axes: int) -> bool:
+    if not (hasattr(a, "shape") and hasattr(b, "shape")):
+        return type(a) is type(b)
+    return a.dtype == b.dtype and a.shape[leading_axes:].is_compatible_with(b.shape[leading_axes:])
+
+
+def _difference(path: Path, spec: Any, number: int, other: Any, other_number: int) -> str:
+    def describe(spec: Any) -> str:
+        return f"{spec.dtype.name} {spec.shape}" if hasattr(spec, "shape") else "missing"
+
+    return (
+        f"Key {trees.join(path)!r} is {describe(spec)} in dataset {number}, but {describe(other)} "
+        f"in dataset {other_number}."
+    )
+
+
+class _Target(NamedTuple):
+    """What a key that differs among the datasets is padded to."""
+
+    path: Path
+    dtype: tf.DType
+    shape: list[int]
+    widths_differ: bool
+    encoding: encodings.Encoding | None
+
+
+def aligner(
+    specs: Sequence[Tree], known: Sequence[encodings.Encodings], leading_axes: int
+) -> Callable[[Tree], Tree]:
+    """A function that gives an element of any of the datasets the union of their keys."""
+    tables = [dict(trees.leaves(spec)) for spec in specs]
+    described = [
+        dict(zip((path for path, _ in tree.flatten_with_path(spec)), found, strict=True))
+        for spec, found in zip(specs, known, strict=True)
+    ]
+    targets = []
+    for path in dict.fromkeys(path for table in tables for path in table):
+        if not all(_alike(t.get(path), tables[0].get(path), leading_axes) for t in tables):
+            holders = {n: table[path] for n, table in enumerate(tables) if path in table}
+            encoding = encodings.common(described[n][path] for n in holders)
+            targets.append(_target(path, holders, leading_axes, encoding))
+
+    @without_autograph
+    def align(element: Tree) -> Tree:
+        values = dict(trees.leaves(element))
+        reference = next(value for value in values.values() if isinstance(value, tf.Tensor))
+        leading = tf.shape(reference)[:leading_axes]
+        for target in targets:
+            stored = values.get(target.path)
+            values[target.path] = _padded(stored, target, leading, leading_axes)
+            if not is_bookkeeping(target.path):
+                key = (PRESENT, trees.join(target.path))
+                values[key] = _presence(stored, target, leading, leading_axes)
+        return trees.nest(values.items())
+
+    return align
+
+
+def _target(path: Path, holders: Mapping[int, Any], leading_axes: int, encoding: Any) -> _Target:
+    number, first = next(iter(holders.items()))
+    for other_number, spec in holders.items():
+        if spec.dtype != first.dtype or spec.shape.rank != first.shape.rank:
+            difference = _difference(path, spec, other_number, first, number)
+            raise ValueError(f"{difference} Cast or reshape it, or drop it with select_keys.")
+        if not isinstance(spec, tf.TensorSpec) or not spec.shape[leading_axes:].is_fully_defined():
+            raise ValueError(
+                f"Key {trees.join(path)!r} has no fixed shape in dataset {other_number}, and "
+                "cannot be padded. Set one with tf.ensure_shape, or drop it with select_keys."
+            )
+    shapes = {tuple(spec.shape[leading_axes:]) for spec in holders.values()}
+    widest = [max(sides) for sides in zip(*shapes, strict=True)]
+    return _Target(path, first.dtype, widest, len(shapes) > 1, encoding)
+
+
+def _padded(value: tf.Tensor | None, target: _Target, leading: tf.Tensor, axes: int) -> tf.Tensor:
+    if value is None:
+        zeros = tf.zeros(tf.concat([leading, tf.constant(target.shape, tf.int32)], 0), target.dtype)
+        zeros.set_shape([None] * axes + target.shape)
+        encodings.tag(zeros, [target.encoding])
+        return zeros
+    if not target.widths_differ:
+        return value
+    extra = [[0, wide - side] for wide, side in zip(target.shape, value.shape[axes:], strict=True)]
+    return tf.pad(value, [[0, 0]] * axes + extra, constant_values=tf.zeros([], value.dtype))
+
+
+def _presence(value: tf.Tensor | None, target: _Target, leading: tf.Tensor, axes: int) -> tf.Tensor:
+    """One flag for each value if widths differ, else one for each frame."""
+    shape = target.shape if target.widths_differ else []
+    flags = target._replace(dtype=tf.bool, shape=shape, encoding=None)
+    if value is None:
+        return _padded(None, flags, leading, axes)
+    ones = tf.ones_like(value, tf.bool) if target.widths_differ else tf.ones(leading, tf.bool)
+    return _padded(ones, flags, leading, axes)

@@ -1,0 +1,34 @@
+"""Keeps a random share of a dataset's elements."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core import seeds
+from dlimp._core.graph import without_autograph
+from dlimp._core.trajectories import first_step
+
+
+def subsample(dataset: tf.data.Dataset, fraction: float, seed: int | None) -> tf.data.Dataset:
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"fraction must be from 0 to 1. Got {fraction}.")
+    keys = dataset.element_spec if isinstance(dataset.element_spec, Mapping) else {}
+    # With the fraction in the salt, a second subsample draws anew. A seed gives nested subsets.
+    salt = f"subsample {fraction}" if seed is None else f"subsample seed {operator.index(seed)}"
+
+    @without_autograph
+    def is_kept(position: tf.Tensor, element: Any) -> tf.Tensor:
+        if seed is None and "_seed" in keys:
+            pair = first_step(tf.reshape(element["_seed"], [-1, 2]))
+        elif seed is None:
+            pair = seeds.fresh()
+        elif "_traj_index" in keys and "_frame_index" in keys:
+            parts = [tf.cast(element[key], tf.int64) for key in ("_traj_index", "_frame_index")]
+            pair = tf.stack([first_step(tf.reshape(part, [-1])) for part in parts])
+        else:
+            pair = tf.stack([position, 0])
+        return seeds.uniform([], seeds.salted(pair, salt), tf.float64) < fraction
+
+    return dataset.enumerate().filter(is_kept).map(without_autograph(lambda _, element: element))

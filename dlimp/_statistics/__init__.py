@@ -1,0 +1,1 @@
+"""Statistics of numeric keys, and normalisation by them."""

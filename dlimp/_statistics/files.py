@@ -1,0 +1,82 @@
+"""Statistics as JSON: dlimp's own files, and those of OpenVLA and Octo."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._formats.paths import as_path, read_json
+
+COUNTS = ("num_transitions", "num_trajectories")
+_VERSION_KEY, _VERSION = "format_version", 1
+_FIGURES = ("mean", "std", "min", "max", "q01", "q99", "mask")
+_OCTO_NAMES = {"p01": "q01", "p99": "q99"}
+
+
+def write(path: Any, entries: Mapping[str, Any]) -> None:
+    path = as_path(path)
+    text = json.dumps({**entries, _VERSION_KEY: _VERSION}, indent=2, default=np.ndarray.tolist)
+    tf.io.gfile.makedirs(os.path.dirname(path) or ".")
+    # Renamed into place, so that another host never reads half a file.
+    draft = f"{path}.{uuid.uuid4().hex}.tmp"
+    with tf.io.gfile.GFile(draft, "w") as file:
+        file.write(text + "\n")
+    tf.io.gfile.rename(draft, path, overwrite=True)
+
+
+def read(path: Any, dataset: str | None) -> dict[str, Any]:
+    path = as_path(path)
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds no statistics: it is not a JSON object.")
+    version = content.pop(_VERSION_KEY, _VERSION)
+    if version != _VERSION:
+        raise ValueError(f"{path} has {_VERSION_KEY} {version!r}. Upgrade dlimp to read it.")
+    content = _one_dataset(content, dataset, path)
+    entries: dict[str, Any] = {name: _count(content.get(name), name, path) for name in COUNTS}
+    for key, value in content.items():
+        if key not in COUNTS:
+            entries[key] = _figures(value, key, path)
+    if len(entries) == len(COUNTS):
+        raise ValueError(f"{path} holds no statistics. Expected {{key: {{mean, std, ...}}}}.")
+    return entries
+
+
+def _one_dataset(content: dict[str, Any], dataset: str | None, path: str) -> dict[str, Any]:
+    """A model's checkpoint has one more level, by dataset name."""
+    names = [
+        name
+        for name, value in content.items()
+        if isinstance(value, dict) and any(isinstance(inner, dict) for inner in value.values())
+    ]
+    if dataset is None and not names:
+        return content
+    if dataset is None and len(content) == 1:
+        return content[names[0]]
+    if dataset not in names:
+        raise ValueError(f"{path} holds the datasets {names}. Choose one with `dataset=`.")
+    return content[dataset]
+
+
+def _count(value: Any, name: str, path: str) -> int | None:
+    if value is not None and not (isinstance(value, int | float) and value >= 0 and value % 1 == 0):
+        raise ValueError(f"{name} in {path} must be a whole number. Got {value!r}.")
+    return None if value is None else int(value)
+
+
+def _figures(value: Any, key: str, path: str) -> dict[str, np.ndarray]:
+    given = {_OCTO_NAMES.get(n, n): v for n, v in value.items()} if isinstance(value, dict) else {}
+    try:
+        figures = {n: np.array(given[n], np.float64) for n in _FIGURES if given.get(n) is not None}
+    except (TypeError, ValueError):
+        figures = {}
+    shapes = {figure.shape for figure in figures.values()}
+    if len(shapes) != 1 or not all(np.isfinite(figure).all() for figure in figures.values()):
+        raise ValueError(
+            f"Key {key!r} in {path} must map some of {_FIGURES} to finite numbers of one shape."
+        )
+    return {name: figure != 0 if name == "mask" else figure for name, figure in figures.items()}

@@ -1,0 +1,138 @@
+"""`Statistics`: what `compute_statistics` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dlimp._core import trees
+from dlimp._core.graph import without_autograph
+from dlimp._core.notices import warn_once
+from dlimp._statistics import files
+from dlimp._statistics.files import COUNTS
+from dlimp._statistics.scaling import Scaling, require_finite
+from dlimp._statistics.summary import Summary
+
+
+class Statistics(Mapping[str, Any]):
+    """`stats[key]` holds `mean`, `std`, `min`, `max`, `q01` and `q99`, as float64 arrays.
+
+    `stats["num_transitions"]` and `stats["num_trajectories"]` are the counts. Get one from
+    `compute_statistics` or `Statistics.load`.
+    """
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = dict(entries)
+        self._summaries: dict[str, Summary] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._entries:
+            raise KeyError(f"There are no statistics for {key!r}, only {list(self)}.")
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"Statistics({self._entries!r})"
+
+    @without_autograph
+    def normalize(
+        self, x: Any, mode: str = "normal", *, mask: Any = None, clip: bool = False
+    ) -> Any:
+        """Scales the keys of `x` that have statistics. They may have any leading axes.
+
+        Args:
+            x: A nested dict of TensorFlow, NumPy or JAX values. With one key, also a bare array.
+            mode: `"normal"` gives mean 0 and deviation 1. `"bounds"` maps min and max to -1 and 1,
+                and `"quantile"` does so for q01 and q99.
+            mask: A flag for each dimension, false for those to leave alone, or `{key: mask}`.
+            clip: Whether to clip to [-1, 1], which `unnormalize` cannot undo.
+        """
+        episodes = x.get("_traj_index") if isinstance(x, Mapping) else None
+
+        def forward(scaling: Scaling, value: Any) -> Any:
+            return scaling.forward(require_finite(value, scaling.key, episodes), clip=clip)
+
+        return self._apply(x, mode, mask, forward)
+
+    @without_autograph
+    def unnormalize(self, x: Any, mode: str = "normal", *, mask: Any = None) -> Any:
+        """The inverse of `normalize` with the same arguments."""
+        return self._apply(x, mode, mask, Scaling.backward)
+
+    def merge(self, *others: Statistics) -> Statistics:
+        """The statistics of all the data together. Each part needs the same keys and shapes."""
+        parts = [self, *others]
+        merged = {}
+        for key in dict.fromkeys(key for part in parts for key in part._keys):
+            summaries = [part._summary(key) for part in parts]
+            shapes = [np.shape(summary.mean) for summary in summaries]
+            if len(set(shapes)) > 1:
+                raise ValueError(f"Key {key!r} has the shapes {shapes}, which cannot be merged.")
+            merged[key] = Summary.empty(shapes[0])
+            for summary in summaries:
+                merged[key].absorb(summary)
+        if not all(summary.sketch for summary in merged.values()):
+            warn_once(
+                "Files hold too little to merge q01 and q99. Merge before saving to keep them."
+            )
+        counts = [part["num_trajectories"] for part in parts]
+        return from_summaries(merged, None if None in counts else sum(counts))
+
+    def save(self, path: Any) -> None:
+        """Writes JSON in the layout that OpenVLA reads."""
+        files.write(path, self._entries)
+
+    @staticmethod
+    def load(path: Any, *, dataset: str | None = None) -> Statistics:
+        """Reads a file from dlimp, OpenVLA or Octo. `dataset` picks one of several in it."""
+        return Statistics(files.read(path, dataset))
+
+    @property
+    def _keys(self) -> list[str]:
+        return [key for key in self._entries if key not in COUNTS]
+
+    def _summary(self, key: str) -> Summary:
+        if key in self._summaries:
+            return self._summaries[key]
+        needed = {"mean", "std", "min", "max"}
+        if not self.get("num_transitions") or not needed <= set(self.get(key, ())):
+            raise ValueError(
+                f"To merge, every part needs num_transitions, and {sorted(needed)} for {key!r}."
+            )
+        return Summary.from_figures(self[key], self["num_transitions"])
+
+    def _apply(self, x: Any, mode: str, mask: Any, fn: Callable[[Scaling, Any], Any]) -> Any:
+        keys = self._keys
+        masks = mask if isinstance(mask, Mapping) else dict.fromkeys(keys, mask)
+        if not set(masks) <= set(keys):
+            raise ValueError(f"mask names {list(masks)}, but the statistics are of {keys}.")
+
+        def scaled(key: str, value: Any) -> Any:
+            if key not in keys:
+                return value
+            return fn(Scaling.of(key, self[key], mode, masks.get(key)), value)
+
+        if not isinstance(x, Mapping):
+            if len(keys) != 1:
+                raise ValueError(f"Say which of {keys} this array is, as in {{{keys[0]!r}: x}}.")
+            return scaled(keys[0], x)
+        if not set(keys) & set(trees.names(x)):
+            raise ValueError(f"The statistics are of {keys}, but the keys are {trees.names(x)}.")
+        return trees.map_leaves(x, lambda path, value: scaled(trees.join(path), value))
+
+
+def from_summaries(summaries: Mapping[str, Summary], trajectories: int | None) -> Statistics:
+    transitions = next(iter(summaries.values())).count
+    figures = {key: summary.figures() for key, summary in summaries.items()}
+    statistics = Statistics(
+        {**figures, **dict(zip(COUNTS, (transitions, trajectories), strict=True))}
+    )
+    statistics._summaries = dict(summaries)
+    return statistics

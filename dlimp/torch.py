@@ -1,0 +1,48 @@
+"""Feeds a dlimp pipeline to PyTorch. Needs the `torch` extra.
+
+loader = DataLoader(dlimp.torch.IterableDataset(batches), batch_size=None)
+"""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import tensorflow as tf
+import torch
+
+__all__ = ["IterableDataset"]
+
+
+class IterableDataset(torch.utils.data.IterableDataset):
+    """Yields a dataset's elements with numbers as torch tensors, and strings as (lists of) bytes.
+
+    It refuses `DataLoader` workers, each of which would repeat the whole dataset. The pipeline is
+    parallel already.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that a worker's error reaches the caller through the DataLoader.
+        if torch.utils.data.get_worker_info() is not None:
+            _refuse_workers()
+        for element in self._dataset.prefetch(tf.data.AUTOTUNE).as_numpy_iterator():
+            yield tf.nest.map_structure(_to_torch, element)
+
+    def __getstate__(self) -> NoReturn:
+        _refuse_workers()
+
+
+def _refuse_workers() -> NoReturn:
+    raise RuntimeError(
+        "Use DataLoader(num_workers=0): each worker would yield all the data, and tf.data is "
+        "parallel already. To split data among ranks, pass shard=(rank, world_size) to the loader."
+    )
+
+
+def _to_torch(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    # Copied, because the array shares a TensorFlow tensor's memory, and torch tensors are writable.
+    return value.tolist() if value.dtype == object else torch.from_numpy(np.array(value))

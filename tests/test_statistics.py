@@ -1,0 +1,184 @@
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tensorflow as tf
+from factories import counting, tfds_episodes
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import dlimp as dl
+from dlimp import transforms as T
+from dlimp._statistics.sketch import EXACT_ROWS, QuantileSketch
+
+FIXTURE = Path(__file__).parent / "fixtures/statistics-v1.json"
+ACTIONS = np.random.default_rng(0).normal(3, 2, (50, 3)).astype(np.float32)
+ACTIONS[:, 1] = 0.1
+
+
+def episodes_of(*arrays):
+    return dl.DLataset.from_episodes([{"action": array} for array in arrays])
+
+
+def statistics_of(*arrays):
+    return dl.compute_statistics(episodes_of(*arrays), progress=False)
+
+
+def assert_equals_numpy(figures, rows):
+    rows = np.asarray(rows, np.float64)
+    q01, q99 = np.quantile(rows, [0.01, 0.99], axis=0)
+    expected = {"mean": rows.mean(0), "std": rows.std(0), "min": rows.min(0), "max": rows.max(0)}
+    for name, value in (expected | {"q01": q01, "q99": q99}).items():
+        assert figures[name].dtype == np.float64 and figures[name].shape == value.shape
+        assert_allclose(figures[name], value, rtol=1e-7, atol=1e-12, err_msg=name)
+
+
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.integers(0, 9), min_size=1, max_size=6).filter(any),
+    shape=st.sampled_from([(), (3,), (2, 2)]),
+    level=st.sampled_from(["trajectories", "frames", "frame batches", "padded", "buckets"]),
+)
+def test_equals_numpy_at_every_level(lengths, shape, level):
+    random = np.random.default_rng(sum(lengths))
+    arrays = [random.normal(1e6, 1, (length, *shape)) for length in lengths]
+    dataset = {
+        "trajectories": lambda d: d,
+        "frames": lambda d: d.flatten(),
+        "frame batches": lambda d: d.flatten().batch(4),
+        "padded": lambda d: d.traj_map(lambda t: T.pad(t, 10, side="left")).flatten(),
+        "buckets": lambda d: d.batch_by_length(40),
+    }[level](episodes_of(*arrays))
+    statistics = dl.compute_statistics(dataset, progress=False)
+    assert_equals_numpy(statistics["action"], np.concatenate(arrays))
+    assert statistics["num_transitions"] == sum(lengths)
+    visible = len(lengths) if level == "trajectories" else np.count_nonzero(lengths)
+    assert statistics["num_trajectories"] == visible
+
+
+def test_shards_merge_to_the_whole(builder, capsys):
+    def of(shard):
+        dataset = dl.DLataset.from_rlds(builder, shard=shard, decode_tensors=True)
+        return dl.compute_statistics(dataset, ["action", "*/state"])
+
+    parts = [pickle.loads(pickle.dumps(of((host, 3)))) for host in range(3)]
+    merged = dl.Statistics.merge(*parts)
+    steps = [step for episode in tfds_episodes(builder) for step in episode["steps"]]
+    assert_equals_numpy(merged["action"], [step["action"] for step in steps])
+    assert_equals_numpy(merged["observation/state"], [s["observation"]["state"] for s in steps])
+    assert (merged["num_transitions"], merged["num_trajectories"]) == (len(steps), 23)
+    assert "7/7" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="observation/state"):
+        merged.merge(statistics_of(np.zeros((2, 2))))
+
+
+@pytest.mark.parametrize("rows", [EXACT_ROWS, 30 * EXACT_ROWS])
+def test_quantile_error_and_memory(rows):
+    ranks = np.stack([np.arange(rows), np.random.default_rng(0).permutation(rows)], 1) * 1.0
+    halves = [QuantileSketch(), QuantileSketch()]
+    for number, block in enumerate(np.array_split(ranks, 997)):
+        halves[number < 300].add(block)
+    halves[0].absorb(halves[1])
+    error = np.abs(halves[0].quantiles([0.01, 0.99]) - np.quantile(ranks, [0.01, 0.99], axis=0))
+    assert error.max() <= (1e-6 if rows == EXACT_ROWS else rows * 5e-5)
+    assert len(pickle.dumps(halves[0])) < 6 * EXACT_ROWS * 16
+
+
+@pytest.mark.parametrize("mode", ["normal", "bounds", "quantile"])
+@pytest.mark.parametrize("kind", ["numpy", "jax", "jit", "tensorflow", "graph"])
+def test_normalize(mode, kind):
+    statistics = statistics_of(ACTIONS)
+    wrap = {"jit": jax.jit, "graph": tf.function}.get(kind, lambda fn: fn)
+    array = {"numpy": np.array, "jax": jax.numpy.array, "jit": jax.numpy.array}.get(
+        kind, tf.constant
+    )
+    windows = array(ACTIONS.reshape(10, 5, 3))
+    mask = [True, True, False]
+    normalized = wrap(lambda x: statistics.normalize({"action": x}, mode, mask=mask))(windows)
+    assert type(normalized["action"]) is type(windows)
+    assert normalized["action"].dtype == windows.dtype
+
+    x = ACTIONS[:, 0]
+    low, high = (x.min(), x.max()) if mode == "bounds" else np.quantile(x, [0.01, 0.99])
+    first = (x - x.mean()) / x.std() if mode == "normal" else 2 * (x - low) / (high - low) - 1
+    expected = np.stack([first, 0 * x, ACTIONS[:, 2]], 1).reshape(10, 5, 3)
+    assert_allclose(normalized["action"], expected, atol=1e-5)
+    restored = wrap(lambda x: statistics.unnormalize(x, mode, mask=mask))(normalized["action"])
+    assert_allclose(restored, windows, atol=1e-5)
+    expected[..., 0] = expected[..., 0].clip(-1, 1)
+    clipped = wrap(lambda x: statistics.normalize(x, mode, mask=mask, clip=True))(windows)
+    assert_allclose(clipped, expected, atol=1e-5)
+
+
+def test_integers_and_scalars():
+    statistics = dl.compute_statistics(counting(3), "x", progress=False)
+    scaled = counting(3).traj_map(lambda t: statistics.normalize(t, "bounds"))
+    assert next(scaled.iterator())["x"].tolist() == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_non_finite_values_name_the_key_and_episode(bad):
+    damaged = episodes_of(ACTIONS, ACTIONS, np.float32([[0, 0, 0], [0, bad, 0]]))
+    for dataset in (damaged, damaged.flatten()):
+        with pytest.raises(ValueError, match=r"'action' holds NaN or infinity in episode 2"):
+            dl.compute_statistics(dataset, progress=False)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"action holds .* in episode 2"):
+            list(dataset.map(statistics_of(ACTIONS).normalize))
+
+
+def test_files(tmp_path):
+    statistics_of(np.array([[0.0], [2.0]])).save(tmp_path / "new/s.json")
+    assert json.loads((tmp_path / "new/s.json").read_text()) == json.loads(FIXTURE.read_text())
+    loaded = dl.Statistics.load(FIXTURE)
+    assert_equals_numpy(loaded["action"], [[0], [2]])
+    with pytest.warns(UserWarning, match="q01 and q99"):
+        merged = loaded.merge(statistics_of(np.array([[7.0]])))
+    assert_allclose(merged["action"]["std"], np.std([0, 2, 7]))
+    with pytest.raises(ValueError, match="needs .'q01', 'q99'."):
+        merged.normalize(np.zeros(1), "quantile")
+
+
+def test_files_of_octo_and_openvla(tmp_path):
+    octo = {"action": {"p01": [0, 0], "p99": [4, 4], "mask": [True, False]}, "num_transitions": 5}
+    path = tmp_path / "s.json"
+    for content, dataset in [(octo, None), ({"a": octo}, None), ({"a": {}, "b": octo}, "b")]:
+        path.write_text(json.dumps(content))
+        loaded = dl.Statistics.load(path, dataset=dataset)
+        assert loaded.unnormalize(np.ones(2), "quantile").tolist() == [4, 1]
+    for content, message in [
+        ({"a": octo, "b": octo}, r"\['a', 'b'\]"),
+        ({"action": {"mean": [0], "std": [1, 1]}}, "one shape"),
+        ({"action": {"mean": ["x"]}}, "finite numbers"),
+        ({**octo, "format_version": 2}, "Upgrade"),
+        ([], "no statistics"),
+    ]:
+        path.write_text(json.dumps(content))
+        with pytest.raises(ValueError, match=message):
+            dl.Statistics.load(path)
+
+
+def test_mistakes(builder):
+    episodes = dl.DLataset.from_rlds(builder)
+    for dataset, key, message in [
+        (episodes, "observation/state", "decode_tensors"),
+        (episodes, "actions", "matches nothing"),
+        (episodes.repeat(), "action", "before repeat"),
+        (episodes.take(0), "action", "at least one frame"),
+        (episodes.traj_map(lambda t: T.window(t, {"action": [0]})), "action", "windowed"),
+        (episodes_of(np.zeros((1, 5000))), "action", "at most 4096"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            dl.compute_statistics(dataset, key, progress=False)
+    statistics = statistics_of(ACTIONS)
+    for x, arguments, message in [
+        ({"actions": ACTIONS}, {}, r"\['actions'\]"),
+        (ACTIONS[:, :1], {}, "does not end in"),
+        (ACTIONS, {"mode": "gauss"}, "mode must"),
+        (ACTIONS, {"mask": [True]}, "mask has shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            statistics.normalize(x, **arguments)

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from factories import assert_same, counting
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dlimp as dl
+from dlimp import transforms as T
+
+
+def numpy_window(values, offsets, fill):
+    wanted = np.arange(len(values))[:, None] + offsets
+    inside = (wanted >= 0) & (wanted < len(values))
+    result = values[np.clip(wanted, 0, len(values) - 1)]
+    if fill != "edge":
+        result[~inside] = b"" if values.dtype == object else fill
+    return result, inside
+
+
+@given(
+    length=st.integers(0, 6),
+    offsets=st.lists(st.integers(-8, 8), min_size=1, max_size=4),
+    fill=st.sampled_from(["edge", 0, -1.5]),
+)
+def test_equals_numpy(length, offsets, fill):
+    names = np.array([b"%d" % i for i in range(length)], object)
+    x = np.arange(length * 2.0).reshape(length, 2) + 1
+    episode = {"obs": {"x": x, "name": tf.constant(names, tf.string)}, "other": x}
+    dataset = dl.DLataset.from_episodes([episode])
+    dataset = dataset.traj_map(lambda t: T.window(t, {"obs": offsets}, fill=fill))
+    assert dataset.element_spec["obs"]["x"].shape.as_list() == [None, len(offsets), 2]
+    for result in (next(dataset.iterator()), T.window(episode, {"obs/*": offsets}, fill=fill)):
+        assert_same(result["other"], x)
+        for key, values in {"x": x, "name": names}.items():
+            pair = result["obs"][key], result["_mask"][f"obs/{key}"]
+            assert_same(pair, numpy_window(values, offsets, fill))
+
+
+def test_fills_per_key_and_per_dimension():
+    action = np.array([[1, 1], [2, 2]])
+    traj = {"relative": action, "absolute": action, "mixed": action}
+    result = T.window(traj, {"*": range(2)}, fill={"relative": 0, "mixed": [0, "edge"]})
+    last = {key: result[key][-1, -1].numpy().tolist() for key in traj}
+    assert last == {"relative": [0, 0], "absolute": [2, 2], "mixed": [0, 2]}
+
+
+def test_shifts_and_wildcards_leave_reserved_keys_alone():
+    result = next(counting(3).traj_map(lambda t: T.window(t, {"*": 1})).iterator())
+    assert_same(result["x"], np.array([1, 2, 2]))
+    assert_same(result["_mask"], {"x": np.array([True, True, False])})
+    assert_same(result["_frame_index"], np.arange(3))
+
+
+def test_a_history_of_chunks():
+    result = T.window(T.window({"x": np.arange(3)}, {"x": [0, 1]}), {"x": [-1, 0]})
+    assert result["x"][2].numpy().tolist() == [[1, 2], [2, 2]]
+    assert result["_mask"]["x"][0].numpy().tolist() == [[False, False], [True, True]]
+    assert result["_mask"]["x"][2].numpy().tolist() == [[True, True], [True, False]]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("length", [0, 3])
+def test_padding_is_outside_the_episode(side, length):
+    traj, offsets = {"x": np.arange(length) + 1}, {"x": [-1, 0, 1]}
+    padded = T.window(T.pad(traj, 5, side=side), offsets)
+    assert_same(T.unpad(padded), T.window(traj, offsets))
+    assert not padded["_mask"]["x"][~padded["_valid"]].numpy().any()
+
+
+def test_windowed_images_decode(builder):
+    frames = dl.DLataset.from_rlds(builder).traj_map(
+        lambda t: T.window(t, {"observation": [-1, 0]}, fill=0)
+    )
+    decoded = frames.flatten().frame_map(lambda f: T.decode_images(f, "depth"))
+    depth = next(decoded.iterator())["observation"]["depth"]
+    assert depth.dtype == np.uint16 and not depth[0].any() and depth[1].any()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "fill", "message"),
+    [
+        ({"y": [0]}, "edge", r"'y' matches nothing.*\['x'\]"),
+        ({"x": []}, "edge", "one or more integers"),
+        ({"x": [0.5]}, "edge", "one or more integers"),
+        ({"x": [0]}, "zero", "cannot be filled with 'zero'"),
+        ({"x": [0]}, {"y": 0}, "'y' matches nothing"),
+        ({"x": [0]}, [0, 0, "edge"], "3 fills"),
+    ],
+)
+def test_mistakes_raise(offsets, fill, message):
+    with pytest.raises(ValueError, match=message):
+        T.window({"x": np.zeros((3, 2))}, offsets, fill=fill)
