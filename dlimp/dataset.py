@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from dlimp._core import contents, encodings, seeds, trajectories, trees
+from dlimp._core import contents, encodings, passes, seeds, trajectories, trees
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
@@ -198,6 +198,9 @@ class DLataset(tf.data.Dataset):
         if self._contents.batch_axes:
             return self.unbatch().flatten(num_parallel_calls=num_parallel_calls)
 
+        for key, spec in zip(_keys_of(self), tf.nest.flatten(self.element_spec), strict=True):
+            if spec.shape.rank == 0:
+                raise ValueError(f"flatten needs a time axis, but key {key!r} has none. Repeat it.")
         is_tuple = type(self.element_spec) is tuple
 
         @without_autograph
@@ -306,6 +309,7 @@ class DLataset(tf.data.Dataset):
         datasets: Sequence[tf.data.Dataset], weights: Any = None, *args: Any, **kwargs: Any
     ) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
+        datasets = list(datasets)
         held = _mixed(datasets, "sample_from_datasets")
         mixing.require_alike([dataset.element_spec for dataset in datasets], held.leading_axes)
         weights = mixing.read_weights(weights, len(datasets))
@@ -425,11 +429,12 @@ def _encodings_of(dataset: tf.data.Dataset) -> encodings.Encodings:
 
 
 def _shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
-    """Plain datasets have no level, and nor do those of scalars, such as a counter."""
+    """Only a `DLataset` has a level, and an unflattened one only if it can hold trajectories."""
 
     def has_level(dataset: DLataset) -> bool:
-        specs = tf.nest.flatten(dataset.element_spec)
-        return dataset.is_flattened or any(getattr(spec, "shape", None) != () for spec in specs)
+        spec = dataset.element_spec
+        has_time = all(getattr(leaf, "shape", None) != () for leaf in tf.nest.flatten(spec))
+        return dataset.is_flattened or (has_time and tf.nest.is_nested(spec))
 
     ours = [d._contents for d in datasets if isinstance(d, DLataset) and has_level(d)]
     return contents.shared_level(ours, method)
@@ -466,8 +471,13 @@ def _keeping_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
         result = method(_plain(self), *args, **kwargs)
         if not isinstance(result, tf.data.Dataset):
             return result
-        batch_size = args[0] if args else kwargs.get("batch_size")
-        return _holding(result, self._contents.after(method.__name__, batch_size))
+        name = method.__name__
+        held = self._contents.after(name, args[0] if args else kwargs.get("batch_size"))
+        if name in contents.REWRITING:
+            held = held.fitted_to(result.element_spec)
+        if name in ("cache", "snapshot"):
+            result = passes.with_new_visits(result)
+        return _holding(result, held)
 
     return inherited
 

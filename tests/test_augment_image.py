@@ -180,7 +180,8 @@ def test_argument_spellings():
     [
         ({"augment_order": None}, "augment_order must"),
         ({"augment_order": ["random_blur"]}, "Unknown augmentation 'random_blur'"),
-        ({"random_brightnes": [0.1]}, "'random_brightnes'"),
+        ({"random_rot9": [], "augment_order": ["random_rot90"]}, "Did you mean 'random_rot90'"),
+        ({"image": np.full((4, 4, 3), -1.0)}, "normalise only after"),
         ({"random_hue": {"delta": 0.1}}, r"random_hue\(max_delta\)"),
         ({"random_hue": [0.7]}, "0 to 0.5"),
         ({"random_brightness": [np.nan]}, "finite"),
@@ -192,6 +193,7 @@ def test_argument_spellings():
         ({"image": np.full((4, 4, 3), 200.0)}, "Divide by 255"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:dlimp. .* has arguments")
 def test_mistakes_raise(change, message):
     with pytest.raises(ValueError, match=message):
         augment_image(**{"image": noise(4, 4, 3)} | OPENVLA | change)

@@ -208,3 +208,15 @@ def test_works_in_functions_saved_models_and_strategies(tmp_path):
     assert sorted(DLataset.load(str(tmp_path)).iterator()) == [0, 1, 10, 11]
     distributed = tf.distribute.MirroredStrategy(["CPU:0"]).experimental_distribute_dataset
     assert sum(int(tf.reduce_sum(batch)) for batch in distributed(dataset.batch(2))) == 22
+
+
+def test_level_after_functions_that_return_datasets():
+    episodes = counting(2, 2)
+    frames = episodes.flatten()
+    assert DLataset.range(2).interleave(lambda _: frames).is_flattened
+    pairs = episodes.group_by_window(lambda _: np.int64(0), lambda _, group: group.batch(2), 2)
+    assert not pairs.unbatch().is_flattened
+    assert DLataset.zip(frames, DLataset.from_tensor_slices(np.zeros((4, 2)))).is_flattened
+    assert frames.concatenate(DLataset.from_tensors(next(iter(frames)))).is_flattened
+    with pytest.raises(ValueError, match="key 'name' has none"):
+        episodes.traj_map(lambda t: {**t, "name": "a"}).flatten()

@@ -146,3 +146,20 @@ def test_augment_without_seeds():
 def test_matching_nothing_warns(transform):
     with pytest.warns(UserWarning, match=r"does nothing.*\['image'\]"):
         assert transform({"image": PNG}) == {"image": PNG}
+
+
+def test_mixing_with_a_dataset_that_only_pads(builder):
+    real = dl.DLataset.from_rlds(builder, "val").traj_map(
+        lambda t: {"depth": t["observation"]["depth"]}
+    )
+    padded = real.traj_map(lambda t: {"depth": tf.repeat("", tf.size(t["depth"]))})
+    frames = dl.DLataset.sample_from_datasets([padded, real]).flatten()
+    batch = next(frames.frame_map(lambda f: T.decode_images(f, "depth")).batch(99).iterator())
+    assert batch["depth"].dtype == np.uint16 and batch["depth"].any((1, 2, 3)).mean() == 0.5
+
+
+@pytest.mark.parametrize("image", [IMAGE, IMAGE[..., 0]])
+def test_padding_takes_the_size_of_the_datasets_first_image(image):
+    episodes = dl.DLataset.from_episodes([{"image": [b"", encode(image)]}])
+    decoded = next(episodes.frame_map(T.decode_images).iterator())["image"]
+    assert_same(decoded, np.stack([0 * image, image]).reshape(2, 6, 8, -1))

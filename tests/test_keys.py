@@ -121,9 +121,8 @@ def test_what_tf_data_already_offers(tmp_path):
     assert xs(episodes.flatten().shuffle(6, seed=0)) == xs(episodes.flatten().shuffle(6, seed=0))
     assert xs(episodes.padded_batch(2))[0] == [[0, 0], [10, 11]]
     for cached in (episodes.cache(), episodes.cache(str(tmp_path / "cache"))):
-        # The cache freezes `_seed`, as the guide warns.
-        assert firsts(cached, "_seed") == firsts(cached, "_seed")
-        assert xs(cached) == xs(episodes)
+        assert xs(cached) == xs(cached) == xs(episodes) and len(cached) == 3
+        assert len({visit for visit, _ in firsts(cached.repeat(3), "_seed")}) == 9
     failing = episodes.traj_map(lambda t: T.pad(t, 2))
     assert xs(failing.ignore_errors()) == [[0, 0], [10, 11]]
     on_device = episodes.apply(tf.data.experimental.prefetch_to_device("/CPU:0"))

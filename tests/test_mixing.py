@@ -20,7 +20,7 @@ def robot(**fields):
             r"'a' is float64 \(None, 7\) in dataset 1, but float64 \(None, 2\)",
         ),
         ({"a": np.zeros((3, 2), np.float32)}, "'a' is float32"),
-        ({"a": np.zeros((3, 2)), "o": {"b": 1}}, "'o/b' is int32 .* but missing in dataset 0"),
+        ({"a": np.zeros((3, 2)), "o": {"b": 1}}, "'o/b' is int64 .* but missing in dataset 0"),
     ],
 )
 def test_differences_are_named_when_the_mixture_is_built(other, message):

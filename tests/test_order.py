@@ -100,7 +100,7 @@ def test_shares_partition_any_spans(runs, hosts):
 def test_one_file_is_shuffled_the_same_everywhere(tmp_path):
     path = write_records(tmp_path / "f", numbered_records(range(8)))
     # Pinned, so that a change of machine or of TensorFlow version that alters the stream shows.
-    expected = [1, 6, 4, 0, 7, 2, 5, 3, 2, 3, 1, 0, 7, 5, 4, 6]
+    expected = [3, 0, 4, 5, 2, 6, 1, 7, 3, 5, 6, 4, 1, 2, 7, 0]
     assert firsts(dl.DLataset.from_tfrecords(path, seed=0).repeat(2)) == expected
 
 
@@ -132,3 +132,31 @@ def test_the_graph_holds_no_python_op(source):
     graph = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
     assert b"TFRecordDataset" in graph.numpy()
     assert b"PyFunc" not in graph.numpy()
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_checkpoint_at_any_step_resumes_the_same_passes(tmp_path, on_error, flatten):
+    path = write_records(tmp_path / "f", numbered_records(range(3)))
+
+    def make():
+        episodes = dl.DLataset.from_tfrecords(path, seed=1, on_error=on_error)
+        return (episodes.flatten().map(lambda f: f) if flatten else episodes).repeat()
+
+    original, states, expected = make().iterator(prefetch=0), [], []
+    for _ in range(40):
+        states.append(original.save())
+        expected.append(next(original))
+    other = make()
+    for step, state in enumerate(states[:20]):
+        resumed = other.iterator(prefetch=0)
+        resumed.restore(state)
+        assert_same([next(resumed) for _ in range(20)], expected[step : step + 20])
+
+
+def test_datasets_with_one_seed_draw_differently(builder, tmp_path):
+    records = dl.DLataset.from_tfrecords(
+        write_records(tmp_path / "f", numbered_records([0])), seed=0
+    )
+    episodes = dl.DLataset.from_rlds(builder, "train[:1]", seed=0)
+    assert firsts(records, "_seed") != firsts(episodes, "_seed")

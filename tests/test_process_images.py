@@ -149,6 +149,11 @@ def test_a_users_op_runs_in_training_only(monkeypatch):
         ({"image": PNG}, {"size": 4}, "size must be"),
         ({"image": PNG}, {"augment": {"random_hue": [0.1]}}, "augment_order"),
         ({"image": IMAGE.astype(np.float32)}, {}, "Convert it to uint8"),
+        (
+            {"image": PNG},
+            {"size": (4, 6), "augment": {"augment_order": ["random_rot90"]}},
+            "square",
+        ),
         ({"image_path": b"a.png"}, {}, "Key image_path"),
     ],
 )

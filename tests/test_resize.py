@@ -62,6 +62,10 @@ def test_depth(shape):
     )
     expected = expected[..., 0] if len(shape) == 2 else expected
     assert gap(utils.resize_depth_image(depth, (4, 5)), expected) < 1e-2
+    assert (
+        gap(in_graph(lambda d: utils.resize_depth_image(d, (4, 5)), depth, shapes=[None]), expected)
+        < 1e-2
+    )
     whole = utils.resize_depth_image(depth.astype(np.uint16), (4, 5))
     assert whole.dtype == tf.uint16 and gap(whole, expected) < 1.5
 

@@ -138,7 +138,7 @@ def test_files(tmp_path):
     with pytest.warns(UserWarning, match="q01 and q99"):
         merged = loaded.merge(statistics_of(np.array([[7.0]])))
     assert_allclose(merged["action"]["std"], np.std([0, 2, 7]))
-    with pytest.raises(ValueError, match="needs .'q01', 'q99'."):
+    with pytest.raises(ValueError, match=r"needs \('q01', 'q99'\)"):
         merged.normalize(np.zeros(1), "quantile")
 
 

@@ -20,7 +20,7 @@ def test_ways_to_name_files(tmp_path):
     write_records(tmp_path / "run1" / "0.tfrecord", numbered_records([99]))
     (tmp_path / "run[1]" / "notes.txt").write_text("not a shard")
     folder = tmp_path / "run[1]"
-    assert ids(folder) == ids(str(folder)) == [1, 2, 10]
+    assert ids(folder) == ids(str(folder)) == ids(folder / "*.tfrecord") == [1, 2, 10]
     assert ids(folder / "2.tfrecord") == [2]
     assert ids([folder / "2.tfrecord", folder / "1.tfrecord"]) == [2, 1]
     assert ids(f"{tmp_path}/run1/*.tfrecord") == [99]
@@ -149,3 +149,30 @@ def test_nothing_to_read(tmp_path, builder):
         from_tfrecords(write_records(tmp_path / "empty", []))
     with pytest.raises(ValueError, match="from_rlds"):
         from_tfrecords(builder.data_dir)
+
+
+def test_keys_take_the_length_from_numbers(tmp_path):
+    records = [
+        {"act": np.zeros((3, 9)), "lang": ["a"] * 3, "odd": ["a", "b"], "task": "x"},
+        {"act": np.zeros((4, 9)), "lang": ["b"], "odd": ["a", "b"], "task": "y"},
+    ]
+    path = write_records(tmp_path / "f", records)
+    for keys in ("task", "act"):
+        assert firsts(from_tfrecords(path, False, keys=keys), "_len") == [3, 4]
+
+
+def test_numbers_in_place_of_text_are_named(tmp_path):
+    path = write_records(tmp_path / "f", [{"text": "x"}, {"text": [1.0, 2.0]}])
+    with pytest.raises(tf.errors.OpError, match=r"record 1 .*key text is not a string"):
+        list(from_tfrecords(path))
+
+
+def test_oddly_named_files_and_relative_paths(tmp_path, monkeypatch):
+    write_records(tmp_path / "data/a.tfrecord", numbered_records([0]))
+    write_records(tmp_path / "data/b.tfrecord.00001", numbered_records([1]))
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match=r"b\.tfrecord\.00001"):
+        dataset = from_tfrecords("data//")
+    assert ids("d*/*") == [0, 1]
+    monkeypatch.chdir("/")
+    assert firsts(dataset, "id") == [0]

@@ -1,16 +1,18 @@
 """What is known of a dataset's elements beyond their spec, and how tf.data's methods change it."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import tensorflow as tf
 
 from dlimp._core.encodings import Encodings, common
 
 _BATCHING = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
 _BUCKETING = ("batch_by_length", "bucket_by_sequence_length")
 # These build elements with a function, so nothing is known of the strings that come out.
-_REWRITING = ("apply", "flat_map", "group_by_window", "interleave", "scan", "window")
+REWRITING = ("apply", "flat_map", "group_by_window", "interleave", "scan", "window")
 # These pair each element with a number.
 _NUMBERING = ("enumerate", "rejection_resample")
 
@@ -43,7 +45,17 @@ class Contents:
             return replace(self, is_flattened=True)
         if method in _NUMBERING:
             return replace(self, encodings=(None, *self.encodings))
-        return replace(self, encodings=()) if method in _REWRITING else self
+        return replace(self, encodings=()) if method in REWRITING else self
+
+    def fitted_to(self, spec: Any) -> "Contents":
+        """After unknown changes, reads the level off `_frame_index` if elements still have it."""
+        index = spec.get("_frame_index") if isinstance(spec, Mapping) else None
+        axes = index.shape.rank if isinstance(index, tf.TensorSpec) else None
+        if axes is None or axes == self.leading_axes:
+            return self
+        is_flattened = self.is_flattened or axes == 0
+        batch_axes = axes - (not is_flattened)
+        return replace(self, is_flattened=is_flattened, batch_axes=batch_axes, batch_size=None)
 
 
 def shared_level(parts: Sequence[Contents], method: str) -> Contents:

@@ -7,7 +7,7 @@ through renames, gathers and padding.
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +21,10 @@ class Encoding:
     height: int | None = None
     width: int | None = None
     channels: int | None = None
+    # The shape of one stored image, for padding where the shape is not declared.
+    sample_shape: tuple[int, int, int] = field(default=(0, 0, 3), compare=False)
+    # For strings that are all `""`, which fit any other encoding.
+    is_padding: bool = False
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -84,19 +88,25 @@ def encoding_of(tensor: Any) -> Encoding | None:
         elif tensor.op.type == "Placeholder":
             captures = getattr(tensor.graph, "captures", ())
             pending.append(next((outer for outer, inner in captures if inner is tensor), None))
-        elif not _is_padding(tensor):
+        elif _is_padding(tensor):
+            sources.append(Encoding(is_padding=True))
+        else:
             return None
     return common(sources)
 
 
 def common(encodings: Iterable[Encoding | None]) -> Encoding | None:
     """What holds for every one of `encodings`."""
-    distinct = set(encodings)
-    known = [encoding for encoding in distinct if encoding is not None]
-    if len(known) < len(distinct) or len({encoding.dtype for encoding in known}) != 1:
+    encodings = list(encodings)
+    known = [encoding for encoding in encodings if encoding is not None]
+    if not known or len(known) < len(encodings):
         return None
-    axes = zip(*(encoding.shape for encoding in known), strict=True)
-    return Encoding(known[0].dtype, *(sides[0] if len(set(sides)) == 1 else None for sides in axes))
+    real = [encoding for encoding in known if not encoding.is_padding] or known
+    if len({encoding.dtype for encoding in real}) > 1:
+        return None
+    axes = zip(*(encoding.shape for encoding in real), strict=True)
+    height, width, channels = (sides[0] if len(set(sides)) == 1 else None for sides in axes)
+    return replace(real[0], height=height, width=width, channels=channels)
 
 
 def _is_padding(tensor: tf.Tensor) -> bool:

@@ -1,8 +1,6 @@
 """Where randomness comes from. A seed is a pair of integers, as stateless TensorFlow ops take."""
 
 import hashlib
-import operator
-import secrets
 from typing import Any
 
 import tensorflow as tf
@@ -42,27 +40,6 @@ def salted(seeds: tf.Tensor, salt: str) -> tf.Tensor:
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
     """The numbers of `tf.random.stateless_uniform`, from one op rather than five."""
     return tf.raw_ops.StatelessRandomUniform(shape=shape, seed=seed, dtype=dtype)
-
-
-def pass_keys(seed: int | None, *, vary: bool = True) -> tf.data.Dataset:
-    """One int64 that keys a pass over a dataset. If `vary`, each iteration gives another."""
-    if seed is not None:
-        # Never (0, 0), which asks the op for entropy.
-        pair = (operator.index(seed) % 2**63, 1)
-    else:
-        pair = tf.compat.v1.random.get_seed(None)
-        if pair[0] is None:
-            pair = (secrets.randbits(63), 1)
-    # The raw op, because Dataset.random mixes the global seed into an explicit one.
-    variant = tf.raw_ops.RandomDatasetV2(
-        seed=pair[0],
-        seed2=pair[1],
-        seed_generator=tf.raw_ops.DummySeedGenerator(),
-        rerandomize_each_iteration=vary,
-        output_types=[tf.int64],
-        output_shapes=[[]],
-    )
-    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.int64)).take(1)
 
 
 def for_visit(pass_key: tf.Tensor, traj_index: tf.Tensor) -> tf.Tensor:

@@ -28,7 +28,10 @@ def length_of(value: Any) -> tf.Tensor:
 
 def length_under(trajectory: Mapping[str, Any], key: str) -> tf.Tensor:
     if key not in trajectory:
-        raise ValueError(f"No key {key!r} among {list(trajectory)}. Name another with `key=`.")
+        raise ValueError(
+            f"No key {key!r} among {list(trajectory)}. Name another with `key=`, or nest flat "
+            "keys with unflatten_dict."
+        )
     return length_of(tf.nest.flatten(trajectory[key])[0])
 
 

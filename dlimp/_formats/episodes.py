@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import seeds, trajectories, trees
+from dlimp._core import passes, seeds, trajectories, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import METADATA, RESERVED
@@ -45,7 +45,7 @@ def load(
         keys = tf.data.Dataset.from_tensors(key).repeat()
         return tf.data.Dataset.zip((tf.data.Dataset.range(len(read)), keys))
 
-    visits = seeds.pass_keys(seed).flat_map(one_pass)
+    visits = passes.keyed(one_pass, seed)
     dataset = visits.apply(tf.data.experimental.assert_cardinality(len(read))).map(trajectory)
     encodings = {
         trees.join(path): sniff(rows.numpy().flat, trees.join(path))
@@ -63,6 +63,9 @@ def _read(episode: Mapping[str, Any], number: int) -> tuple[dict[Path, tf.Tensor
             continue
         try:
             tensor = tf.convert_to_tensor(value)
+            if tensor.dtype != tf.string:
+                # TensorFlow would narrow Python's numbers to 32 bits.
+                tensor = tf.convert_to_tensor(np.asarray(value))
         except (TypeError, ValueError) as error:
             raise ValueError(f"Episode {number}, key {trees.join(path)!r}: {error}") from None
         # An episode that came from a DLataset has its metadata repeated already.

@@ -13,7 +13,9 @@ def is_path(value: Any) -> bool:
 
 
 def as_path(path: Any) -> str:
-    return os.path.expanduser(os.fsdecode(path))
+    """Local paths are made absolute, since files are opened long after the dataset is built."""
+    path = os.fsdecode(path)
+    return path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
 def entries(folder: str) -> list[str]:

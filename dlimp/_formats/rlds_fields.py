@@ -138,7 +138,7 @@ def _restore(parsed: Mapping[str, tf.Tensor], key: str, info: Any) -> Any:
 
 
 def _is_ragged(info: Any) -> bool:
-    return info.sequence_rank > 1 and info.shape.count(None) > 1
+    return info.sequence_rank > 1
 
 
 def _ragged_keys(key: str, info: Any) -> tuple[str, list[str]]:

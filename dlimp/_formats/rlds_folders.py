@@ -57,10 +57,9 @@ def _default_config(folder: str) -> str | None:
 
 
 def _nearby(path: str) -> str:
-    folder = path.rstrip("/")
+    folder = path
     while folder != os.path.dirname(folder) and not tf.io.gfile.isdir(folder):
         folder = os.path.dirname(folder)
-    folder = folder or "."
     found = [f for f in itertools.islice(_search(folder, _DEPTH), _LISTING_LIMIT) if f]
     if found:
         return f"These are under {folder}:{_listing(found)}"

@@ -29,8 +29,10 @@ class Metadata:
         available = f"The splits are {sorted(self.splits)}."
         try:
             instructions = self.splits[split].file_instructions
-        except (AssertionError, KeyError, ValueError) as error:
-            raise ValueError(f"{self.folder} has no split {split!r}. {available}") from error
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self.folder} has no split {split!r}. {available} ({error})"
+            ) from error
         spans = [
             Span(
                 self._locate(part.filename),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import seeds
+from dlimp._core import passes, seeds
 from dlimp._core.graph import checked, text, without_autograph
 from dlimp._core.trajectories import with_reserved_keys
 from dlimp._core.trees import Tree
@@ -80,7 +80,9 @@ def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
         advice = "Restore the file, or pass on_error=skip."
         record = checked(record, tf.strings.length(record) > 0, where, f" {_UNREADABLE}. {advice}")
         trajectory, length = source.parse(examples.require_example(record, where), where)
-        return with_reserved_keys(trajectory, length, index, seeds.for_visit(entry.pass_key, index))
+        # The size tells apart the episodes of datasets that are mixed with one seed.
+        key = entry.pass_key + tf.cast(tf.strings.length(record), tf.int64)
+        return with_reserved_keys(trajectory, length, index, seeds.for_visit(key, index))
 
     if options.skips:
         dataset = _parse_or_skip(records, parse, episode_count(spans))
@@ -117,10 +119,10 @@ def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.
             deterministic=True,
         )
         if options.shuffle:
-            records = _shuffled(records, _shuffle_buffer(source, cycle), key)
+            records = passes.shuffled(records, _shuffle_buffer(source, cycle), (key, 1), vary=False)
         return records
 
-    return seeds.pass_keys(options.seed, vary=options.vary_by_pass).flat_map(one_pass)
+    return passes.keyed(one_pass, options.seed, vary=options.vary_by_pass)
 
 
 def _span_records(span: Span, read: containers.Reader, key: tf.Tensor) -> tf.data.Dataset:
@@ -147,21 +149,6 @@ def _shuffle_buffer(source: Source, open_files: int) -> int:
     """The more files take turns, the less is left for the buffer to do."""
     episodes = _SHUFFLE_BYTES // open_files // max(1, source.bytes_per_episode)
     return int(np.clip(episodes, *_SHUFFLE_EPISODES))
-
-
-def _shuffled(records: tf.data.Dataset, buffer_size: int, key: tf.Tensor) -> tf.data.Dataset:
-    specs = tf.nest.flatten(records.element_spec)
-    # The raw op, because Dataset.shuffle mixes the global seed into an explicit one.
-    variant = tf.raw_ops.ShuffleDataset(
-        input_dataset=tf.data.experimental.to_variant(records),
-        buffer_size=buffer_size,
-        seed=key,
-        seed2=1,
-        reshuffle_each_iteration=False,
-        output_types=[spec.dtype for spec in specs],
-        output_shapes=[spec.shape for spec in specs],
-    )
-    return tf.data.experimental.from_variant(variant, records.element_spec)
 
 
 def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.Dataset:
@@ -193,7 +180,7 @@ def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.
         parsed = one.map(parse).ignore_errors(log_warning=True)
         return parsed.concatenate(one.filter(reported).map(parse)).take(1)
 
-    return records.flat_map(attempt)
+    return records.interleave(attempt, cycle_length=1)
 
 
 def _distribution_options(options: ReadOptions) -> tf.data.Options:

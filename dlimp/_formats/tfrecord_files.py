@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._formats.paths import as_path, entries, is_path, natural_key
+from dlimp._core.notices import warn_once
+from dlimp._formats.paths import as_path, entries, is_path
 
 _SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE)
+_ALMOST_SHARD_NAME = re.compile(r"[^.].*\.tfrec(ords?)?[-_.\d]*", re.IGNORECASE)
 _SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+)(\.gz)?")
 
 
@@ -22,12 +25,26 @@ def list_files(dir_or_paths: Any) -> list[str]:
 
 
 def _expand(path: str) -> list[str]:
-    if tf.io.gfile.exists(path):
-        return _files_in(path) if tf.io.gfile.isdir(path) else [path]
-    matches = sorted(tf.io.gfile.glob(path), key=natural_key) if re.search(r"[*?\[]", path) else []
+    matches = _matches(path)
     if not matches:
         raise FileNotFoundError(f"No file or folder matches {path}.")
-    return [file for match in matches for file in _expand(match)]
+    return [f for m in matches for f in (_files_in(m) if tf.io.gfile.isdir(m) else [m])]
+
+
+def _matches(pattern: str) -> list[str]:
+    """As a glob, but any leading part that exists is literal, even a folder named `run[1]`."""
+    if tf.io.gfile.exists(pattern):
+        return [pattern]
+    if not re.search(r"[*?\[]", pattern):
+        return []
+    parent, name = os.path.split(pattern)
+    return [
+        os.path.join(folder, entry)
+        for folder in _matches(parent)
+        if tf.io.gfile.isdir(folder)
+        for entry in entries(folder)
+        if fnmatchcase(entry, name) and not entry.startswith(".")
+    ]
 
 
 def _files_in(folder: str) -> list[str]:
@@ -40,6 +57,9 @@ def _files_in(folder: str) -> list[str]:
             f"{folder} has no .tfrecord files. It holds {names[:20]}. Pass a subfolder or a glob."
         )
     _require_whole_sets(folder, shards)
+    odd = sorted({name for name in names if _ALMOST_SHARD_NAME.fullmatch(name)} - set(shards))
+    if odd:
+        warn_once(f"Files in {folder} such as {odd[0]} are not read. Pass a glob to include them.")
     return [os.path.join(folder, name) for name in shards]
 
 

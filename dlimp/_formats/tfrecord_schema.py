@@ -1,6 +1,6 @@
 """The fields of dlimp's record format: one `tf.train.Example` per trajectory, with flat keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -15,6 +15,9 @@ from dlimp._formats import examples
 from dlimp._images.decode import sniff
 
 _LIST_DTYPES = {"int64_list": tf.int64, "float_list": tf.float32}
+_NUMBER_DTYPES = [tf.bool, tf.bfloat16, tf.float16, tf.float32, tf.float64] + [
+    tf.as_dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
+]
 _SAME_FIELDS = "Every record needs the same fields."
 
 
@@ -85,10 +88,17 @@ def require_same(
             )
 
 
-def timing_keys(fields: Mapping[str, Field]) -> list[str]:
-    """The cheapest keys that are sure to show a trajectory's length."""
+def timing_keys(fields: Mapping[str, Field], selected: Collection[str]) -> list[str]:
+    """Keys to parse, selected or not, for a trajectory's length."""
     timed = [key for key in fields if fields[key].length != 1]
-    return [min(timed, key=lambda key: fields[key].size)] if timed else list(fields)
+    if not timed:
+        return list(fields)
+
+    def rank(key: str) -> tuple[bool, bool, int]:
+        # Strings come last: a missing camera or a constant text has length 1 in some episodes.
+        return fields[key].dtype == tf.string, key not in selected, fields[key].size
+
+    return [min(timed, key=rank)]
 
 
 def parse(
@@ -130,13 +140,16 @@ def _to_steps(stored: tf.Tensor, key: str, field: Field, where: tf.Tensor) -> tf
     if field.is_number_list:
         return stored
     message = (where, f": key {key} is not a {field}. {_SAME_FIELDS}")
-    is_tensor = tf.strings.substr(stored[:1], 0, 3) == _tensor_prefix(field.dtype)
-    is_tensor = tf.reduce_any(is_tensor) & (tf.size(stored) == 1)
+    prefix = tf.strings.substr(stored[:1], 0, 3)
+    is_tensor = tf.reduce_any(prefix == _tensor_prefix(field.dtype)) & (tf.size(stored) == 1)
 
     def tensor() -> tf.Tensor:
         return tf.io.parse_tensor(tf.reshape(stored, []), field.dtype)
 
     if field.dtype == tf.string:
+        others = [_tensor_prefix(dtype) for dtype in _NUMBER_DTYPES]
+        is_numbers = tf.reduce_any(prefix[:, None] == others) & (tf.size(stored) == 1)
+        stored = checked(stored, ~is_numbers, *message)
         value = tf.cond(is_tensor, tensor, lambda: stored)
     else:
         stored = checked(stored, is_tensor, *message)

@@ -35,7 +35,9 @@ def load(
         raise ValueError(f"No record with fields can be read from {', '.join(paths[:5])}.")
     globs = trees.read_globs(keys)
     selected = trees.select([*fields, *RESERVED], globs) - set(RESERVED)
-    parsed = {key: fields[key] for key in sorted({*selected, *schema.timing_keys(fields)})}
+    parsed = {
+        key: fields[key] for key in sorted({*selected, *schema.timing_keys(fields, selected)})
+    }
 
     encodings = {key: fields[key].encoding(key) for key in selected}
     for path, others in samples:

@@ -76,11 +76,12 @@ def _extend(image: tf.Tensor, plan: Plan, draw: Any, seed: tf.Tensor) -> tuple[t
 def _in_unit_range(image: tf.Tensor) -> tf.Tensor:
     if not image.dtype.is_floating:
         return image
-    # Above 1, to let the overshoot of a float resize through.
+    # Wider than [0, 1], to let the overshoot of a float resize through.
     return checked(
         image,
-        ~tf.reduce_any(image > 2),
-        "A float image must be on [0, 1], but this one exceeds 2. Divide by 255, or pass uint8.",
+        ~tf.reduce_any((image > 2) | (image < -0.75)),
+        "A float image must be on [0, 1], but this one is far outside. Divide by 255, or pass "
+        "uint8, and normalise only after augmenting.",
     )
 
 

@@ -1,6 +1,7 @@
 """The augmentations by name, and the reading of a configuration into steps."""
 
 import collections
+import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -90,14 +91,19 @@ def read_steps(config: Mapping[str, Any]) -> list[Step]:
             f"augment_order must list the ops to run, from {sorted(AUGMENT_OPS)}. Got {order!r}."
         )
     order = list(order)
-    for name in [*order, *config]:
+    for name in order:
         if name not in AUGMENT_OPS:
             raise ValueError(
                 f"Unknown augmentation {name!r}. Use one of {sorted(AUGMENT_OPS)}, or add yours to "
                 f"dlimp.augmentations.AUGMENT_OPS."
             )
-        if name not in order:
-            warn_once(f"{name!r} has arguments but is not in augment_order, so it does not run.")
+    unused = [name for name in config if name not in order]
+    bare = [name for name in order if name not in config]
+    for name in unused:
+        meant = difflib.get_close_matches(name, bare, n=1, cutoff=0.85)
+        if meant and name not in AUGMENT_OPS:
+            raise ValueError(f"Unknown augmentation {name!r}. Did you mean {meant[0]!r}?")
+        warn_once(f"{name!r} has arguments but is not in augment_order, so it does not run.")
     uses: collections.Counter[str] = collections.Counter()
     steps = []
     for name in order:

@@ -23,22 +23,26 @@ def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
     if not first.startswith(_SIGNATURES):
         return None
     try:
-        channels = tf.io.decode_image(first, expand_animations=False).shape[-1]
+        height, width, channels = tf.io.decode_image(first, expand_animations=False).shape
     except tf.errors.InvalidArgumentError:
         return None
     if first.startswith(_PNG) and first[_BIT_DEPTH] == 16:
-        return Encoding(tf.uint16, channels=channels)
+        return Encoding(tf.uint16, channels=channels, sample_shape=(height, width, channels))
     # TFDS stores a float32 image as the RGBA of its bytes, and only the name tells them apart.
     if first.startswith(_PNG) and first[_COLOUR_TYPE] == _RGBA and _is_depth(key):
-        return Encoding(tf.float32, channels=1)
+        return Encoding(tf.float32, channels=1, sample_shape=(height, width, 1))
     # Forcing later images to grey would lose their colour.
-    return Encoding(channels=channels if channels >= 3 else None)
+    return Encoding(
+        channels=channels if channels >= 3 else None, sample_shape=(height, width, channels)
+    )
 
 
 @without_autograph
 def find_encoding(encoded: tf.Tensor, key: str, dtype: Any = None) -> Encoding | None:
     """What the loader or the bytes say that `encoded` holds, unless `dtype` overrules them."""
     encoding = encoding_of(encoded)
+    if encoding and encoding.is_padding:
+        encoding = None
     if encoding is None and not tf.is_symbolic_tensor(encoded):
         encoding = sniff(tf.reshape(encoded, [-1]).numpy(), key)
     if dtype is None or (encoding and encoding.dtype == dtype):
@@ -104,7 +108,7 @@ def decode_each(
     """`then(image, *extras)` for each string of `encoded`, stacked under the same leading axes.
 
     `extras` share those axes. `size` is that of a result, if `then` fixes one. Padding gives zeros
-    of that size, else of its neighbours' or the declared one, else an image with no pixels.
+    of that size, else of its neighbours' or the dataset's, else an image with no pixels.
     """
     sides = (encoding.height, encoding.width) if size is None else size
 
@@ -115,7 +119,8 @@ def decode_each(
         return image if then is None else then(image, *row)
 
     def blank() -> tf.Tensor:
-        shape = [0 if side is None else side for side in sides] + [encoding.channels or 3]
+        known = zip((*sides, encoding.channels), encoding.sample_shape, strict=True)
+        shape = [sampled if side is None else side for side, sampled in known]
         return tf.zeros(tf.concat([tf.shape(encoded), shape], 0), encoding.dtype)
 
     if encoded.shape.rank is None:

@@ -36,6 +36,11 @@ def resize_depth_image(depth_image: Any, size: Any) -> tf.Tensor:
     depth = tf.convert_to_tensor(depth_image)
     if depth.dtype not in (tf.float32, tf.uint16):
         raise ValueError(f"resize_depth_image takes float32 or uint16, got {depth.dtype.name}.")
+    if depth.shape.rank is None:
+        is_plane = tf.cast(tf.rank(depth) == 2, tf.int32)
+        stacked = tf.reshape(depth, tf.concat([tf.shape(depth), tf.ones([is_plane], tf.int32)], 0))
+        resized = resample_depth(stacked, as_size(size), None)
+        return tf.reshape(resized, tf.shape(resized)[: tf.rank(depth)])
     if depth.shape.rank == 2:
         return resize_depth_image(depth[..., None], size)[..., 0]
     return resample_depth(as_images(depth), as_size(size), None)

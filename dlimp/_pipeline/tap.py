@@ -34,22 +34,23 @@ def tap(
         return True
 
     @without_autograph
-    def show(position: tf.Tensor, element: Tree) -> Tree:
+    def show(position: tf.Tensor, element: Tree) -> tuple[tf.Tensor, Tree]:
         leaves = dict(trees.leaves(element))
         shapes, values = zip(*(_shape_and_values(leaves[path]) for path in paths), strict=True)
         is_due = position < first
         if period:
             is_due |= position % period == 0
-        # Marked stateless, since a stateful op would block iterator checkpoints.
+        # Marked stateless, since a stateful op would block checkpoints. Counting by its result
+        # keeps it from being pruned.
         written = tf.cond(
             is_due,
             lambda: tf.numpy_function(write, [position, *shapes, *values], tf.bool, False),
             lambda: tf.constant(True),
         )
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=written, data=["tap"])]):
-            return tf.nest.map_structure(tf.identity, element)
+        return position + tf.cast(tf.reshape(written, []), tf.int64), element
 
-    return dataset.enumerate().map(show)
+    # A scan runs in order, where tf.data would make a map parallel.
+    return dataset.scan(tf.constant(0, tf.int64), show)
 
 
 def _shape_and_values(value: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -44,6 +44,8 @@ def find(
         tensor = as_tensor(value)
         rank = tensor.shape.rank
         if tensor.dtype in min_ranks and (rank is None or rank >= min_ranks[tensor.dtype]):
+            if isinstance(tensor, tf.RaggedTensor):
+                raise ValueError(f"Key {trees.join(path)!r} is ragged. Transform it in frame_map.")
             found[path] = tensor
     return found
 

@@ -14,7 +14,7 @@ from dlimp._core.trees import Path
 from dlimp._core.vectorize import map_leading_axes
 from dlimp._images import decode
 from dlimp._images.augment import crop_resize_augment
-from dlimp._images.augment_ops import AUGMENT_OPS, Step, is_mapping, read_steps
+from dlimp._images.augment_ops import AUGMENT_OPS, Step, is_mapping, random_rot90, read_steps
 from dlimp._images.render import as_size
 from dlimp.transforms import _matching
 
@@ -50,6 +50,7 @@ def process_images(
 
     processed = {}
     for path, images in found.items():
+        _require_fixed_size(sizes[path], steps[path] if train else [])
         salt = "process_images" if keys_identical else f"process_images {_last_name(path)}"
         key_seeds = None if frame_seeds is None else seeds.salted(frame_seeds, salt)
         processed[path] = _process(images, trees.join(path), sizes[path], steps[path], key_seeds)
@@ -103,6 +104,13 @@ def _read_settings(
         {path: None if value is None else as_size(value) for path, value in sizes.items()},
         {path: read_steps(value) if value else [] for path, value in configs.items()},
     )
+
+
+@without_autograph
+def _require_fixed_size(size: Any, steps: Sequence[Step]) -> None:
+    is_oblong = size is not None and all(isinstance(s, int) for s in size) and size[0] != size[1]
+    if is_oblong and any(step.function is random_rot90 for step in steps):
+        raise ValueError(f"random_rot90 would turn {size} on its side. Use a square size.")
 
 
 def _per_key(name: str, settings: Mapping[str, Any], paths: Collection[Path]) -> dict[Path, Any]:

@@ -1,4 +1,4 @@
-"""Image transforms for `frame_map`. All take any leading axes, such as a window."""
+"""Image transforms for `frame_map`. An image is `[..., H, W, C]`, or a string of any rank."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -8,7 +8,6 @@ Otherwise the goal is a later row and the reward is -1.
 `goal_key` and `reward_key` name the results.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,13 +63,16 @@ def geometric(
     _require_proportion("discount", discount)
 
     def distances(quantiles: tf.Tensor, remaining: tf.Tensor) -> tf.Tensor:
-        if discount == 1:
-            return _uniform_distances(quantiles, remaining)
-        # The inverse CDF of a truncated geometric distribution, so no [T, T] table is needed.
-        rate = math.log(max(discount, 1e-300))
+        # The inverse CDF of a truncated geometric distribution, so no [T, T] table is needed. The
+        # clipping keeps it finite, and gives the right limits at 0 and 1.
+        rate = tf.math.log(tf.clip_by_value(_as_float64(discount), 1e-300, 1 - 1e-15))
         return 1 + tf.floor(tf.math.log1p(quantiles * tf.math.expm1(remaining * rate)) / rate)
 
     return _relabel(traj, reached_proportion, distances, key, goal_key, reward_key)
+
+
+def _as_float64(value: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
 
 
 def _uniform_distances(quantiles: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
@@ -95,7 +97,7 @@ def _relabel(
     steps = tf.range(length)
     remaining = length - 1 - steps
     ahead = tf.cast(distances(draws[0], tf.cast(remaining, tf.float64)), tf.int32)
-    reached = (draws[1] < tf.cast(reached_proportion, tf.float64)) | (remaining == 0)
+    reached = (draws[1] < _as_float64(reached_proportion)) | (remaining == 0)
     goal_steps = tf.where(reached, steps, steps + tf.minimum(ahead, remaining))
     goals = trajectories.rows(traj[key], goal_steps)
     return trees.copy({**traj, goal_key: goals, reward_key: tf.where(reached, 0, -1)})
