@@ -30,7 +30,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 bench: .venv/ready
-	$(BIN)/python benchmarks/throughput.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
+	$(BIN)/python benchmarks/run.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
 
 .venv/ready: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv

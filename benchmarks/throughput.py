@@ -1,21 +1,13 @@
-"""Times dlimp against stock TensorFlow and TFDS, in alternating rounds of one run.
+"""Times dlimp's pipelines against stock TensorFlow and TFDS, in alternating rounds."""
 
-python benchmarks/throughput.py PHOTOS
-"""
-
-import argparse
-import os
 import statistics
-import tempfile
 from pathlib import Path
 
-import photo_dataset
 import pipelines
-import tensorflow as tf
 
 from dlimp._cli.demo import frames_per_second
-from dlimp._images import native
 
+SECONDS = 5
 BATCH = 64
 STOCK = "Stock TensorFlow ops"
 TFDS = "No image work: TFDS with `SkipDecoding`"
@@ -30,22 +22,12 @@ ROWS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of JPEG photographs")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=5, help="for each pipeline in a round")
-    args = parser.parse_args()
-    kernels = native.reason_unused() or "native kernels"
-    print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores, {kernels}")
-
+def report(folder: Path, rounds: int) -> None:
     rates: dict[str, list[float]] = {name: [] for name in ROWS}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = photo_dataset.build(args.photos, Path(scratch))
-        batches = {name: build(folder).batch(BATCH) for name, (build, _) in ROWS.items()}
-        for number in range(args.rounds):
-            for name in reversed(ROWS) if number % 2 else ROWS:
-                rates[name].append(frames_per_second(batches[name], BATCH, args.seconds))
+    batches = {name: build(folder).batch(BATCH) for name, (build, _) in ROWS.items()}
+    for number in range(rounds):
+        for name in reversed(ROWS) if number % 2 else ROWS:
+            rates[name].append(frames_per_second(batches[name], BATCH, SECONDS))
 
     print("\n| Pipeline | Frames/s | Ratio | Range of the ratio |\n|---|---|---|---|")
     for name, (_, baseline) in ROWS.items():
@@ -54,7 +36,3 @@ def main() -> None:
             f"| {name} | {statistics.median(rates[name]):,.0f} | {statistics.median(ratios):.2f} "
             f"| {min(ratios):.2f} to {max(ratios):.2f} |"
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tree
 
-from dlimp._core import contents, encodings, passes, seeds, trajectories, trees
+from dlimp._core import encodings, seeds, subclass, trajectories
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
+from dlimp._core.subclass import plain
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
 from dlimp._formats import tfrecords as _tfrecords
@@ -45,8 +44,8 @@ class DLataset(tf.data.Dataset):
         """Wraps any dataset. `is_flattened` says whether its elements are frames."""
         if not isinstance(dataset, tf.data.Dataset):
             raise TypeError(f"DLataset wraps a tf.data.Dataset, not {type(dataset).__name__}.")
-        self._wrapped = _plain(dataset)
-        self._contents = replace(_contents_of(dataset), is_flattened=is_flattened)
+        self._wrapped = plain(dataset)
+        self._contents = replace(subclass.contents_of(dataset), is_flattened=is_flattened)
         super().__init__(dataset._variant_tensor)
 
     @property
@@ -152,7 +151,7 @@ class DLataset(tf.data.Dataset):
             num_parallel_calls = None
         found: list[Any] = []
         tracked = encodings.tracking(fn, self._contents.encodings, found)
-        mapped = tf.data.Dataset.map(_plain(self), tracked, num_parallel_calls, *args, **kwargs)
+        mapped = tf.data.Dataset.map(plain(self), tracked, num_parallel_calls, *args, **kwargs)
         return _holding(mapped, replace(self._contents, encodings=tuple(found)))
 
     def traj_map(
@@ -198,7 +197,9 @@ class DLataset(tf.data.Dataset):
         if self._contents.batch_axes:
             return self.unbatch().flatten(num_parallel_calls=num_parallel_calls)
 
-        for key, spec in zip(_keys_of(self), tf.nest.flatten(self.element_spec), strict=True):
+        for key, spec in zip(
+            subclass.keys_of(self), tf.nest.flatten(self.element_spec), strict=True
+        ):
             if spec.shape.rank == 0:
                 raise ValueError(f"flatten needs a time axis, but key {key!r} has none. Repeat it.")
         is_tuple = type(self.element_spec) is tuple
@@ -209,14 +210,14 @@ class DLataset(tf.data.Dataset):
 
         # On one thread: slicing a frame costs less than handing it from one thread to another.
         cycle = resolve_parallelism(num_parallel_calls, _TRAJECTORIES_AT_ONCE)
-        frames = tf.data.Dataset.interleave(_plain(self), frames_of, cycle_length=cycle)
+        frames = tf.data.Dataset.interleave(plain(self), frames_of, cycle_length=cycle)
         return _holding(frames, replace(self._contents, is_flattened=True))
 
     def unflatten(self) -> DLataset:
         """Regroups consecutive frames into trajectories. Raises if they are interleaved."""
         if not self.is_flattened:
             raise ValueError("unflatten needs frames, but this dataset holds trajectories.")
-        return _holding(unflatten(_plain(self)), replace(self._contents, is_flattened=False))
+        return _holding(unflatten(plain(self)), replace(self._contents, is_flattened=False))
 
     def segment(
         self, length: int, *, stride: int | None = None, drop_remainder: bool = False
@@ -261,7 +262,7 @@ class DLataset(tf.data.Dataset):
 
         With a seed, the same ones on every pass. Without, the draw comes from `_seed`, and varies.
         """
-        return _holding(subsample(_plain(self), fraction, seed), self._contents)
+        return _holding(subsample(plain(self), fraction, seed), self._contents)
 
     def tap(
         self,
@@ -276,7 +277,7 @@ class DLataset(tf.data.Dataset):
         It does so for the `first` few of each pass, and for every `every`-th. `file` is a stream or
         a path, and defaults to standard output.
         """
-        return _holding(tap(_plain(self), keys, first, every, file), self._contents)
+        return _holding(tap(plain(self), keys, first, every, file), self._contents)
 
     def iterator(self, *, prefetch: int = tf.data.AUTOTUNE, sharding: Any = None) -> Iterator:
         """Iterates over NumPy elements, preparing up to `prefetch` ahead. 0 prepares none.
@@ -284,7 +285,7 @@ class DLataset(tf.data.Dataset):
         With a JAX sharding or device, batches are copied there in the background. Strings stay on
         the host, a short batch is padded to full size, and `_valid` marks the real rows.
         """
-        return Iterator(_plain(self), prefetch, sharding, self._contents.batch_size)
+        return Iterator(plain(self), prefetch, sharding, self._contents.batch_size)
 
     def with_ram_budget(self, gb: float) -> DLataset:
         """Limits the memory that the autotuner spends on buffers to `gb` GiB."""
@@ -300,8 +301,8 @@ class DLataset(tf.data.Dataset):
 
     def concatenate(self, dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> DLataset:
         """As in tf.data. Both must hold trajectories, or both frames."""
-        held = _mixed([self, dataset], "concatenate")
-        joined = tf.data.Dataset.concatenate(_plain(self), _plain(dataset), *args, **kwargs)
+        held = subclass.mixed([self, dataset], "concatenate")
+        joined = tf.data.Dataset.concatenate(plain(self), plain(dataset), *args, **kwargs)
         return _holding(joined, held)
 
     @staticmethod
@@ -310,43 +311,47 @@ class DLataset(tf.data.Dataset):
     ) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
         datasets = list(datasets)
-        held = _mixed(datasets, "sample_from_datasets")
+        held = subclass.mixed(datasets, "sample_from_datasets")
         mixing.require_alike([dataset.element_spec for dataset in datasets], held.leading_axes)
         weights = mixing.read_weights(weights, len(datasets))
-        plain = [_plain(dataset) for dataset in datasets]
-        return _holding(tf.data.Dataset.sample_from_datasets(plain, weights, *args, **kwargs), held)
+        parts = [plain(dataset) for dataset in datasets]
+        return _holding(tf.data.Dataset.sample_from_datasets(parts, weights, *args, **kwargs), held)
 
     @staticmethod
     def choose_from_datasets(
         datasets: Sequence[tf.data.Dataset], *args: Any, **kwargs: Any
     ) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
-        held = _mixed(datasets, "choose_from_datasets")
-        plain = [_plain(dataset) for dataset in datasets]
-        return _holding(tf.data.Dataset.choose_from_datasets(plain, *args, **kwargs), held)
+        held = subclass.mixed(datasets, "choose_from_datasets")
+        parts = [plain(dataset) for dataset in datasets]
+        return _holding(tf.data.Dataset.choose_from_datasets(parts, *args, **kwargs), held)
 
     @staticmethod
     def zip(*args: Any, **kwargs: Any) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
         zipped = tf.data.Dataset.zip(*args, **kwargs)
         datasets = tf.nest.flatten(args or kwargs["datasets"])
-        known = tuple(entry for dataset in datasets for entry in _encodings_of(dataset))
-        return _holding(zipped, replace(_shared_level(datasets, "zip"), encodings=known))
+        known = tuple(entry for dataset in datasets for entry in subclass.encodings_of(dataset))
+        return _holding(zipped, replace(subclass.shared_level(datasets, "zip"), encodings=known))
 
     def _single_trajectories(self, method: str) -> tf.data.Dataset:
         if self.is_flattened or self._contents.batch_axes:
             raise ValueError(f"{method} needs trajectories. Call it before flatten() and batch().")
-        return _plain(self)
+        return plain(self)
 
     def _rekeyed(self, dataset: tf.data.Dataset, held: Contents) -> DLataset:
         """Wraps a dataset whose keys hold what they do here, though some were added or dropped."""
-        return _by_key(dataset, held, dict(zip(_keys_of(self), _encodings_of(self), strict=True)))
+        return _by_key(
+            dataset,
+            held,
+            dict(zip(subclass.keys_of(self), subclass.encodings_of(self), strict=True)),
+        )
 
     def _apply_options(self) -> DLataset:
         """Kept for older callers. The loaders need no further options."""
         return self
 
-    # `_inherit` fills these in. They are declared so that editors and type checkers see them.
+    # `subclass.inherit` fills these in. They are declared so that editors and type checkers see them.
     batch: Callable[..., DLataset]
     bucket_by_sequence_length: Callable[..., DLataset]
     cache: Callable[..., DLataset]
@@ -390,19 +395,10 @@ def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
     A missing key is filled with zeros or `""`, and a narrow one is padded at the end of each axis.
     For each such key, `_present[path]` marks real values if widths differ, else real frames.
     """
-    axes = _shared_level(datasets, "align_datasets").leading_axes
-    specs, known = [d.element_spec for d in datasets], [_encodings_of(d) for d in datasets]
+    axes = subclass.shared_level(datasets, "align_datasets").leading_axes
+    specs, known = [d.element_spec for d in datasets], [subclass.encodings_of(d) for d in datasets]
     align = mixing.aligner(specs, known, axes)
     return [dataset.map(align) for dataset in datasets]
-
-
-def _plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    wrapped = dataset._wrapped if isinstance(dataset, DLataset) else None
-    return dataset if wrapped is None else wrapped
-
-
-def _contents_of(dataset: tf.data.Dataset) -> Contents:
-    return dataset._contents if isinstance(dataset, DLataset) else Contents()
 
 
 def _holding(dataset: tf.data.Dataset, held: Contents) -> DLataset:
@@ -416,33 +412,9 @@ def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:
 
 
 def _by_key(dataset: tf.data.Dataset, held: Contents, by_key: Mapping[str, Any]) -> DLataset:
-    return _holding(dataset, replace(held, encodings=tuple(map(by_key.get, _keys_of(dataset)))))
-
-
-def _keys_of(dataset: tf.data.Dataset) -> list[str]:
-    return [trees.join(path) for path, _ in tree.flatten_with_path(dataset.element_spec)]
-
-
-def _encodings_of(dataset: tf.data.Dataset) -> encodings.Encodings:
-    known, count = _contents_of(dataset).encodings, len(tf.nest.flatten(dataset.element_spec))
-    return known if len(known) == count else (None,) * count
-
-
-def _shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
-    """Only a `DLataset` has a level, and an unflattened one only if it can hold trajectories."""
-
-    def has_level(dataset: DLataset) -> bool:
-        spec = dataset.element_spec
-        has_time = all(getattr(leaf, "shape", None) != () for leaf in tf.nest.flatten(spec))
-        return dataset.is_flattened or (has_time and tf.nest.is_nested(spec))
-
-    ours = [d._contents for d in datasets if isinstance(d, DLataset) and has_level(d)]
-    return contents.shared_level(ours, method)
-
-
-def _mixed(datasets: Sequence[tf.data.Dataset], method: str) -> Contents:
-    known = contents.mixed_encodings([_encodings_of(dataset) for dataset in datasets])
-    return replace(_shared_level(datasets, method), encodings=known)
+    return _holding(
+        dataset, replace(held, encodings=tuple(map(by_key.get, subclass.keys_of(dataset))))
+    )
 
 
 def _wrap(f: Callable[..., Any], is_flattened: bool) -> Callable[..., Any]:
@@ -465,32 +437,4 @@ def _broadcast_metadata_rlds(i: tf.Tensor, episode: Mapping[str, Any]) -> dict[s
     return trajectories.with_reserved_keys(trajectory, length, i, seeds.fresh()[0])
 
 
-def _keeping_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def inherited(self: DLataset, *args: Any, **kwargs: Any) -> Any:
-        result = method(_plain(self), *args, **kwargs)
-        if not isinstance(result, tf.data.Dataset):
-            return result
-        name = method.__name__
-        held = self._contents.after(name, args[0] if args else kwargs.get("batch_size"))
-        if name in contents.REWRITING:
-            held = held.fitted_to(result.element_spec)
-        if name in ("cache", "snapshot"):
-            result = passes.with_new_visits(result)
-        return _holding(result, held)
-
-    return inherited
-
-
-def _inherit() -> None:
-    """Wraps whatever this TensorFlow offers, since the set and the signatures vary by version."""
-    for name, member in vars(tf.data.Dataset).items():
-        if name.startswith("_") or name in vars(DLataset):
-            continue
-        if isinstance(member, staticmethod):
-            setattr(DLataset, name, staticmethod(_wrap(member.__func__, False)))
-        elif inspect.isfunction(member):
-            setattr(DLataset, name, _keeping_subclass(member))
-
-
-_inherit()
+subclass.inherit(DLataset, _holding)

@@ -64,23 +64,14 @@ def load_batches(path: str, split: str, batch_size: int, seed: int) -> Iterator[
         return {**seen, "action": as_vectors(traj["action"]), "_seed": traj["_seed"]}
 
     episodes = episodes.traj_map(standardize)
-    sample = list(episodes.take(100).iterator())
-    numbers = {
-        key: np.concatenate([episode[key] for episode in sample])
-        for key in ("action", "state")
-        if key in sample[0]
-    }
-    moments = {key: (values.mean(0), values.std(0) + 1e-6) for key, values in numbers.items()}
-
-    def normalize(traj: Tree) -> Tree:
-        return traj | {key: (traj[key] - mean) / std for key, (mean, std) in moments.items()}
-
-    frames = episodes.repeat().traj_map(normalize).flatten().shuffle(4096, seed=seed)
+    numeric = ["action"] if camera else ["action", "state"]
+    statistics = dl.compute_statistics(episodes.take(1000), numeric, progress=False)
+    frames = episodes.repeat().traj_map(statistics.normalize).flatten().shuffle(4096, seed=seed)
     if camera is not None:
         frames = frames.frame_map(
             lambda frame: T.process_images(frame, size=IMAGE_SIZE, augment=AUGMENTATION)
         )
-    return frames.batch(batch_size).iterator()
+    return frames.batch(batch_size).iterator(sharding=jax.devices()[0])
 
 
 def encode(convolutions: list[jax.Array], batch: Tree) -> jax.Array:

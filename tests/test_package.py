@@ -77,6 +77,14 @@ def test_the_example_learns_real_data(real_data, name):
     assert_learns(real_data / "rlds" / name)
 
 
+def test_the_octo_style_example(real_data):
+    folders = [real_data / "rlds" / name for name in ("bridge_dataset", "robomimic_mh")]
+    output = python(ROOT / "examples/octo_style.py", *folders)
+    assert "image_wrist (32, 2, 64, 64, 3) on 4 devices" in output
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0]
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
@@ -91,7 +99,14 @@ def test_snippets_run(page, demo, tmp_path):
 
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
-    for module in ("", ".utils", ".augmentations", ".transforms", ".transforms.goal_relabeling"):
+    for module in (
+        "",
+        ".utils",
+        ".augmentations",
+        ".transforms",
+        ".transforms.goal_relabeling",
+        ".dataset",
+    ):
         for name in importlib.import_module(f"dlimp{module}").__all__:
             assert re.search(rf"[`.]{name}\b", reference), name
     assert all(hasattr(dl, name) for name in dl.__all__)

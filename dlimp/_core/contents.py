@@ -1,13 +1,13 @@
 """What is known of a dataset's elements beyond their spec, and how tf.data's methods change it."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core.encodings import Encodings, common
+from dlimp._core.encodings import Encodings
 
 _BATCHING = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
 _BUCKETING = ("batch_by_length", "bucket_by_sequence_length")
@@ -56,19 +56,3 @@ class Contents:
         is_flattened = self.is_flattened or axes == 0
         batch_axes = axes - (not is_flattened)
         return replace(self, is_flattened=is_flattened, batch_axes=batch_axes, batch_size=None)
-
-
-def shared_level(parts: Sequence[Contents], method: str) -> Contents:
-    if len({part.is_flattened for part in parts}) > 1:
-        raise ValueError(
-            f"{method} was given both frames and trajectories: is_flattened is "
-            f"{[part.is_flattened for part in parts]}. Call flatten() on the trajectories, or set "
-            "is_flattened on a dataset that you flattened in another way."
-        )
-    return replace(parts[0], encodings=()) if parts else Contents()
-
-
-def mixed_encodings(parts: Sequence[Encodings]) -> Encodings:
-    if len({len(part) for part in parts}) != 1:
-        return ()
-    return tuple(common(leaf) for leaf in zip(*parts, strict=True))
