@@ -33,6 +33,7 @@ def report(folder: Path, rounds: int) -> None:
         loading.append(waiting_per_step(batches, 0))
         hidden.append(100 * (1 - waiting_per_step(batches, loading[-1]) / loading[-1]))
     print(
-        f"\nDevice prefetch on {jax.devices()[0].device_kind}: {np.median(loading) * 1000:.0f} ms to load a batch"
+        f"\nDevice prefetch on {jax.devices()[0].device_kind}: "
+        f"{np.median(loading) * 1000:.0f} ms to load a batch"
     )
     print(f"Hidden: {np.median(hidden):.0f}% ({min(hidden):.0f}% to {max(hidden):.0f}%)")

@@ -40,10 +40,9 @@ def report(folder: Path, rounds: int) -> None:
         np.testing.assert_allclose(with_dlimp(folder), expected)
         seconds.append((middle - start, time.perf_counter() - middle))
     theirs, ours = np.transpose(seconds)
+    ratios = theirs / ours
     print(f"\nStatistics: TFDS loop {np.median(theirs):.2f} s, dlimp {np.median(ours):.2f} s")
-    print(
-        f"Ratio {np.median(theirs / ours):.1f} ({min(theirs / ours):.1f} to {max(theirs / ours):.1f})"
-    )
+    print(f"Ratio {np.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})")
     for passes in (1, 10, 100):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             peak = fresh.submit(peak_megabytes, folder, passes).result()

@@ -45,12 +45,13 @@ def load(path: str, names: dict[str, Any]) -> tuple[dl.DLataset, int]:
 
 def pipeline(bridge: str, robomimic: str) -> dl.DLataset:
     with_wrist = {**NAMES, "obs/image_wrist": "observation/robot0_eye_in_hand_image"}
-    robots, frame_counts = zip(load(bridge, NAMES), load(robomimic, with_wrist), strict=True)
+    robots = [load(bridge, NAMES), load(robomimic, with_wrist)]
     offsets = {"obs": [-1, 0], "action": range(4)}
     frames = [
         robot.traj_map(lambda t: T.window(t, offsets, fill={"action": ACTION_FILL})).flatten()
-        for robot in dl.align_datasets(robots)
+        for robot in dl.align_datasets([episodes for episodes, _ in robots])
     ]
+    frame_counts = [count for _, count in robots]
     mixed = dl.DLataset.sample_from_datasets(frames, frame_counts, seed=0).shuffle(1000, seed=0)
     sizes = {"image_primary": (128, 128), "image_wrist": (64, 64)}
     return mixed.frame_map(lambda f: T.process_images(f, size=sizes, augment=JITTER)).batch(32)

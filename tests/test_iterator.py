@@ -144,3 +144,10 @@ def test_batches_are_fetched_while_the_caller_works_and_no_thread_stays(sharding
         time.sleep(0.01)
     assert not set(threading.enumerate()) - before
     assert [type(fetch.value) for fetch in iterator._pending] == [dict, dict]
+
+
+def test_a_dropped_iterator_stops_its_thread_at_once(sharding):
+    before = set(threading.enumerate())
+    for _ in numbers(8).repeat().batch(4).iterator(sharding=sharding):
+        break
+    assert not set(threading.enumerate()) - before

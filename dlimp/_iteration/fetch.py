@@ -1,20 +1,20 @@
-"""One element on its way from a tf.data iterator to the caller."""
+"""Elements on their way from a tf.data iterator to the caller, and the thread that brings them."""
 
+import collections
 import threading
 from collections.abc import Callable
 from typing import Any
 
+# Starting a thread makes a busy caller wait for the scheduler, so one is kept between quick steps.
+_IDLE_SECONDS = 0.5
+
 
 class Fetch:
-    """Takes an element and converts it, keeping any error for the caller who asks for the result.
-
-    In the background each fetch has a thread of its own, which ends with it. A loop that is left
-    early therefore leaves nothing waiting.
-    """
+    """Takes an element and converts it, keeping any error for the one who asks for the result."""
 
     def __init__(self, take: Callable[[], Any], convert: Callable[[Any], Any]) -> None:
         self._take, self._convert = take, convert
-        self._thread: threading.Thread | None = None
+        self._finished = threading.Event()
         # As tensors, for checkpoints.
         self.element: Any = None
         self.error: Exception | None = None
@@ -28,23 +28,52 @@ class Fetch:
             self.error = StopIteration()
         except Exception as error:
             self.error = error
-        return self
-
-    def start(self, after: "Fetch | None") -> "Fetch":
-        def run_in_turn() -> None:
-            if after is not None:
-                after.wait()
-            self.run()
-
-        self._thread = threading.Thread(target=run_in_turn, name="dlimp-prefetch")
-        self._thread.start()
+        self._finished.set()
         return self
 
     def wait(self) -> "Fetch":
-        if self._thread is not None:
-            self._thread.join()
+        self._finished.wait()
         return self
 
     @property
     def is_end(self) -> bool:
         return isinstance(self.wait().error, StopIteration)
+
+
+class Worker:
+    """Runs fetches in order. Unlike an executor's, its thread ends when it has nothing to do."""
+
+    def __init__(self) -> None:
+        self._queue: collections.deque[Fetch] = collections.deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._is_stopped = False
+
+    def submit(self, fetch: Fetch) -> Fetch:
+        with self._changed:
+            self._queue.append(fetch)
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="dlimp-prefetch")
+                self._thread.start()
+        return fetch
+
+    def stop(self) -> None:
+        """Drops the fetches that have not begun, and waits for the one that has."""
+        with self._changed:
+            self._is_stopped, thread = True, self._thread
+            self._queue.clear()
+            self._changed.notify()
+        # The garbage collector can call this on any thread.
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._is_stopped, _IDLE_SECONDS)
+                if not self._queue:
+                    self._thread = None
+                    return
+                fetch = self._queue.popleft()
+            fetch.run()

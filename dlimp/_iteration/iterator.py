@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import functools
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dlimp._iteration.fetch import Fetch
+from dlimp._iteration.fetch import Fetch, Worker
 
 # One batch in transfer and one ready are enough to hide the copy.
 _BATCHES_ON_DEVICE = 2
@@ -46,6 +47,8 @@ class Iterator(tf.data.NumpyIterator):
         self._is_endless = cardinality == tf.data.INFINITE_CARDINALITY
         self._spec = dataset.element_spec
         self._pending: collections.deque[Fetch] = collections.deque()
+        self._worker = Worker()
+        weakref.finalize(self, self._worker.stop)
         super().__init__(_prefetched(dataset, prefetch))
 
     def __next__(self) -> Any:
@@ -72,7 +75,7 @@ class Iterator(tf.data.NumpyIterator):
 
     def close(self) -> None:
         """Stops the pipeline, and frees its threads and buffers."""
-        self._settle()
+        self._worker.stop()
         self._pending.clear()
         self._iterator = self._dataset = None
 
@@ -95,8 +98,7 @@ class Iterator(tf.data.NumpyIterator):
 
     def _top_up(self) -> None:
         while len(self._pending) < self._depth:
-            last = self._pending[-1] if self._pending else None
-            self._pending.append(self._fetch(self._iterator.__next__).start(after=last))
+            self._pending.append(self._worker.submit(self._fetch(self._iterator.__next__)))
 
     def _upcoming(self) -> Fetch:
         start = time.perf_counter()
@@ -106,10 +108,6 @@ class Iterator(tf.data.NumpyIterator):
         fetch = self._pending[0].wait()
         self.wait_seconds += time.perf_counter() - start
         return fetch
-
-    def _settle(self) -> None:
-        for fetch in self._pending:
-            fetch.wait()
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         """Elements that were taken from tf.data but not delivered are saved beside its state."""
@@ -130,8 +128,8 @@ class Iterator(tf.data.NumpyIterator):
         version, *numbers = tf.io.parse_tensor(header, tf.int64).numpy().tolist()
         if version != _OWN_STATE_VERSION:
             raise ValueError(f"This iterator checkpoint has version {version}. Upgrade dlimp.")
-        self._settle()
-        self._pending.clear()
+        while self._pending:
+            self._pending.pop().wait()
         self.step, largest_size, count = numbers
         if self._placement:
             self._placement.largest_size = largest_size
