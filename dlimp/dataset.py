@@ -341,17 +341,14 @@ class DLataset(tf.data.Dataset):
 
     def _rekeyed(self, dataset: tf.data.Dataset, held: Contents) -> DLataset:
         """Wraps a dataset whose keys hold what they do here, though some were added or dropped."""
-        return _by_key(
-            dataset,
-            held,
-            dict(zip(subclass.keys_of(self), subclass.encodings_of(self), strict=True)),
-        )
+        known = zip(subclass.keys_of(self), subclass.encodings_of(self), strict=True)
+        return _by_key(dataset, held, dict(known))
 
     def _apply_options(self) -> DLataset:
         """Kept for older callers. The loaders need no further options."""
         return self
 
-    # `subclass.inherit` fills these in. They are declared so that editors and type checkers see them.
+    # `subclass.inherit` fills these in. They are declared for editors and type checkers.
     batch: Callable[..., DLataset]
     bucket_by_sequence_length: Callable[..., DLataset]
     cache: Callable[..., DLataset]

@@ -35,7 +35,10 @@ def read(path: Any, dataset: str | None) -> dict[str, Any]:
         raise ValueError(f"{path} holds no statistics: it is not a JSON object.")
     version = content.pop(_VERSION_KEY, _VERSION)
     if version != _VERSION:
-        raise ValueError(f"{path} has {_VERSION_KEY} {version!r}. Upgrade dlimp to read it.")
+        raise ValueError(
+            f"{path} has {_VERSION_KEY} {version!r}, but this dlimp reads only the number "
+            f"{_VERSION}. Upgrade dlimp, or correct the file."
+        )
     content = _one_dataset(content, dataset, path)
     entries: dict[str, Any] = {name: _count(content.get(name), name, path) for name in COUNTS}
     for key, value in content.items():
