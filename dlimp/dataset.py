@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import encodings, seeds, subclass, trajectories
+from dlimp._core import contents, seeds, subclass, trajectories
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
 from dlimp._core.subclass import plain
@@ -149,10 +149,10 @@ class DLataset(tf.data.Dataset):
             num_parallel_calls = int(num_parallel_calls)
         if kwargs.get("synchronous"):
             num_parallel_calls = None
-        found: list[Any] = []
-        tracked = encodings.tracking(fn, self._contents.encodings, found)
-        mapped = tf.data.Dataset.map(plain(self), tracked, num_parallel_calls, *args, **kwargs)
-        return _holding(mapped, replace(self._contents, encodings=tuple(found)))
+        seen: list[Contents] = []
+        observed = contents.observing(fn, self._contents, seen)
+        mapped = tf.data.Dataset.map(plain(self), observed, num_parallel_calls, *args, **kwargs)
+        return _holding(mapped, seen[-1])
 
     def traj_map(
         self, fn: Callable[..., Any], num_parallel_calls: int = tf.data.AUTOTUNE, **kwargs: Any
@@ -262,7 +262,9 @@ class DLataset(tf.data.Dataset):
 
         With a seed, the same ones on every pass. Without, the draw comes from `_seed`, and varies.
         """
-        return _holding(subsample(plain(self), fraction, seed), self._contents)
+        earlier = self._contents.subsamples
+        kept = subsample(plain(self), fraction, seed, earlier)
+        return _holding(kept, replace(self._contents, subsamples=earlier + 1))
 
     def tap(
         self,
@@ -313,6 +315,7 @@ class DLataset(tf.data.Dataset):
         datasets = list(datasets)
         held = subclass.mixed(datasets, "sample_from_datasets")
         mixing.require_alike([dataset.element_spec for dataset in datasets], held.leading_axes)
+        held = replace(held, is_endless=all(subclass.contents_of(d).is_endless for d in datasets))
         weights = mixing.read_weights(weights, len(datasets))
         parts = [plain(dataset) for dataset in datasets]
         return _holding(tf.data.Dataset.sample_from_datasets(parts, weights, *args, **kwargs), held)

@@ -151,3 +151,28 @@ def test_a_dropped_iterator_stops_its_thread_at_once(sharding):
     for _ in numbers(8).repeat().batch(4).iterator(sharding=sharding):
         break
     assert not set(threading.enumerate()) - before
+
+
+def test_full_size_after_batches_are_reshaped_or_bucketed(sharding):
+    def sizes(batches):
+        return [len(batch["_valid"]) for batch in batches.iterator(sharding=sharding)]
+
+    batches = numbers(20).batch(8)
+    assert sizes(batches.map(lambda b: {"x": tf.tile(b["x"], [2])})) == [16, 16, 16]
+    assert sizes(batches.map(lambda b: {"x": b["x"][::2]})) == [4, 4, 4]
+    assert sizes(batches.skip(2).map(lambda b: {**b, "y": -b["x"]})) == [8]
+    assert sizes(batches.take(1).concatenate(numbers(4).batch(4))) == [8, 4]
+    assert sizes(counting(1, 9).bucket_by_sequence_length(lambda t: t["_len"][0], [5], [4, 4])) == [
+        4,
+        4,
+    ]
+
+
+def test_done_after_a_caught_error():
+    iterator = counting(1, 3, 1).traj_map(lambda t: T.pad(t, 2)).iterator()
+    next(iterator)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        next(iterator)
+    assert not iterator.done
+    next(iterator)
+    assert iterator.done

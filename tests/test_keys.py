@@ -127,3 +127,19 @@ def test_what_tf_data_already_offers(tmp_path):
     assert xs(failing.ignore_errors()) == [[0, 0], [10, 11]]
     on_device = episodes.apply(tf.data.experimental.prefetch_to_device("/CPU:0"))
     assert [t["x"].numpy().tolist() for t in on_device] == xs(episodes)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_second_subsample_draws_anew(seed):
+    episodes = counting(*[1] * 2000).subsample(0.5, seed=seed)
+    assert len(xs(episodes.flatten().subsample(0.5, seed=seed))) == pytest.approx(500, abs=80)
+
+
+def test_attach_skips_padding():
+    batches = (
+        counting(1, 2)
+        .batch_by_length(32)
+        .map(T.attach({0: {"y": 5}, 1: {"y": 6}}, on="_traj_index"))
+    )
+    batch = next(batches.iterator())
+    assert batch["y"][batch["_valid"]].tolist() == [5, 6, 6]

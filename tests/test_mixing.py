@@ -58,3 +58,11 @@ def test_what_cannot_be_aligned():
         dl.align_datasets([robot(a=np.zeros(2)), robot(a=np.zeros(2, np.float32))])
     with pytest.raises(ValueError, match="both frames and trajectories"):
         dl.align_datasets([robot(a=[1]), robot(a=[1]).flatten()])
+
+
+def test_flags_are_never_made_up():
+    aligned = dl.align_datasets([robot(a=[1]), robot(a=[1], b=[1])])
+    padded = robot(a=[1]).traj_map(lambda t: T.pad(t, 2))
+    for datasets, key in [(aligned, "_present/b"), ([padded, robot(a=[1])], "_valid")]:
+        with pytest.raises(ValueError, match=f"cannot fill in '{key}'"):
+            dl.align_datasets(datasets)

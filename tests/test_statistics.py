@@ -41,7 +41,9 @@ def assert_equals_numpy(figures, rows):
 @given(
     lengths=st.lists(st.integers(0, 9), min_size=1, max_size=6).filter(any),
     shape=st.sampled_from([(), (3,), (2, 2)]),
-    level=st.sampled_from(["trajectories", "frames", "frame batches", "padded", "buckets"]),
+    level=st.sampled_from(
+        ["trajectories", "frames", "frame batches", "padded", "padded_batch", "buckets"]
+    ),
 )
 def test_equals_numpy_at_every_level(lengths, shape, level):
     random = np.random.default_rng(sum(lengths))
@@ -51,6 +53,7 @@ def test_equals_numpy_at_every_level(lengths, shape, level):
         "frames": lambda d: d.flatten(),
         "frame batches": lambda d: d.flatten().batch(4),
         "padded": lambda d: d.traj_map(lambda t: T.pad(t, 10, side="left")).flatten(),
+        "padded_batch": lambda d: d.padded_batch(2),
         "buckets": lambda d: d.batch_by_length(40),
     }[level](episodes_of(*arrays))
     statistics = dl.compute_statistics(dataset, progress=False)
@@ -134,6 +137,7 @@ def test_files(tmp_path):
     statistics_of(np.array([[0.0], [2.0]])).save(tmp_path / "new/s.json")
     assert json.loads((tmp_path / "new/s.json").read_text()) == json.loads(FIXTURE.read_text())
     loaded = dl.Statistics.load(FIXTURE)
+    assert loaded == statistics_of(np.array([[0.0], [2.0]])) != statistics_of(ACTIONS)
     assert_equals_numpy(loaded["action"], [[0], [2]])
     with pytest.warns(UserWarning, match="q01 and q99"):
         merged = loaded.merge(statistics_of(np.array([[7.0]])))
@@ -166,7 +170,7 @@ def test_mistakes(builder):
     for dataset, key, message in [
         (episodes, "observation/state", "decode_tensors"),
         (episodes, "actions", "matches nothing"),
-        (episodes.repeat(), "action", "before repeat"),
+        (episodes.repeat().flatten(), "action", "before repeat"),
         (episodes.take(0), "action", "at least one frame"),
         (episodes.traj_map(lambda t: T.window(t, {"action": [0]})), "action", "windowed"),
         (episodes_of(np.zeros((1, 5000))), "action", "at most 4096"),
@@ -182,3 +186,13 @@ def test_mistakes(builder):
     ]:
         with pytest.raises(ValueError, match=message):
             statistics.normalize(x, **arguments)
+
+
+def test_a_renamed_key_warns_and_a_bounded_repeat_is_accepted():
+    episodes = counting(3).traj_map(lambda t: {**t, "y": t["x"]})
+    statistics = dl.compute_statistics(
+        episodes.repeat().flatten().take(6), ["x", "y"], progress=False
+    )
+    assert statistics["num_transitions"] == 6
+    with pytest.warns(UserWarning, match=r"\['y'\] go unused"):
+        counting(3).traj_map(statistics.normalize)

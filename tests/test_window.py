@@ -91,3 +91,14 @@ def test_windowed_images_decode(builder):
 def test_mistakes_raise(offsets, fill, message):
     with pytest.raises(ValueError, match=message):
         T.window({"x": np.zeros((3, 2))}, offsets, fill=fill)
+
+
+def test_what_would_be_windowed_wrongly_raises():
+    with pytest.raises(ValueError, match="before batching"):
+        counting(3, 3).batch(2).traj_map(lambda t: T.window(t, {"x": [0]}))
+    with pytest.raises(ValueError, match="no gaps"):
+        T.window({"x": np.arange(3), "_valid": np.array([True, False, True])}, {"x": [0]})
+    with pytest.raises(ValueError, match="no offsets"):
+        T.window({"x": np.arange(3), "y": np.arange(3)}, {"x": [0]}, fill={"y": 0})
+    with pytest.raises(ValueError, match="cannot be filled with nan"):
+        T.window({"x": np.arange(3)}, {"x": [0]}, fill=np.nan)

@@ -1,18 +1,19 @@
 """What is known of a dataset's elements beyond their spec, and how tf.data's methods change it."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core.encodings import Encodings
+from dlimp._core.encodings import Encodings, tracking
+from dlimp._core.graph import without_autograph
 
 _BATCHING = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
 _BUCKETING = ("batch_by_length", "bucket_by_sequence_length")
 # These build elements with a function, so nothing is known of the strings that come out.
-REWRITING = ("apply", "flat_map", "group_by_window", "interleave", "scan", "window")
+REWRITING = ("flat_map", "group_by_window", "interleave", "scan", "window")
 # These pair each element with a number.
 _NUMBERING = ("enumerate", "rejection_resample")
 
@@ -25,14 +26,25 @@ class Contents:
     encodings: Encodings = ()
     # The size that a short batch falls short of, if known. 1 where sizes vary on purpose.
     batch_size: int | None = None
+    # Known to repeat for ever, which tf.data forgets at the next filter or flatten.
+    is_endless: bool = False
+    # How many times elements were drawn by `subsample`, so that the next draw is another.
+    subsamples: int = 0
 
     @property
     def leading_axes(self) -> int:
         """How many axes come before those of a single frame."""
         return self.batch_axes + (not self.is_flattened)
 
-    def after(self, method: str, batch_size: Any = None) -> "Contents":
-        size = int(batch_size) if isinstance(batch_size, numbers.Integral) else None
+    def after(self, method: str, argument: Any = None) -> "Contents":
+        """`argument` is the method's batch size or count, if it has one."""
+        size = int(argument) if isinstance(argument, numbers.Integral) else None
+        if method == "repeat" and (argument is None or size == -1):
+            return replace(self, is_endless=True)
+        if method in ("take", "take_while"):
+            return replace(self, is_endless=False)
+        if method == "apply":
+            return replace(self, is_endless=False, encodings=())
         if method in _BUCKETING:
             return replace(self, batch_axes=self.batch_axes + 1, batch_size=1)
         if method in _BATCHING:
@@ -56,3 +68,24 @@ class Contents:
         is_flattened = self.is_flattened or axes == 0
         batch_axes = axes - (not is_flattened)
         return replace(self, is_flattened=is_flattened, batch_axes=batch_axes, batch_size=None)
+
+
+def observing(fn: Callable[..., Any], given: Contents, seen: list[Contents]) -> Callable[..., Any]:
+    """Wraps a function of elements, to append to `seen` what is known of its results."""
+    found: list[Any] = []
+    tracked = tracking(fn, given.encodings, found)
+
+    def observed(*args: Any) -> Any:
+        result = tracked(*args)
+        # A value that passes through untouched shows that the batch was not reshaped.
+        is_same_batch = given.batch_size == 1 or _shares_a_leaf(args, result)
+        size = given.batch_size if is_same_batch else None
+        seen.append(replace(given, encodings=tuple(found), batch_size=size))
+        return result
+
+    return observed
+
+
+@without_autograph
+def _shares_a_leaf(a: Any, b: Any) -> bool:
+    return not set(map(id, tf.nest.flatten(a))).isdisjoint(map(id, tf.nest.flatten(b)))

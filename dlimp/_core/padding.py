@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dlimp._core import trees
@@ -23,6 +24,8 @@ def filler(fill: Any, dtype: tf.DType, key: str) -> tf.Tensor:
         return tf.constant(fill if is_text else "")
     if is_text:
         raise ValueError(f"Key {key!r} holds numbers, and cannot be filled with {fill!r}.")
+    if not dtype.is_floating and isinstance(fill, float | np.floating) and fill % 1 != 0:
+        raise ValueError(f"Key {key!r} is {dtype.name}, and cannot be filled with {fill}.")
     exact = tf.convert_to_tensor(fill, dtype_hint=tf.float64 if dtype.is_floating else tf.int64)
     return tf.cast(exact, dtype)
 

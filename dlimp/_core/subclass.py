@@ -23,7 +23,8 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
             result, name = method(plain(self), *args, **kwargs), method.__name__
             if not isinstance(result, tf.data.Dataset):
                 return result
-            held = contents_of(self).after(name, args[0] if args else kwargs.get("batch_size"))
+            argument = args[0] if args else kwargs.get("batch_size", kwargs.get("count"))
+            held = contents_of(self).after(name, argument)
             if name in REWRITING:
                 held = held.fitted_to(result.element_spec)
             if name in ("cache", "snapshot"):
@@ -75,7 +76,14 @@ def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
             f"{[part.is_flattened for part in parts]}. Call flatten() on the trajectories, or set "
             "is_flattened on a dataset that you flattened in another way."
         )
-    return replace(parts[0], encodings=()) if parts else Contents()
+    if not parts:
+        return Contents()
+    return Contents(
+        parts[0].is_flattened,
+        parts[0].batch_axes,
+        batch_size=parts[0].batch_size if len({part.batch_size for part in parts}) == 1 else 1,
+        subsamples=max(part.subsamples for part in parts),
+    )
 
 
 def mixed(datasets: Sequence[tf.data.Dataset], method: str) -> Contents:

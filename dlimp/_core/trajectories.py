@@ -53,6 +53,9 @@ def common_length(lengths: Mapping[str, tf.Tensor], where: Any, advice: str) -> 
 
 def shared_length(trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
     """The length of the first axis, which every leaf must have."""
+    for key in ("_len", VALID):
+        if key in trajectory and (tf.convert_to_tensor(trajectory[key]).shape.rank or 0) > 1:
+            raise ValueError(f"{caller} takes one trajectory. Call it before batching.")
     lengths = {}
     for path, value in trees.leaves(trajectory):
         if not isinstance(value, tf.RaggedTensor) and tf.convert_to_tensor(value).shape.rank == 0:

@@ -1,5 +1,6 @@
 """Puts NumPy batches on JAX devices."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,8 +32,8 @@ class Placement:
                 f"With `sharding`, call batch() first: {scalars[0]!r} has no batch axis."
             )
         self._sharding = sharding
-        is_fixed = any(shape.rank and shape[0] is not None for shape in shapes.values())
-        self._declared_size = 1 if is_fixed else batch_size
+        self._is_fixed = any(shape.rank and shape[0] is not None for shape in shapes.values())
+        self._declared_size = 1 if self._is_fixed else batch_size
         self.largest_size = 0
 
     def __call__(self, batch: Tree) -> Tree:
@@ -43,7 +44,11 @@ class Placement:
             )
         size = next(iter(sizes.values()))
         self.largest_size = max(self.largest_size, size)
-        missing = (self._declared_size or self.largest_size) - size
+        full_size = max(size, self._declared_size or self.largest_size)
+        if self._declared_size in (None, 1) and not self._is_fixed:
+            # No size was asked for that the devices could be expected to divide.
+            full_size += -full_size % self._local_parts()
+        missing = full_size - size
 
         def place(path: Path, value: np.ndarray) -> Any:
             if missing > 0:
@@ -58,6 +63,14 @@ class Placement:
         # Waiting here keeps the copy off the training loop's thread.
         placed = trees.map_leaves({VALID: np.ones(size, bool), **batch}, place)
         return jax.block_until_ready(placed)
+
+    def _local_parts(self) -> int:
+        """Into how many parts this process's devices split the batch axis."""
+        sharding = self._sharding
+        if not isinstance(sharding, jax.sharding.NamedSharding) or not len(sharding.spec):
+            return 1
+        names = jax.tree_util.tree_leaves(sharding.spec[0])
+        return math.prod(sharding.mesh.local_mesh.shape[name] for name in names)
 
     def _put(self, value: np.ndarray) -> jax.Array:
         sharding = self._sharding

@@ -45,6 +45,7 @@ class Iterator(tf.data.NumpyIterator):
         self.step = 0
         self.wait_seconds = 0.0
         self._is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+        self._has_failed = False
         self._spec = dataset.element_spec
         self._pending: collections.deque[Fetch] = collections.deque()
         self._worker = Worker()
@@ -60,6 +61,7 @@ class Iterator(tf.data.NumpyIterator):
         self._pending.popleft()
         self._top_up()
         if fetch.error is not None:
+            self._has_failed = True
             raise fetch.error
         self.step += 1
         return fetch.value
@@ -69,7 +71,7 @@ class Iterator(tf.data.NumpyIterator):
         """Whether nothing follows the element in hand. If `length` is None, this looks ahead."""
         if self._iterator is None:
             return True
-        if self.length is not None:
+        if self.length is not None and not self._has_failed:
             return self.step >= self.length
         return not self._is_endless and self._upcoming().is_end
 

@@ -75,7 +75,13 @@ def aligner(
     ]
     targets = []
     for path in dict.fromkeys(path for table in tables for path in table):
-        if not all(_alike(t.get(path), tables[0].get(path), leading_axes) for t in tables):
+        differs = not all(_alike(t.get(path), tables[0].get(path), leading_axes) for t in tables)
+        if path[0] == PRESENT or (differs and is_bookkeeping(path)):
+            raise ValueError(
+                f"align_datasets cannot fill in {trees.join(path)!r}. Align all datasets in one "
+                "call, before padding or windowing, and keep dlimp's keys in all of them or none."
+            )
+        if differs:
             holders = {n: table[path] for n, table in enumerate(tables) if path in table}
             encoding = encodings.common(described[n][path] for n in holders)
             targets.append(_target(path, holders, leading_axes, encoding))
@@ -88,9 +94,8 @@ def aligner(
         for target in targets:
             stored = values.get(target.path)
             values[target.path] = _padded(stored, target, leading, leading_axes)
-            if not is_bookkeeping(target.path):
-                key = (PRESENT, trees.join(target.path))
-                values[key] = _presence(stored, target, leading, leading_axes)
+            flags = _presence(stored, target, leading, leading_axes)
+            values[PRESENT, trees.join(target.path)] = flags
         return trees.nest(values.items())
 
     return align
@@ -101,7 +106,10 @@ def _target(path: Path, holders: Mapping[int, Any], leading_axes: int, encoding:
     for other_number, spec in holders.items():
         if spec.dtype != first.dtype or spec.shape.rank != first.shape.rank:
             difference = _difference(path, spec, other_number, first, number)
-            raise ValueError(f"{difference} Cast or reshape it, or drop it with select_keys.")
+            raise ValueError(
+                f"{difference} Cast or reshape it, drop it with select_keys, or if it is an "
+                "encoded tensor, load with decode_tensors=True."
+            )
         if not isinstance(spec, tf.TensorSpec) or not spec.shape[leading_axes:].is_fully_defined():
             raise ValueError(
                 f"Key {trees.join(path)!r} has no fixed shape in dataset {other_number}, and "

@@ -11,12 +11,14 @@ from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import first_step
 
 
-def subsample(dataset: tf.data.Dataset, fraction: float, seed: int | None) -> tf.data.Dataset:
+def subsample(
+    dataset: tf.data.Dataset, fraction: float, seed: int | None, earlier: int
+) -> tf.data.Dataset:
     if not 0 <= fraction <= 1:
         raise ValueError(f"fraction must be from 0 to 1. Got {fraction}.")
     keys = dataset.element_spec if isinstance(dataset.element_spec, Mapping) else {}
-    # With the fraction in the salt, a second subsample draws anew. A seed gives nested subsets.
-    salt = f"subsample {fraction}" if seed is None else f"subsample seed {operator.index(seed)}"
+    # Counting the `earlier` subsamples of a pipeline keeps this one from repeating their draws.
+    salt = f"subsample {earlier} {seed if seed is None else operator.index(seed)}"
 
     @without_autograph
     def is_kept(position: tf.Tensor, element: Any) -> tf.Tensor:

@@ -31,13 +31,13 @@ def compute_statistics(
         progress: Whether to show a progress bar.
     """
     dataset = dataset if isinstance(dataset, DLataset) else DLataset(dataset)
-    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if dataset._contents.is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError("compute_statistics needs a dataset that ends. Call it before repeat().")
     spec, axes = dataset.element_spec, dataset._contents.leading_axes
     paths = selection.matching_any(spec, trees.read_globs(keys), "compute_statistics")
     summaries = {trees.join(path): Summary.empty(_frame_shape(spec, path, axes)) for path in paths}
     first_key = trees.join(paths[0])
-    wanted = {*summaries, VALID, "_traj_index", "_frame_index"}
+    wanted = {*summaries, VALID, "_len", "_traj_index", "_frame_index"}
 
     @without_autograph
     def narrow(element: Tree) -> Tree:
@@ -76,6 +76,8 @@ def _frame_shape(spec: Mapping[str, Any], path: Path, axes: int) -> tuple[int, .
     if key in spec.get(MASK, {}) or key in spec.get(PRESENT, {}):
         raise ValueError(f"Key {key!r} is windowed or aligned. Compute its statistics before that.")
     shape = leaf.shape[axes:]
+    if isinstance(leaf, tf.RaggedTensorSpec):
+        raise ValueError(f"Key {key!r} is ragged. Compute statistics before ragged_batch.")
     if not shape.is_fully_defined() or shape.num_elements() > _MAX_VALUES:
         raise ValueError(
             f"Key {key!r} has frames of shape {shape}. Statistics need a known shape of at most "
@@ -85,11 +87,13 @@ def _frame_shape(spec: Mapping[str, Any], path: Path, axes: int) -> tuple[int, .
 
 
 def _real_frames(element: Tree, leading: tuple[int, ...]) -> np.ndarray:
-    return element[VALID] if VALID in element else np.ones(leading, bool)
+    valid = element[VALID] if VALID in element else np.ones(leading, bool)
+    # padded_batch adds no mask, but fills `_len` with zeros.
+    return valid & (element["_len"] > 0) if np.shape(element.get("_len", 0)) == leading else valid
 
 
 def _count_trajectories(element: Tree, valid: np.ndarray, is_flattened: bool) -> int:
     if is_flattened:
         return int(np.sum(valid & (element.get("_frame_index", -1) == 0)))
-    # A row of a batch with no real step is padding.
-    return 1 if valid.ndim == 1 else int(valid.any(-1).sum())
+    # A row with no real step is padding.
+    return 1 if valid.ndim == 1 and VALID not in element else int(valid.any(-1).sum())

@@ -56,7 +56,6 @@ class Scaling:
 
     def _as_float(self, value: Any) -> tuple[Any, type]:
         """float64 stays, and everything else becomes float32."""
-        value = value if hasattr(value, "dtype") else np.asarray(value)
         shape, expected = tf.TensorShape(value.shape), self.centre.shape
         if expected and not shape[-len(expected) :].is_compatible_with(expected):
             raise ValueError(

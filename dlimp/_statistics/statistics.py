@@ -38,6 +38,14 @@ class Statistics(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        ours, theirs = dict(trees.leaves(self)), dict(trees.leaves(other))
+        return ours.keys() == theirs.keys() and all(
+            np.array_equal(ours[p], theirs[p]) for p in ours
+        )
+
     def __repr__(self) -> str:
         return f"Statistics({self._entries!r})"
 
@@ -117,6 +125,7 @@ class Statistics(Mapping[str, Any]):
         def scaled(key: str, value: Any) -> Any:
             if key not in keys:
                 return value
+            value = value if hasattr(value, "dtype") else np.asarray(value)
             return fn(Scaling.of(key, self[key], mode, masks.get(key)), value)
 
         if not isinstance(x, Mapping):
@@ -125,6 +134,9 @@ class Statistics(Mapping[str, Any]):
             return scaled(keys[0], x)
         if not set(keys) & set(trees.names(x)):
             raise ValueError(f"The statistics are of {keys}, but the keys are {trees.names(x)}.")
+        absent = sorted(set(keys) - set(trees.names(x)))
+        if absent and "_traj_index" in x:
+            warn_once(f"The statistics of {absent} go unused: the keys are {trees.names(x)}.")
         return trees.map_leaves(x, lambda path, value: scaled(trees.join(path), value))
 
 

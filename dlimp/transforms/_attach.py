@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from dlimp._core import trees
 from dlimp._core.graph import checked, first_where, without_autograph
+from dlimp._core.trajectories import VALID
 
 
 @without_autograph
@@ -42,6 +43,8 @@ def attach(
         )
         found = tf.gather(keys, row) == flat
         if default is None:
+            # Padding has no row of its own, and takes any.
+            found |= _is_padding(x, wanted)
             # With the table's keys appended, there is one to name even if nothing was looked up.
             culprit = first_where(tf.concat([~found, [True]], 0), tf.concat([flat, keys[:1]], 0))
             message = (
@@ -56,6 +59,11 @@ def attach(
         return trees.nest([*trees.leaves(x), *added])
 
     return attached
+
+
+def _is_padding(x: Mapping[str, Any], wanted: tf.Tensor) -> tf.Tensor:
+    valid = tf.convert_to_tensor(x.get(VALID, True))
+    return tf.reshape(~valid, [-1]) if valid.shape.rank == wanted.shape.rank else tf.constant(False)
 
 
 def _sort_key(keys: tf.Tensor) -> tf.Tensor:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import tensorflow as tf
+
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import MASK, PRESENT, is_bookkeeping
@@ -15,7 +17,7 @@ def select_keys(x: Mapping[str, Any], *globs: str) -> dict[str, Any]:
     """Keeps the paths that match a glob or lie under a match, and dlimp's own keys."""
     if not globs:
         raise ValueError(f"select_keys needs a glob. The keys are {trees.names(x)}.")
-    kept = selection.matching_any(x, globs, "select_keys")
+    kept = selection.matching_any(x, tf.nest.flatten(globs), "select_keys")
     return _moved(x, [(path, path) for path in kept if not is_bookkeeping(path)])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._core import selection, trajectories, trees
-from dlimp._core.graph import without_autograph
+from dlimp._core.graph import checked, without_autograph
 from dlimp._core.padding import as_tensor, filler
 from dlimp._core.trajectories import MASK, VALID
 from dlimp.transforms import _matching
@@ -31,8 +31,11 @@ def window(
     first, last = _real_steps(traj, length)
     values, masks = dict(trees.leaves(traj)), dict(traj.get(MASK, {}))
     fills = selection.one_or_per_leaf(traj, fill, "window's fill")
-    windowed = {}
-    for path, shifts in selection.per_leaf(traj, offsets, "window").items():
+    chosen, windowed = selection.per_leaf(traj, offsets, "window"), {}
+    for glob in fill if isinstance(fill, Mapping) else ():
+        if chosen.keys().isdisjoint(selection.matching(traj, glob, "window's fill")):
+            raise ValueError(f"window has a fill for {glob!r}, but no offsets for it.")
+    for path, shifts in chosen.items():
         key, value = trees.join(path), as_tensor(values[path])
         shifts = _read_offsets(shifts, key)
         now = tf.reshape(tf.range(length), [-1] + [1] * shifts.ndim)
@@ -52,7 +55,9 @@ def _real_steps(traj: Mapping[str, Any], length: tf.Tensor) -> tuple[Any, Any]:
         return 0, length - 1
     valid = tf.cast(traj[VALID], tf.int32)
     first = tf.argmax(tf.concat([valid, [0]], 0), output_type=tf.int32)
-    return first, first + tf.reduce_sum(valid) - 1
+    stop = first + tf.reduce_sum(valid)
+    message = "window needs `_valid` to have no gaps. Call unpad first."
+    return first, checked(stop - 1, tf.reduce_all(valid[first:stop] == 1), message)
 
 
 def _read_offsets(offsets: Any, key: str) -> np.ndarray:
