@@ -344,8 +344,7 @@ class DLataset(tf.data.Dataset):
 
     def _rekeyed(self, dataset: tf.data.Dataset, held: Contents) -> DLataset:
         """Wraps a dataset whose keys hold what they do here, though some were added or dropped."""
-        known = zip(subclass.keys_of(self), subclass.encodings_of(self), strict=True)
-        return _by_key(dataset, held, dict(known))
+        return _by_key(dataset, held, subclass.encodings_by_key(self))
 
     def _apply_options(self) -> DLataset:
         """Kept for older callers. The loaders need no further options."""
@@ -396,8 +395,8 @@ def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
     For each such key, `_present[path]` marks real values if widths differ, else real frames.
     """
     axes = subclass.shared_level(datasets, "align_datasets").leading_axes
-    specs, known = [d.element_spec for d in datasets], [subclass.encodings_of(d) for d in datasets]
-    align = mixing.aligner(specs, known, axes)
+    known = [subclass.encodings_by_key(dataset) for dataset in datasets]
+    align = mixing.aligner([dataset.element_spec for dataset in datasets], known, axes)
     return [dataset.map(align) for dataset in datasets]
 
 

@@ -11,7 +11,7 @@ import tree
 
 from dlimp._core import passes, trees
 from dlimp._core.contents import REWRITING, Contents
-from dlimp._core.encodings import Encodings, common
+from dlimp._core.encodings import Encoding, Encodings, common
 
 
 def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> None:
@@ -66,6 +66,10 @@ def keys_of(dataset: tf.data.Dataset) -> list[str]:
 def encodings_of(dataset: tf.data.Dataset) -> Encodings:
     known, count = contents_of(dataset).encodings, len(tf.nest.flatten(dataset.element_spec))
     return known if len(known) == count else (None,) * count
+
+
+def encodings_by_key(dataset: tf.data.Dataset) -> dict[str, Encoding | None]:
+    return dict(zip(keys_of(dataset), encodings_of(dataset), strict=True))
 
 
 def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:

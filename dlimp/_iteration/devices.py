@@ -32,8 +32,10 @@ class Placement:
                 f"With `sharding`, call batch() first: {scalars[0]!r} has no batch axis."
             )
         self._sharding = sharding
-        self._is_fixed = any(shape.rank and shape[0] is not None for shape in shapes.values())
-        self._declared_size = 1 if self._is_fixed else batch_size
+        is_fixed = any(shape.rank and shape[0] is not None for shape in shapes.values())
+        self._declared_size = 1 if is_fixed else batch_size
+        # Only a size that nobody asked for is rounded up to what the devices divide.
+        self._multiple = self._local_parts() if not is_fixed and batch_size in (None, 1) else 1
         self.largest_size = 0
 
     def __call__(self, batch: Tree) -> Tree:
@@ -45,19 +47,10 @@ class Placement:
         size = next(iter(sizes.values()))
         self.largest_size = max(self.largest_size, size)
         full_size = max(size, self._declared_size or self.largest_size)
-        if self._declared_size in (None, 1) and not self._is_fixed:
-            # No size was asked for that the devices could be expected to divide.
-            full_size += -full_size % self._local_parts()
-        missing = full_size - size
+        missing = full_size + -full_size % self._multiple - size
 
         def place(path: Path, value: np.ndarray) -> Any:
-            if missing > 0:
-                fill = (
-                    b"" if value.dtype == object else NO_EPISODE if path == ("_traj_index",) else 0
-                )
-                value = np.concatenate(
-                    [value, np.full((missing, *value.shape[1:]), fill, value.dtype)]
-                )
+            value = _padded(value, missing, path)
             return value if value.dtype == object else self._put(_narrowed(value, path))
 
         # Waiting here keeps the copy off the training loop's thread.
@@ -80,6 +73,14 @@ class Placement:
         if sharding.is_fully_addressable:
             return jax.device_put(value, sharding)
         return jax.make_array_from_process_local_data(sharding, value)
+
+
+def _padded(value: np.ndarray, rows: int, path: Path) -> np.ndarray:
+    if not rows:
+        return value
+    number = NO_EPISODE if path == ("_traj_index",) else 0
+    fill = b"" if value.dtype == object else number
+    return np.concatenate([value, np.full((rows, *value.shape[1:]), fill, value.dtype)])
 
 
 def _narrowed(value: np.ndarray, path: Path) -> np.ndarray:

@@ -65,14 +65,10 @@ class _Target(NamedTuple):
 
 
 def aligner(
-    specs: Sequence[Tree], known: Sequence[encodings.Encodings], leading_axes: int
+    specs: Sequence[Tree], known: Sequence[Mapping[str, Any]], leading_axes: int
 ) -> Callable[[Tree], Tree]:
     """A function that gives an element of any of the datasets the union of their keys."""
     tables = [dict(trees.leaves(spec)) for spec in specs]
-    described = [
-        dict(zip((path for path, _ in tree.flatten_with_path(spec)), found, strict=True))
-        for spec, found in zip(specs, known, strict=True)
-    ]
     targets = []
     for path in dict.fromkeys(path for table in tables for path in table):
         differs = not all(_alike(t.get(path), tables[0].get(path), leading_axes) for t in tables)
@@ -83,7 +79,7 @@ def aligner(
             )
         if differs:
             holders = {n: table[path] for n, table in enumerate(tables) if path in table}
-            encoding = encodings.common(described[n][path] for n in holders)
+            encoding = encodings.common(known[n][trees.join(path)] for n in holders)
             targets.append(_target(path, holders, leading_axes, encoding))
 
     @without_autograph
