@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 import dlimp as dl
-from dlimp._cli.demo import OPENVLA_AUGMENTATION
+from dlimp._cli.streaming_demo import OPENVLA_AUGMENTATION
 
 SIZE = (224, 224)
 Frame = dict[str, Any]

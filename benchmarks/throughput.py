@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pipelines
 
-from dlimp._cli.demo import frames_per_second
+from dlimp._cli.streaming_demo import frames_per_second
 
 SECONDS = 5
 BATCH = 64

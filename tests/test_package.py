@@ -23,9 +23,13 @@ LAYERS = [
     "augmentations",
     "transforms",
     "_pipeline",
+    "_table",
     "_iteration",
     "dataset",
     "_statistics",
+    "_writing",
+    "_convert",
+    "_viewing",
     "torch",
     "_cli",
 ]
@@ -131,7 +135,7 @@ print(tf.config.threading.get_inter_op_parallelism_threads())
 
 def test_imports_point_down():
     for rank, layer in enumerate(LAYERS):
-        for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/*.py")]:
+        for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/**/*.py")]:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("dlimp"):
                     for alias in node.names:

@@ -1,11 +1,14 @@
 """The `dlimp` command. Nothing here imports TensorFlow before a command runs."""
 
 import argparse
+import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 import dlimp
+from dlimp._cli import commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,30 +19,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import tensorflow as tf
 
-    from dlimp._cli import demo
-
     try:
-        demo.run(arguments.dataset, arguments.split, arguments.seconds)
+        return int(arguments.run(arguments))
     except (OSError, ValueError, tf.errors.OpError) as error:
         print(f"dlimp: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("dlimp", description="Datasets of robot trajectories.")
     parser.add_argument("--version", action="version", version=f"dlimp {dlimp.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "stream augmented batches and print frames per second"
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument(
-        "dataset",
-        nargs="?",
-        metavar="DATASET",
-        help="an RLDS folder (default: generate a small reaching task)",
-    )
-    demo.add_argument("--split", default="train", help="default: %(default)s")
-    demo.add_argument("--seconds", type=float, default=3, help="time to measure (default: 3)")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+        summary = command.__doc__
+        subparser = subparsers.add_parser(found.name, help=summary, description=summary)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     return parser

@@ -3,17 +3,36 @@
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
 from dlimp._core.notices import warn_once
+from dlimp._formats import framing
 from dlimp._formats.paths import as_path, entries, is_path
+from dlimp._formats.span import Span
+
+# Enough to hide the latency of an object store.
+_CONCURRENT_FILES = 16
 
 _SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE)
 _ALMOST_SHARD_NAME = re.compile(r"[^.].*\.tfrec(ords?)?[-_.\d]*", re.IGNORECASE)
 _SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+)(\.gz)?")
+
+
+def list_spans(dir_or_paths: Any) -> tuple[list[Span], int]:
+    """A span for each whole file, and the size of them all in bytes."""
+    paths = list_files(dir_or_paths)
+    with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
+        spans = list(pool.map(_whole_file, paths))
+        return spans, sum(stat.length for stat in pool.map(tf.io.gfile.stat, paths))
+
+
+def _whole_file(path: str) -> Span:
+    found = framing.scan(path)
+    return Span(path, 0, found.record_count, found.record_count, found.compression)
 
 
 def list_files(dir_or_paths: Any) -> list[str]:

@@ -1,7 +1,6 @@
 """The loader behind `from_tfrecords`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
@@ -11,28 +10,22 @@ from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import RESERVED
 from dlimp._core.trees import Tree
-from dlimp._formats import containers, framing, stream
+from dlimp._formats import containers, stream
 from dlimp._formats import tfrecord_schema as schema
 from dlimp._formats.span import Span, as_columns, episode_count
-from dlimp._formats.tfrecord_files import list_files
-
-# Enough to hide the latency of an object store.
-_CONCURRENT_FILES = 16
+from dlimp._formats.tfrecord_files import list_spans
 
 
 def load(
     dir_or_paths: Any, keys: str | Iterable[str] | None, options: stream.ReadOptions
 ) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
     """The trajectories, and what the images under each key decode to."""
-    paths = list_files(dir_or_paths)
-    with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
-        spans = list(pool.map(_whole_file, paths))
-        total_bytes = sum(stat.length for stat in pool.map(tf.io.gfile.stat, paths))
-
+    spans, total_bytes = list_spans(dir_or_paths)
     samples = _sample_fields(spans, options.skips)
     first_path, fields = next(samples, ("", {}))
     if not fields:
-        raise ValueError(f"No record with fields can be read from {', '.join(paths[:5])}.")
+        paths = ", ".join(span.path for span in spans[:5])
+        raise ValueError(f"No record with fields can be read from {paths}.")
     globs = trees.read_globs(keys)
     selected = trees.select([*fields, *RESERVED], globs) - set(RESERVED)
     parsed = {
@@ -56,11 +49,6 @@ def load(
 
     source = stream.Source(spans, "tfrecord", total_bytes // episode_count(spans), parse)
     return stream.trajectories(source, options), encodings
-
-
-def _whole_file(path: str) -> Span:
-    found = framing.scan(path)
-    return Span(path, 0, found.record_count, found.record_count, found.compression)
 
 
 def _sample_fields(
