@@ -1,0 +1,1 @@
+"""Looking at a stored dataset: what it holds, whether it is sound, and pictures of it."""

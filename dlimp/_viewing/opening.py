@@ -1,0 +1,114 @@
+"""Opens a dataset of either format, given only its path.
+
+stored = open_dataset("out")                   # holds train/ and val/
+stored.format, stored.splits                   # "tfrecord", ("train", "val")
+stored.load("val", shuffle=False, keys=["actions"])
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._formats.paths import as_path, entries
+from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder
+from dlimp.dataset import DLataset
+
+RLDS, TFRECORD = "rlds", "tfrecord"
+# Every split together, as in TFDS. Also the name of the one split of undivided records.
+ALL = "all"
+
+# Looser than the loader's rule, so that the loader gets to explain a near miss.
+_RECORD_FILE = re.compile(r"[^.].*\.tfrec.*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class StoredDataset:
+    format: str
+    # For RLDS, the version folder.
+    path: str
+    splits: tuple[str, ...]
+
+    @property
+    def default_split(self) -> str:
+        return "train" if "train" in self.splits else self.splits[0]
+
+    def load(self, split: str | None = None, **keywords: Any) -> DLataset:
+        """The episodes of a split. `keywords` go to the format's loader."""
+        split = split or self.default_split
+        if self.format == RLDS:
+            return DLataset.from_rlds(self.path, split, **keywords)
+        # Plain records have no packed tensors.
+        keywords.pop("decode_tensors", None)
+        return DLataset.from_tfrecords(self.record_paths(split), **keywords)
+
+    def record_paths(self, split: str) -> list[str]:
+        """What `from_tfrecords` takes to read a split."""
+        if split not in (ALL, *self.splits):
+            raise ValueError(
+                f"{self.path} has no split {split!r}. The splits are {list(self.splits)}."
+            )
+        if self.splits == (ALL,):
+            return [self.path]
+        return [os.path.join(self.path, name) for name in self.splits if split in (ALL, name)]
+
+
+def open_dataset(path: Any) -> StoredDataset:
+    """Takes what either loader does, or a folder with a subfolder of records for each split."""
+    path = as_path(path)
+    if not tf.io.gfile.isdir(path):
+        return _open_files(path)
+    if _holds_records(path):
+        return StoredDataset(TFRECORD, path, (ALL,))
+    splits = tuple(name for name in entries(path) if _is_split(path, name))
+    if splits and not _is_rlds_version(path):
+        return StoredDataset(TFRECORD, path, splits)
+    return _open_rlds(path)
+
+
+def record_files(folder: str) -> list[str]:
+    """The files that look like records, with none of the loader's checks that all are there."""
+    return [os.path.join(folder, name) for name in entries(folder) if _RECORD_FILE.fullmatch(name)]
+
+
+def _open_files(path: str) -> StoredDataset:
+    if not tf.io.gfile.exists(path) and not re.search(r"[*?\[]", path):
+        raise FileNotFoundError(f"There is no file or folder {path}.")
+    folder = os.path.dirname(path)
+    if _is_rlds_version(folder):
+        raise ValueError(f"{path} is part of an RLDS dataset. Pass its folder, {folder}.")
+    return StoredDataset(TFRECORD, path, (ALL,))
+
+
+def _open_rlds(path: str) -> StoredDataset:
+    try:
+        folder = find_version_folder(path)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"There is no dataset in {path}, which holds {entries(path)[:10]}. Pass a folder of "
+            f".tfrecord files or one with {INFO_FILE}, or make one with `dlimp convert`."
+        ) from None
+    # Importing TFDS takes seconds.
+    from dlimp._formats.rlds_metadata import read_metadata
+
+    splits = tuple(read_metadata(folder).splits)
+    if not splits:
+        raise ValueError(f"{INFO_FILE} in {folder} lists no splits. Write the dataset again.")
+    return StoredDataset(RLDS, folder, splits)
+
+
+def _is_rlds_version(folder: str) -> bool:
+    return all(tf.io.gfile.exists(os.path.join(folder, n)) for n in (INFO_FILE, "features.json"))
+
+
+def _holds_records(folder: str) -> bool:
+    return bool(record_files(folder)) and not _is_rlds_version(folder)
+
+
+def _is_split(parent: str, name: str) -> bool:
+    folder = os.path.join(parent, name)
+    # Named as in TFDS, which leaves out hidden folders, RLDS versions and lost+found.
+    is_named = re.fullmatch(r"[\w -]+", name) is not None
+    return is_named and tf.io.gfile.isdir(folder) and _holds_records(folder)

@@ -1,0 +1,52 @@
+"""Opening a dataset of either format from its path."""
+
+from pathlib import Path
+
+import pytest
+from factories import firsts, numbered_records, stored_ids, write_records
+
+from dlimp._viewing.opening import open_dataset
+
+
+@pytest.fixture
+def converted(tmp_path):
+    for name, ids in {"train/2": [0, 1], "train/10": [2], "val/0": [3], ".draft/0": [4]}.items():
+        write_records(tmp_path / f"{name}.tfrecord", numbered_records(ids))
+    (tmp_path / "notes").mkdir()
+    return tmp_path
+
+
+def test_rlds_opens_from_its_dataset_or_version_folder(builder):
+    version = Path(builder.data_dir)
+    stored = open_dataset(version.parent)
+    assert stored == open_dataset(version)
+    assert (stored.format, stored.path, stored.splits) == ("rlds", str(version), ("train", "val"))
+    episodes = stored.load("val", shuffle=False, keys=["traj_metadata/id"])
+    assert firsts(episodes, "traj_metadata/id") == stored_ids(builder, "val")
+
+
+def test_subfolders_of_records_are_splits(converted):
+    stored = open_dataset(converted)
+    assert (stored.format, stored.splits) == ("tfrecord", ("train", "val"))
+    for split, ids in {None: [0, 1, 2], "val": [3], "all": [0, 1, 2, 3]}.items():
+        assert firsts(stored.load(split, shuffle=False, decode_tensors=True), "id") == ids
+    with pytest.raises(ValueError, match=r"no split 'test'.*'train', 'val'"):
+        stored.load("test")
+
+
+@pytest.mark.parametrize(
+    "path, ids", [("train", [0, 1, 2]), ("val/0.tfrecord", [3]), ("*/?.tfrecord", [0, 1, 3])]
+)
+def test_a_folder_file_or_glob_is_one_split(converted, path, ids):
+    stored = open_dataset(converted / path)
+    assert stored.splits == ("all",)
+    assert firsts(stored.load(shuffle=False), "id") == ids
+
+
+def test_a_wrong_path_is_explained(builder, converted):
+    with pytest.raises(FileNotFoundError, match="no file or folder"):
+        open_dataset(converted / "trian")
+    with pytest.raises(FileNotFoundError, match="no dataset in"):
+        open_dataset(converted / "notes")
+    with pytest.raises(ValueError, match="part of an RLDS dataset"):
+        open_dataset(next(Path(builder.data_dir).glob("*.tfrecord*")))
