@@ -23,12 +23,15 @@ __all__ = [
     "transforms",
     "utils",
     "vmap",
+    "write_rlds",
+    "write_tfrecords",
 ]
 
 if _typing.TYPE_CHECKING:
     from dlimp import augmentations, dataset, transforms, utils
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
+    from dlimp._writing.writers import write_rlds, write_tfrecords
     from dlimp.dataset import DLataset, align_datasets
     from dlimp.utils import parallel_vmap, vmap
 else:
@@ -40,6 +43,8 @@ else:
         "compute_statistics": "_statistics.compute",
         "parallel_vmap": "utils",
         "vmap": "utils",
+        "write_rlds": "_writing.writers",
+        "write_tfrecords": "_writing.writers",
     }
 
     def __getattr__(name: str) -> object:

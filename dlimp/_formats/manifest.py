@@ -1,0 +1,59 @@
+"""The record that a writer leaves beside its shards. Reading it needs no TensorFlow."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+VERSION = 1
+NAME = "dlimp-manifest.json"
+# The files of a folder that `from_tfrecords` reads, and so those that a writer replaces.
+SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE)
+# The hidden folder that holds a write until it is complete.
+DRAFT = ".dlimp-unfinished"
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    episodes: int
+    frames: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    shards: list[Shard] = field(default_factory=list)
+    # By `/`-joined key: dtype, shape and so on.
+    fields: dict[str, Any] = field(default_factory=dict)
+    # For each: its `episode` number in the input, its `source` and the `reason`.
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    # False while shards are being moved into the folder.
+    finished: bool = True
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+
+def name_for_split(split: str) -> str:
+    """An RLDS folder has a manifest for each split."""
+    return f"dlimp-manifest-{split}.json"
+
+
+def parse(contents: bytes, path: str) -> Manifest:
+    try:
+        stored = json.loads(contents)
+        if stored["version"] == VERSION:
+            shards = [
+                Shard(str(s["name"]), int(s["episodes"]), int(s["frames"]), int(s["bytes"]))
+                for s in stored["shards"]
+            ]
+            return Manifest(shards, stored["fields"], stored["skipped"], stored["finished"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged ({error!r}). Copy it again, or delete it to go on without it."
+        ) from None
+    raise ValueError(
+        f"{path} has version {stored['version']!r}, but this dlimp reads version {VERSION}. "
+        "Upgrade dlimp."
+    )

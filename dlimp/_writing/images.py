@@ -1,0 +1,162 @@
+"""Decides which columns are images, and resizes and encodes their frames."""
+
+import io
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from dlimp._writing.columns import Column
+from dlimp._writing.fields import Field
+
+Size = tuple[int, int]
+# The dtype and shape of a frame's pixels.
+_Pixels = tuple[str, tuple[int, ...]]
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_BIT_DEPTH, _COLOUR_TYPE = 24, 25
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+# Pixels that are measurements or labels, which neither JPEG nor a filter may blend.
+_EXACT_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
+# Anything under one JPEG block is a grid of values rather than a picture.
+_SMALLEST_JPEG = 8
+# Several times as fast as the default level, for files about a tenth larger.
+_PNG_LEVEL = 1
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    format: str
+    jpeg_quality: int
+    sizes: dict[str, Size]
+
+    def glob_for(self, key: str) -> str | None:
+        return next((glob for glob in self.sizes if matches(key, glob)), None)
+
+
+def matches(key: str, glob: str) -> bool:
+    return key == glob or fnmatchcase(key, glob) or fnmatchcase(key, f"{glob}/*")
+
+
+def holds_images(column: Column) -> bool:
+    rows = column.rows
+    if rows.dtype != object:
+        return _array_pixels(rows[0], column.key) is not None
+    return rows.ndim == 1 and any(
+        isinstance(row, np.ndarray) or row.startswith((_JPEG, _PNG)) for row in rows
+    )
+
+
+def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
+    """A string for each frame, and what they decode to."""
+    key, glob = column.key, options.glob_for(column.key)
+    size = None if glob is None else options.sizes[glob]
+    strings = np.full(len(column.rows), b"", object)
+    first: _Pixels | None = None
+    for step, frame in enumerate(column.rows):
+        if isinstance(frame, bytes) and not frame:
+            continue
+        try:
+            strings[step], pixels = _encode_frame(frame, key, size, options)
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise ValueError(f"Key {key!r} has no usable image at step {step}: {error}") from None
+        first = first or pixels
+        if pixels != first:
+            raise ValueError(
+                f"Key {key!r} is {pixels[0]} {list(pixels[1])} at step {step}, but "
+                f"{first[0]} {list(first[1])} before. Resize or convert the images alike."
+            )
+    assert first is not None
+    return strings, Field(column.path, *first, "image", has_gaps=not all(strings))
+
+
+def _encode_frame(
+    frame: bytes | np.ndarray, key: str, size: Size | None, options: ImageOptions
+) -> tuple[bytes, _Pixels]:
+    pixels = _stored_pixels(frame, key) if isinstance(frame, bytes) else _array_pixels(frame, key)
+    if pixels is None:
+        raise ValueError('give JPEG or PNG bytes, a uint8 array [H, W, 3], or "" for no frame.')
+    dtype, shape = pixels
+    size = size or (shape[0], shape[1])
+    if isinstance(frame, bytes):
+        if size == shape[:2]:
+            return frame, pixels
+        frame = _decode(frame, dtype, shape[2])
+    array = frame.astype(dtype, copy=False).reshape(shape)
+    is_exact = dtype != "uint8" or bool(_EXACT_NAME.search(key))
+    if size != shape[:2]:
+        array = _nearest(array, size) if is_exact else _lanczos(array, size)
+    array = np.ascontiguousarray(array)
+    is_photo = not is_exact and shape[2] == 3 and min(size) >= _SMALLEST_JPEG
+    if is_photo and options.format == "jpeg":
+        # The settings of tf.io.encode_jpeg.
+        encoded = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420", fastdct=False)
+    else:
+        encoded = _png(array)
+    return encoded, (dtype, array.shape)
+
+
+def _array_pixels(frame: np.ndarray, key: str) -> _Pixels | None:
+    dtype, is_depth = frame.dtype.name, "depth" in key.lower()
+    shape = (*frame.shape, 1) if frame.ndim == 2 and is_depth else frame.shape
+    # Readers tell a float image from an RGBA one by "depth" in its key.
+    channels = {
+        "uint8": (1, 3) if is_depth else (1, 3, 4),
+        "uint16": (1,),
+        "float32": (1,) * is_depth,
+    }
+    is_image = len(shape) == 3 and frame.size and shape[2] in channels.get(dtype, ())
+    return (dtype, shape) if is_image else None
+
+
+def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
+    if frame.startswith(_JPEG):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(frame, strict=False)
+        return "uint8", (height, width, 1 if colours == "Gray" else 3)
+    if not frame.startswith(_PNG):
+        return None
+    width, height = Image.open(io.BytesIO(frame)).size
+    channels = _PNG_CHANNELS[frame[_COLOUR_TYPE]]
+    if frame[_BIT_DEPTH] == 16:
+        return "uint16", (height, width, channels)
+    if channels == 4 and "depth" in key.lower():
+        return "float32", (height, width, 1)
+    return "uint8", (height, width, channels)
+
+
+def _decode(frame: bytes, dtype: str, channels: int) -> np.ndarray:
+    image = Image.open(io.BytesIO(frame))
+    if dtype == "uint8":
+        mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
+        return np.asarray(image if image.mode == mode else image.convert(mode))
+    if channels > 1:
+        raise ValueError("16-bit colour cannot be resized. Leave this key out of resize.")
+    return np.asarray(image).view("<f4") if dtype == "float32" else np.asarray(image)
+
+
+def _nearest(array: np.ndarray, size: Size) -> np.ndarray:
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(array.shape, size, strict=False)
+    )
+    return array[rows[:, None], columns]
+
+
+def _lanczos(array: np.ndarray, size: Size) -> np.ndarray:
+    resized = _as_image(array).resize(size[::-1], Image.Resampling.LANCZOS)
+    return np.asarray(resized).reshape(*size, -1)
+
+
+def _png(array: np.ndarray) -> bytes:
+    # As in TFDS, a float image is the RGBA of its bytes.
+    image = _as_image(array.view(np.uint8) if array.dtype == np.float32 else array)
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=_PNG_LEVEL)
+    return file.getvalue()
+
+
+def _as_image(array: np.ndarray) -> Image.Image:
+    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)

@@ -1,0 +1,104 @@
+"""Runs a write on this machine: workers make records, and the caller stores them in order."""
+
+import collections
+import contextlib
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+import loky
+from tqdm.auto import tqdm
+
+from dlimp._writing import storage, worker
+from dlimp._writing.draft import Draft
+from dlimp._writing.ledger import Ledger
+from dlimp._writing.records import Encoder, Outcome
+from dlimp._writing.sources import Task
+
+# Bounds memory, and keeps workers busy while one is slow.
+_EPISODES_PER_WORKER = 3
+# The workers already fill the cores.
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+Submit = Callable[[Any], Future[Outcome]]
+
+
+class LocalRunner:
+    def __init__(self, encoder: Encoder, workers: int | None) -> None:
+        self._encoder = encoder
+        self._workers = loky.cpu_count() if workers is None else workers
+
+    def encode_one(self, task: Task) -> Outcome:
+        [(_, outcome)] = self._outcomes([task], min(self._workers, 1))
+        return outcome
+
+    def run(self, tasks: Iterable[Task], ledger: Ledger, draft: Draft, bar: tqdm) -> None:
+        workers = self._workers if bar.total is None else min(self._workers, bar.total - bar.n)
+        with contextlib.closing(self._outcomes(tasks, workers)) as outcomes:
+            for receipt, records in ledger.shards(outcomes):
+                with storage.creating(draft.shard_path(len(draft.receipts))) as file:
+                    for task, record in records:
+                        file.write(record.contents)
+                        bar.update(task.number + 1 - bar.n)
+                draft.add(receipt)
+
+    def _outcomes(self, tasks: Iterable[Task], workers: int) -> Any:
+        if workers <= 0:
+            yield from ((task, self._encoder(task.item)) for task in tasks)
+            return
+        pool = _threads if self._encoder.load is None else _processes
+        pending: collections.deque[tuple[Task, Future[Outcome]]] = collections.deque()
+        tasks = iter(tasks)
+        try:
+            with pool(self._encoder, workers) as submit:
+                while True:
+                    while len(pending) < workers * _EPISODES_PER_WORKER and (
+                        task := next(tasks, None)
+                    ):
+                        pending.append((task, submit(task.item)))
+                    if not pending:
+                        return
+                    yield pending[0][0], pending[0][1].result()
+                    pending.popleft()
+        except BrokenExecutor as error:
+            suspects = [str(task) for task, job in pending if not job.done() or job.exception()]
+            raise ChildProcessError(
+                f"A worker crashed or ran out of memory on one of: {', '.join(suspects)}. "
+                "Run again with fewer workers, or without that episode. Finished shards are kept."
+            ) from error
+
+
+@contextlib.contextmanager
+def _threads(encoder: Encoder, workers: int) -> Iterator[Submit]:
+    """Copying an episode to a process takes as long as encoding it, and codecs release the GIL."""
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield lambda item: pool.submit(encoder, item)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _processes(encoder: Encoder, workers: int) -> Iterator[Submit]:
+    """loky neither forks a process that has threads nor runs the caller's script again."""
+    try:
+        pickled = cloudpickle.dumps(encoder)
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"load cannot be sent to a worker: {error}. Open files inside it, or pass workers=0."
+        ) from error
+    pool = loky.ProcessPoolExecutor(
+        workers,
+        initializer=worker.start,
+        initargs=(pickled, os.getpid()),
+        env={name: os.environ.get(name, "1") for name in _THREAD_LIMITS},
+    )
+    try:
+        yield lambda item: pool.submit(worker.encode, item)
+    except BaseException:
+        pool.shutdown(kill_workers=True)
+        raise
+    pool.shutdown()

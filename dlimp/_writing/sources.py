@@ -1,0 +1,156 @@
+"""Numbers the input, fingerprints it for resuming, and keeps it apart from the output."""
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import google_crc32c
+import numpy as np
+
+from dlimp._writing import columns
+from dlimp._writing.records import Failure
+
+_LABEL_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Task:
+    number: int
+    # A handle, an `Episode`, or the `Failure` to read one.
+    item: Any
+    fingerprint: int
+    source: str = ""
+
+    def __str__(self) -> str:
+        return label(self.number, self.source)
+
+
+def label(number: int, source: str) -> str:
+    return f"Episode {number} ({source})" if source else f"Episode {number}"
+
+
+@dataclass(frozen=True)
+class Source:
+    tasks: Iterator[Task]
+    count: int | None
+    # Whether any number of tasks can be kept at no cost in memory.
+    is_light: bool
+
+
+def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
+    if isinstance(episodes, Mapping | str | bytes | os.PathLike):
+        raise TypeError(
+            f"Pass a list or another iterable of episodes, not a {type(episodes).__name__}. "
+            "Put a single one in a list."
+        )
+    tf = sys.modules.get("tensorflow")
+    is_loaded = hasattr(episodes, "is_flattened")
+    if tf is not None and isinstance(episodes, tf.data.Dataset):
+        count = _check_dataset(tf, episodes, output)
+        episodes = _numpy_elements(tf, episodes)
+    else:
+        count = len(episodes) if isinstance(episodes, Sized) else None
+    if has_load:
+        tasks = [_handle_task(number, handle, output) for number, handle in enumerate(episodes)]
+        return Source(iter(tasks), len(tasks), True)
+    is_held = isinstance(episodes, list | tuple)
+    # A generator may reuse its arrays while workers still read them.
+    copy = not is_held and not is_loaded
+    return Source(_episode_tasks(episodes, copy, is_loaded), count, is_held)
+
+
+def _episode_tasks(episodes: Iterable[Any], copy: bool, is_loaded: bool) -> Iterator[Task]:
+    for number, episode in enumerate(episodes):
+        try:
+            item = columns.read(episode, copy=copy, is_loaded=is_loaded)
+        except (OSError, ValueError) as error:
+            yield Task(number, Failure.of(error), 0)
+            continue
+        crc = 0
+        for column in item.columns:
+            rows = column.rows
+            crc = google_crc32c.extend(crc, f"{column.path}{rows.dtype}{rows.shape}".encode())
+            for part in rows.flat if rows.dtype == object else rows if rows.ndim > 2 else [rows]:
+                crc = google_crc32c.extend(crc, part if isinstance(part, bytes) else _bytes(part))
+        yield Task(number, item, crc)
+
+
+def _bytes(array: np.ndarray) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _handle_task(number: int, handle: Any, output: str) -> Task:
+    stream = io.BytesIO()
+    pickler = _Fingerprinter(stream, handle)
+    pickler.dump(handle)
+    for path in pickler.paths:
+        _require_apart(path, output)
+    text = " ".join(str(handle).split())
+    if len(text) > _LABEL_LENGTH:
+        text = f"{text[: _LABEL_LENGTH // 2]}...{text[-_LABEL_LENGTH // 2 :]}"
+    return Task(number, handle, google_crc32c.value(stream.getvalue()), text)
+
+
+class _Fingerprinter(cloudpickle.Pickler):
+    """Pickles a handle to the same bytes in each run, until it or a file that it names changes."""
+
+    def __init__(self, stream: io.BytesIO, handle: Any) -> None:
+        super().__init__(stream, pickle.DEFAULT_PROTOCOL)
+        self._handle = handle
+        self.paths: list[str] = []
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        description = self._describe(value)
+        return None if description is None else ascii(description).encode()
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return value.__qualname__
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        is_path = isinstance(value, str) and (value is self._handle or os.sep in value)
+        if is_path or isinstance(value, os.PathLike):
+            path = os.fsdecode(value)
+            if os.path.exists(path):
+                self.paths.append(path)
+            if os.path.isfile(path):
+                return path, os.path.getsize(path), os.path.getmtime(path)
+        return None
+
+
+def _require_apart(path: str, output: str) -> None:
+    if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(output)):
+        raise ValueError(f"The output {output} is or holds the input {path}. Write elsewhere.")
+
+
+def _check_dataset(tf: Any, dataset: Any, output: str) -> int | None:
+    """The number of episodes, if it is known."""
+    if getattr(dataset, "is_flattened", False):
+        raise ValueError("The writers take trajectories, not frames. Call unflatten() first.")
+    count = int(dataset.cardinality())
+    contents = getattr(dataset, "_contents", None)
+    if count == tf.data.INFINITE_CARDINALITY or getattr(contents, "is_endless", False):
+        raise ValueError("The dataset repeats for ever. Write it before repeat(), or use take().")
+    if tf.io.gfile.exists(output):
+        # A dataset's files are named nowhere but in its graph, which some datasets cannot give.
+        with contextlib.suppress(tf.errors.OpError):
+            graph = tf.raw_ops.DatasetToGraphV2(
+                input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
+            ).numpy()
+            if any(os.fsencode(f"{name}/") in graph for name in (output, os.path.realpath(output))):
+                raise ValueError(f"The output {output} is or holds the input. Write elsewhere.")
+    return count if count >= 0 else None
+
+
+def _numpy_elements(tf: Any, dataset: Any) -> Iterator[Any]:
+    def as_numpy(value: Any) -> Any:
+        return value.numpy() if isinstance(value, tf.Tensor) else value
+
+    return (tf.nest.map_structure(as_numpy, element) for element in dataset)

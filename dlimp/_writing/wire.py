@@ -1,0 +1,102 @@
+"""The bytes of a `tf.train.Example` and of its TFRecord frame.
+
+TensorFlow has all this, but takes seconds and hundreds of megabytes to import in each worker.
+A message is a list of pieces, so that nesting it copies no image.
+"""
+
+import struct
+from collections.abc import Iterable, Mapping
+
+import google_crc32c
+import numpy as np
+
+Message = list[bytes]
+
+# The header and the checksum around each record.
+FRAME_BYTES = 16
+# From TensorFlow's types.proto. Strings are NumPy objects.
+DTYPE_NUMBERS = {
+    **{"float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "object": 7},
+    **{"int64": 9, "bool": 10, "uint16": 17, "float16": 19, "uint32": 22, "uint64": 23},
+}
+
+
+def size(message: Message) -> int:
+    return sum(map(len, message))
+
+
+def bytes_feature(values: Iterable[bytes]) -> Message:
+    return _nested(1, _repeated(1, values))
+
+
+def float_feature(values: np.ndarray) -> Message:
+    return _nested(2, _repeated(1, [values.astype("<f4", copy=False).tobytes()]))
+
+
+def int_feature(values: np.ndarray) -> Message:
+    return _nested(3, _repeated(1, [_varints(values)]))
+
+
+def tensor_feature(values: np.ndarray) -> Message:
+    """One serialized TensorProto, as `dlimp.utils.tensor_feature` gives."""
+    shape = _repeated(2, (b"\x08" + _varint(side) for side in values.shape))
+    content = _repeated(8, values.flat) if values.dtype == object else _repeated(4, [raw(values)])
+    tensor = [bytes([0x08, DTYPE_NUMBERS[values.dtype.name]]), *_nested(2, shape), *content]
+    return _nested(1, _nested(1, tensor))
+
+
+def raw(values: np.ndarray) -> bytes:
+    return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def example(features: Mapping[str, Message]) -> Message:
+    entries = []
+    for key in sorted(features):
+        entries += _nested(1, [*_repeated(1, [key.encode()]), *_nested(2, features[key])])
+    return _nested(1, entries)
+
+
+def framed(record: Message) -> bytes:
+    length = struct.pack("<Q", size(record))
+    return b"".join([length, _checksum([length]), *record, _checksum(record)])
+
+
+def _checksum(message: Message) -> bytes:
+    crc = 0
+    for piece in message:
+        crc = google_crc32c.extend(crc, piece)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _nested(number: int, message: Message) -> Message:
+    return [_header(number, size(message)), *message]
+
+
+def _repeated(number: int, values: Iterable[bytes]) -> Message:
+    return [piece for value in values for piece in (_header(number, len(value)), value)]
+
+
+def _header(number: int, length: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(length)
+
+
+def _varint(number: int) -> bytes:
+    digits = bytearray()
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*digits, number])
+
+
+def _varints(values: np.ndarray) -> bytes:
+    """`_varint` of each value. Negative ones wrap around, as protobuf has it."""
+    rest = values.astype(np.int64).view(np.uint64).ravel()
+    width = len(_varint(int(rest.max(initial=0))))
+    digits = np.empty((rest.size, width), np.uint8)
+    is_used = np.ones((rest.size, width + 1), bool)
+    for place in range(width):
+        digits[:, place] = rest & np.uint64(0x7F)
+        rest >>= np.uint64(7)
+        is_used[:, place + 1] = rest > 0
+    digits[is_used[:, 1:]] |= 0x80
+    return digits[is_used[:, :-1]].tobytes()
