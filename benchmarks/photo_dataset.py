@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_datasets as tfds
 
-from dlimp._formats.rlds_writer import VERSION, write_generated
+import dlimp as dl
 
 SIDE = 256
 STEPS = 40
@@ -25,47 +24,27 @@ def build(photos: Path, parent: Path) -> Path:
 
     def episode(number: int) -> dict[str, Any]:
         vectors = np.random.default_rng(number).normal(size=(STEPS, 2, 7)).astype(np.float32)
-        steps = [
-            {
-                "observation": {
-                    "image": images[(number * STEPS + i) % len(images)],
-                    "state": state,
-                },
-                "action": action,
-                "language_instruction": "put the carrot on the plate",
-                "reward": float(i == STEPS - 1),
-                "discount": 1.0,
-                "is_first": i == 0,
-                "is_last": i == STEPS - 1,
-                "is_terminal": i == STEPS - 1,
-            }
-            for i, (state, action) in enumerate(vectors)
-        ]
-        return {"steps": steps, "episode_metadata": {"episode_id": number}}
+        return {
+            "observation": {
+                "image": [images[(number * STEPS + i) % len(images)] for i in range(STEPS)],
+                "state": vectors[:, 0],
+            },
+            "action": vectors[:, 1],
+            "language_instruction": "put the carrot on the plate",
+            "reward": (np.arange(STEPS) == STEPS - 1).astype(np.float32),
+            "discount": np.float32(1),
+            "traj_metadata": {"episode_metadata": {"episode_id": np.int32(number)}},
+        }
 
-    folder = parent / "photos"
-    write_generated(
-        str(folder), _features(), episode, shards=SHARDS, episodes_per_shard=EPISODES_PER_SHARD
+    episodes = map(episode, range(SHARDS * EPISODES_PER_SHARD))
+    return Path(
+        dl.write_rlds(
+            episodes, parent, name="photos", shard_episodes=EPISODES_PER_SHARD, progress=False
+        )
     )
-    return folder / VERSION
 
 
 def _stored_image(file: Path) -> bytes:
     image = tf.io.decode_jpeg(file.read_bytes(), channels=3)
     resized = tf.image.resize(image, (SIDE, SIDE), "lanczos3", antialias=True)
     return tf.io.encode_jpeg(tf.saturate_cast(tf.round(resized), tf.uint8), quality=95).numpy()
-
-
-def _features() -> Any:
-    vector = tfds.features.Tensor(shape=(7,), dtype=np.float32)
-    image = tfds.features.Image(shape=(SIDE, SIDE, 3), encoding_format="jpeg")
-    step = {
-        "observation": {"image": image, "state": vector},
-        "action": vector,
-        "language_instruction": tfds.features.Text(),
-        **dict.fromkeys(["reward", "discount"], np.float32),
-        **dict.fromkeys(["is_first", "is_last", "is_terminal"], np.bool_),
-    }
-    return tfds.features.FeaturesDict(
-        {"steps": tfds.features.Dataset(step), "episode_metadata": {"episode_id": np.int32}}
-    )

@@ -13,6 +13,7 @@ import photo_dataset
 import statistics_pass
 import tensorflow as tf
 import throughput
+import writing
 
 from dlimp._images import native
 
@@ -20,6 +21,7 @@ REPORTS = {
     "throughput": throughput.report,
     "statistics": statistics_pass.report,
     "prefetch": device_prefetch.report,
+    "writing": writing.report,
 }
 
 

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from factories import tfds_episodes
+from factories import tfds_episodes, write_records
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._formats.rlds_writer import write_generated
 
 pytestmark = pytest.mark.filterwarnings("ignore:dlimp. decode_images does nothing")
 
@@ -98,12 +97,14 @@ def filled(feature, random):
 
 def check_schema(path, folder):
     features = F.FeatureConnector.from_json(json.loads(path.read_text()))
-    write_generated(
-        str(folder),
-        features,
-        lambda number: filled(features, np.random.default_rng(number)),
-        shards=1,
-        episodes_per_shard=2,
+    # Only TFDS writes every feature of these schemas, such as ragged and zlib tensors.
+    records = [
+        features.serialize_example(filled(features, np.random.default_rng(n))) for n in (0, 1)
+    ]
+    write_records(folder / "1.0.0" / f"{folder.name}-train.tfrecord-00000-of-00001", records)
+    split = tfds.core.SplitInfo("train", [2], num_bytes=sum(map(len, records)))
+    tfds.folder_dataset.write_metadata(
+        data_dir=folder / "1.0.0", features=features, split_infos=[split], check_data=False
     )
     assert_equals_tfds(folder / "1.0.0")
     encoded = dl.DLataset.from_rlds(folder)

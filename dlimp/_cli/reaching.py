@@ -1,14 +1,17 @@
 """A small learnable dataset: a two-link arm, seen from above, reaches for a red ball."""
 
+import contextlib
 import os
 from typing import Any
 
+import filelock
 import numpy as np
-import tensorflow as tf
-import tensorflow_datasets as tfds
 
-from dlimp._formats import rlds_writer
+from dlimp._writing.rlds_output import VERSION
+from dlimp._writing.writers import write_rlds
 
+_EPISODES = 256
+_SHARDS = 4
 _SIDE = 96
 _STEPS = 16
 # Positions are (y, x), as shares of the image.
@@ -21,47 +24,39 @@ _PIXELS = (np.moveaxis(np.indices((_SIDE, _SIDE)), 0, -1) + 0.5) / _SIDE
 def ensure_dataset() -> str:
     """The dataset's folder in the user's cache, where it is generated on first use."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.path.join(cache, "dlimp", "reaching")
-    if not tf.io.gfile.exists(os.path.join(folder, rlds_writer.VERSION)):
+    parent = os.path.join(cache, "dlimp")
+    folder = os.path.join(parent, "reaching")
+    info = os.path.join(folder, VERSION, "dataset_info.json")
+    if not os.path.exists(info):
         print("Generating a reaching task ...", flush=True)
-        rlds_writer.write_generated(folder, _features(), _episode, shards=4, episodes_per_shard=64)
+        # A second demo waits for the first one's dataset.
+        with filelock.FileLock(f"{folder}.lock"), contextlib.suppress(FileExistsError):
+            write_rlds(
+                range(_EPISODES),
+                parent,
+                name="reaching",
+                load=_episode,
+                shard_episodes=_EPISODES // _SHARDS,
+                progress=False,
+            )
     return folder
-
-
-def _features() -> Any:
-    vector = tfds.features.Tensor(shape=(2,), dtype=np.float32)
-    image = tfds.features.Image(shape=(_SIDE, _SIDE, 3), encoding_format="jpeg")
-    step = {
-        "observation": {"image": image, "state": vector},
-        "action": vector,
-        "language_instruction": tfds.features.Text(),
-        **dict.fromkeys(["is_first", "is_last", "is_terminal"], np.bool_),
-    }
-    return tfds.features.FeaturesDict(
-        {"steps": tfds.features.Dataset(step), "episode_metadata": {"ball": vector}}
-    )
 
 
 def _episode(number: int) -> dict[str, Any]:
     random = np.random.default_rng(number)
     hand, ball = random.uniform(0.15, 0.8, (2, 2)).astype(np.float32)
     table = random.uniform(170, 230, 3)
-    steps = []
-    for step in range(_STEPS):
-        action = (ball - hand) * np.float32(_REACH_PER_STEP)
-        image = tf.io.encode_jpeg(_render(hand, ball, table), quality=95).numpy()
-        steps.append(
-            {
-                "observation": {"image": image, "state": hand},
-                "action": action,
-                "language_instruction": "reach the red ball",
-                "is_first": step == 0,
-                "is_last": step == _STEPS - 1,
-                "is_terminal": step == _STEPS - 1,
-            }
-        )
-        hand = hand + action
-    return {"steps": steps, "episode_metadata": {"ball": ball}}
+    hands, actions = [], []
+    for _ in range(_STEPS):
+        hands.append(hand)
+        actions.append((ball - hand) * np.float32(_REACH_PER_STEP))
+        hand = hand + actions[-1]
+    return {
+        "observation": {"image": [_render(hand, ball, table) for hand in hands], "state": hands},
+        "action": actions,
+        "language_instruction": "reach the red ball",
+        "traj_metadata": {"episode_metadata": {"ball": ball}},
+    }
 
 
 def _render(hand: np.ndarray, ball: np.ndarray, table: np.ndarray) -> np.ndarray:

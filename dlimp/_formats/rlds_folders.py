@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from dlimp._formats.manifest import DRAFT
 from dlimp._formats.paths import entries, natural_key, read_json
 
 INFO_FILE = "dataset_info.json"
@@ -20,6 +21,11 @@ _LISTING_LIMIT = 2000
 def find_version_folder(path: str) -> str:
     """The newest version of the only config, or of the one that TFDS recorded as the default."""
     folders = [folder for folder in _search(path, _DEPTH - 1) if folder]
+    if not folders and (draft := _draft_near(path)):
+        raise FileNotFoundError(
+            f"There is no RLDS dataset at {path}, but {draft} holds a write that has not "
+            "finished. If it was stopped, run it again to resume it."
+        )
     if not folders:
         raise FileNotFoundError(f"There is no RLDS dataset at {path}. {_nearby(path)}")
     infos = {folder: read_json(folder, INFO_FILE) for folder in folders}
@@ -47,6 +53,15 @@ def _search(folder: str, depth: int) -> Iterator[str | None]:
         # TFDS prepares a version in a folder with one of these names, and then renames it.
         if not re.search(r"^\.|\.incomplete|^incomplete\.", name):
             yield from _search(os.path.join(folder, name), depth - 1)
+
+
+def _draft_near(path: str) -> str | None:
+    """`write_rlds` keeps its draft beside the version folder."""
+    for folder in filter(tf.io.gfile.isdir, (path, os.path.dirname(path))):
+        for name in entries(folder):
+            if name.startswith(DRAFT):
+                return os.path.join(folder, name)
+    return None
 
 
 def _default_config(folder: str) -> str | None:

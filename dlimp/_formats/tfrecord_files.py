@@ -10,14 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core.notices import warn_once
-from dlimp._formats import framing
+from dlimp._formats import framing, manifest
+from dlimp._formats.manifest import SHARD_NAME, Shard
 from dlimp._formats.paths import as_path, entries, is_path
 from dlimp._formats.span import Span
 
 # Enough to hide the latency of an object store.
 _CONCURRENT_FILES = 16
 
-_SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE)
 _ALMOST_SHARD_NAME = re.compile(r"[^.].*\.tfrec(ords?)?[-_.\d]*", re.IGNORECASE)
 _SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+)(\.gz)?")
 
@@ -26,13 +26,41 @@ def list_spans(dir_or_paths: Any) -> tuple[list[Span], int]:
     """A span for each whole file, and the size of them all in bytes."""
     paths = list_files(dir_or_paths)
     with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
-        spans = list(pool.map(_whole_file, paths))
-        return spans, sum(stat.length for stat in pool.map(tf.io.gfile.stat, paths))
+        folders = sorted({os.path.dirname(path) for path in paths})
+        listed = dict(zip(folders, pool.map(_listed_shards, folders), strict=True))
+        shards = [listed[folder].get(name) for folder, name in map(os.path.split, paths)]
+        sizes = [stat.length for stat in pool.map(tf.io.gfile.stat, paths)]
+        return list(pool.map(_whole_file, paths, sizes, shards)), sum(sizes)
 
 
-def _whole_file(path: str) -> Span:
+def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
+    if listed and listed.bytes == size:
+        return Span(path, 0, listed.episodes, listed.episodes)
     found = framing.scan(path)
-    return Span(path, 0, found.record_count, found.record_count, found.compression)
+    count = found.record_count
+    if listed:
+        warn_once(f"{path} has {size} bytes, but was written with {listed.bytes}. Copy it again.")
+        # Reading then reaches the lost records and reports them, even after a cut between two.
+        count = max(count, listed.episodes)
+    return Span(path, 0, count, count, found.compression)
+
+
+def _listed_shards(folder: str) -> dict[str, Shard]:
+    """The shards in the folder's manifest by name, or none if it has no manifest."""
+    path = os.path.join(folder, manifest.NAME)
+    if not tf.io.gfile.exists(path):
+        return {}
+    with tf.io.gfile.GFile(path, "rb") as file:
+        contents = manifest.parse(file.read(), path)
+    if not contents.finished:
+        raise _unfinished(folder)
+    return {shard.name: shard for shard in contents.shards}
+
+
+def _unfinished(folder: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"The write to {folder} has not finished. If it was stopped, run it again to resume it."
+    )
 
 
 def list_files(dir_or_paths: Any) -> list[str]:
@@ -70,7 +98,10 @@ def _files_in(folder: str) -> list[str]:
     names = entries(folder)
     if "dataset_info.json" in names and "features.json" in names:
         raise ValueError(f"{folder} is a TFDS dataset. Read it with from_rlds.")
-    shards = [name for name in names if _SHARD_NAME.fullmatch(name)]
+    shards = [name for name in names if SHARD_NAME.fullmatch(name)]
+    _require_listed(folder, shards)
+    if not shards and manifest.DRAFT in names:
+        raise _unfinished(folder)
     if not shards:
         raise FileNotFoundError(
             f"{folder} has no .tfrecord files. It holds {names[:20]}. Pass a subfolder or a glob."
@@ -80,6 +111,19 @@ def _files_in(folder: str) -> list[str]:
     if odd:
         warn_once(f"Files in {folder} such as {odd[0]} are not read. Pass a glob to include them.")
     return [os.path.join(folder, name) for name in shards]
+
+
+def _require_listed(folder: str, names: list[str]) -> None:
+    listed = _listed_shards(folder)
+    # A shard that was compressed afterwards is still there.
+    present = {name.removesuffix(".gz") for name in names}
+    if missing := [name for name in listed if name not in present]:
+        raise FileNotFoundError(
+            f"{folder} lacks {len(missing)} of the shards in its manifest: "
+            f"{', '.join(missing[:5])}. Copy the rest, or pass a glob to read these alone."
+        )
+    if listed and (extra := sorted(present - set(listed))):
+        warn_once(f"Files in {folder} such as {extra[0]} are not in its manifest, but are read.")
 
 
 def _require_whole_sets(folder: str, names: Iterable[str]) -> None:

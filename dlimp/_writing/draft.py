@@ -38,6 +38,8 @@ class Receipt:
 class Draft:
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        # Where Beam leaves each record before it is given a shard.
+        self.parts_folder = self.path("parts")
         self.receipts: list[Receipt] = []
 
     def path(self, name: str) -> str:

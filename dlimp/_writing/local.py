@@ -3,12 +3,10 @@
 import collections
 import contextlib
 import os
-import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from typing import Any
 
-import cloudpickle
 import loky
 from tqdm.auto import tqdm
 
@@ -27,9 +25,9 @@ Submit = Callable[[Any], Future[Outcome]]
 
 
 class LocalRunner:
-    def __init__(self, encoder: Encoder, workers: int | None) -> None:
+    def __init__(self, encoder: Encoder, workers: int) -> None:
         self._encoder = encoder
-        self._workers = loky.cpu_count() if workers is None else workers
+        self._workers = workers
 
     def encode_one(self, task: Task) -> Outcome:
         [(_, outcome)] = self._outcomes([task], min(self._workers, 1))
@@ -84,16 +82,10 @@ def _threads(encoder: Encoder, workers: int) -> Iterator[Submit]:
 @contextlib.contextmanager
 def _processes(encoder: Encoder, workers: int) -> Iterator[Submit]:
     """loky neither forks a process that has threads nor runs the caller's script again."""
-    try:
-        pickled = cloudpickle.dumps(encoder)
-    except (pickle.PicklingError, TypeError) as error:
-        raise TypeError(
-            f"load cannot be sent to a worker: {error}. Open files inside it, or pass workers=0."
-        ) from error
     pool = loky.ProcessPoolExecutor(
         workers,
         initializer=worker.start,
-        initargs=(pickled, os.getpid()),
+        initargs=(worker.packed(encoder), os.getpid()),
         env={name: os.environ.get(name, "1") for name in _THREAD_LIMITS},
     )
     try:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import loky
+
 from dlimp._writing.images import ImageOptions, Size
 
 # The longest side that libjpeg takes.
@@ -41,6 +43,10 @@ class Options:
             raise ValueError("pipeline_options are for Beam. Pass a runner too.")
         if self.runner is not None and self.load is None:
             raise ValueError("Beam's workers read the episodes themselves. Pass handles and load=.")
+
+    @property
+    def worker_count(self) -> int:
+        return loky.cpu_count() if self.workers is None else int(self.workers)
 
     def images(self) -> ImageOptions:
         resize = self.resize

@@ -1,4 +1,4 @@
-"""What runs in a worker process of a local write."""
+"""What runs in a worker process, and how work gets there."""
 
 import functools
 import os
@@ -8,25 +8,36 @@ import threading
 import time
 from typing import Any
 
-_pickled_encoder = b""
+import cloudpickle
+
+_packed_encoder = b""
 
 
-def start(pickled_encoder: bytes, parent: int) -> None:
-    global _pickled_encoder
-    _pickled_encoder = pickled_encoder
+def start(packed_encoder: bytes, parent: int) -> None:
+    global _packed_encoder
+    _packed_encoder = packed_encoder
     # Ctrl-C reaches every process, and the parent stops the workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
 
 def encode(item: Any) -> Any:
-    return _encoder()(item)
+    # Not unpacked in `start`, where an error would look like a crash.
+    return unpacked(_packed_encoder)(item)
 
 
-# Not in `start`, where an error would look like a crash.
-@functools.cache
-def _encoder() -> Any:
-    return pickle.loads(_pickled_encoder)
+def packed(value: Any) -> bytes:
+    """cloudpickle takes lambdas, and what a script or a notebook defines."""
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"load and its handles must be sent to workers, but: {error}. "
+            "Open files inside load, or pass workers=0."
+        ) from error
+
+
+unpacked = functools.lru_cache(maxsize=1)(pickle.loads)
 
 
 def _end_with(parent: int) -> None:

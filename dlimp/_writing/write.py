@@ -23,7 +23,8 @@ _LISTED_SKIPS = 20
 
 def write(episodes: Iterable[Any], output: TfrecordOutput | RldsOutput, options: Options) -> str:
     encoder = Encoder(options.load, options.images(), output.is_rlds)
-    runner = _runner(encoder, options)
+    local = LocalRunner(encoder, options.worker_count)
+    runner = local if options.runner is None else _beam_runner(encoder, options)
     source = sources.read(episodes, options.load is not None, output.folder)
     _require_free(output, options.overwrite)
     rules = Rules(
@@ -34,7 +35,7 @@ def write(episodes: Iterable[Any], output: TfrecordOutput | RldsOutput, options:
     )
 
     def is_current(task: sources.Task, checksum: str) -> bool:
-        outcome = runner.encode_one(task)
+        outcome = local.encode_one(task)
         return isinstance(outcome, Record) and outcome.checksum == checksum
 
     draft = Draft(output.draft_folder)
@@ -80,11 +81,10 @@ def write(episodes: Iterable[Any], output: TfrecordOutput | RldsOutput, options:
     return output.folder
 
 
-def _runner(encoder: Encoder, options: Options) -> Any:
-    workers = options.workers and int(options.workers)
-    if options.runner is None:
-        return LocalRunner(encoder, workers)
-    raise NotImplementedError("Beam is not wired in yet.")
+def _beam_runner(encoder: Encoder, options: Options) -> Any:
+    from dlimp._writing.beam import BeamRunner
+
+    return BeamRunner(encoder, options.worker_count, options.runner, options.pipeline_options)
 
 
 def _require_free(output: TfrecordOutput | RldsOutput, overwrite: bool) -> None:
