@@ -6,32 +6,48 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import dlimp
-from dlimp._cli import commands
+from dlimp._cli import commands, messages
+
+# As a shell reports them.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Loading data needs no GPU, and looking for one prints errors where there is none.
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
-
-    import tensorflow as tf
-
     try:
-        return int(arguments.run(arguments))
-    except (OSError, ValueError, tf.errors.OpError) as error:
-        print(f"dlimp: {error}", file=sys.stderr)
-        return 1
+        return _run(arguments)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    tf = messages.import_tensorflow_quietly()
+    try:
+        with messages.one_line_warnings():
+            status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # As in `dlimp verify | head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (OSError, ValueError, ImportError, tf.errors.OpError) as error:
+        messages.say(error)
+        return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"dlimp: {message}. See `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("dlimp", description="Datasets of robot trajectories.")
+    parser = _Parser("dlimp", description="Datasets of robot trajectories.")
     parser.add_argument("--version", action="version", version=f"dlimp {dlimp.__version__}")
-    subparsers = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = command.__doc__

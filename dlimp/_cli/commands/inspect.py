@@ -1,0 +1,26 @@
+"""list a dataset's splits, episode lengths and fields"""
+
+import argparse
+import json
+
+from dlimp._cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_dataset(parser, "each one")
+    parser.add_argument(
+        "--sample",
+        type=options.at_least(1),
+        metavar="N",
+        help="read only the first N episodes of each split, and estimate the frames",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from dlimp._viewing import inspection
+    from dlimp._viewing.opening import open_dataset
+
+    report = inspection.inspect(open_dataset(arguments.dataset), arguments.split, arguments.sample)
+    print(json.dumps(report, indent=2) if arguments.json else inspection.as_text(report))
+    return 0

@@ -1,0 +1,33 @@
+"""check every checksum, count, image and number, and list the faults"""
+
+import argparse
+
+from dlimp._cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_dataset(parser, "each one")
+    parser.add_argument(
+        "--allow-nan",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="keys in which NaN and infinity are no fault, such as '*depth*' (repeatable)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    from dlimp._viewing.opening import open_dataset
+    from dlimp._viewing.verification import Verification
+    from dlimp._viewing.wording import counted
+
+    verification = Verification(open_dataset(arguments.dataset), arguments.allow_nan)
+    faults = 0
+    for fault in verification.faults(arguments.split):
+        faults += 1
+        tqdm.write(str(fault))
+    checked = ", ".join(counted(count, noun) for noun, count in verification.checked.items())
+    print(f"{counted(faults, 'fault') if faults else 'No faults'}. Checked {checked}.")
+    return 1 if faults else 0

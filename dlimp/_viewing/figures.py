@@ -1,0 +1,64 @@
+"""The statistics of a stored dataset, and a table of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._core import trees
+from dlimp._formats.paths import as_path
+from dlimp._statistics.compute import compute_statistics
+from dlimp._statistics.files import COUNTS
+from dlimp._statistics.statistics import Statistics
+from dlimp._viewing.opening import StoredDataset
+from dlimp._viewing.splits import open_split
+from dlimp._viewing.wording import counted, printable, table
+
+ACTION_GLOBS = ("action", "actions")
+_FIGURES = ("mean", "std", "min", "q01", "q99", "max")
+
+
+def compute(
+    stored: StoredDataset, split: str, globs: Sequence[str] | None, *, progress: bool
+) -> Statistics:
+    """Of the numeric keys that `globs` select, by default the actions."""
+    columns = open_split(stored, split).columns
+    numeric = [column.key for column in columns if column.dtype != tf.string]
+    keys = [key for key in numeric if trees.is_selected(key, globs or ACTION_GLOBS)]
+    unmatched = [g for g in globs or () if not any(trees.is_selected(key, [g]) for key in keys)]
+    if unmatched or not keys:
+        raise ValueError(
+            f"No numeric key matches {(unmatched or ACTION_GLOBS)[0]!r}. "
+            f"Pass --keys with some of {numeric}."
+        )
+    episodes = stored.load(split, shuffle=False, keys=keys, decode_tensors=True)
+    return compute_statistics(episodes, keys, progress=progress)
+
+
+def require_replaceable(path: str) -> None:
+    """Keeps a slip from replacing a dataset's own JSON files."""
+    if tf.io.gfile.exists(as_path(path)):
+        try:
+            Statistics.load(path)
+        except (ValueError, tf.errors.OpError):
+            raise FileExistsError(
+                f"{path} exists, and is not one dataset's statistics. Choose another --output."
+            ) from None
+
+
+def as_text(statistics: Statistics, split: str) -> str:
+    episodes = counted(statistics["num_trajectories"], "episode")
+    heading = f"{printable(split)}: {episodes}, {counted(statistics['num_transitions'], 'frame')}"
+    rows = [["Key", *_FIGURES]]
+    for key, figures in statistics.items():
+        if key not in COUNTS:
+            rows += _rows(key, figures)
+    return f"{heading}\n\n{table(rows, '<' + '>' * len(_FIGURES))}"
+
+
+def _rows(key: str, figures: dict[str, Any]) -> list[list[str]]:
+    return [
+        [f"{key}{list(index) or ''}", *(f"{figures[name][index]:.5g}" for name in _FIGURES)]
+        for index in np.ndindex(np.shape(figures["mean"]))
+    ]
