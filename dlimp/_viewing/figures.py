@@ -13,7 +13,7 @@ from dlimp._statistics.files import COUNTS
 from dlimp._statistics.statistics import Statistics
 from dlimp._viewing.opening import StoredDataset
 from dlimp._viewing.splits import open_split
-from dlimp._viewing.wording import counted, printable, table
+from dlimp._viewing.wording import counted, one_line, printable, table
 
 ACTION_GLOBS = ("action", "actions")
 _FIGURES = ("mean", "std", "min", "q01", "q99", "max")
@@ -33,7 +33,12 @@ def compute(
             f"Pass --keys with some of {numeric}."
         )
     episodes = stored.load(split, shuffle=False, keys=keys, decode_tensors=True)
-    return compute_statistics(episodes, keys, progress=progress)
+    try:
+        return compute_statistics(episodes, keys, progress=progress)
+    except tf.errors.OpError as error:
+        # The loader's advice is for Python.
+        cause = one_line(error).replace(", or pass on_error=skip", "")
+        raise ValueError(f"{cause} `dlimp verify` lists every fault.") from None
 
 
 def require_replaceable(path: str) -> None:

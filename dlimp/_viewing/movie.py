@@ -5,14 +5,14 @@ import textwrap
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dlimp._viewing.scenes import Scene, text_at
 
 try:
     import av
-    from PIL import Image, ImageDraw, ImageFont, ImageOps
 except ImportError as error:
-    raise ImportError("An mp4 needs PyAV and Pillow: pip install 'dlimp[video]'.") from error
+    raise ImportError("An mp4 needs PyAV: pip install 'dlimp[video]'.") from error
 
 _MOST_COLUMNS = 4
 _LEAST_WIDTH = 384

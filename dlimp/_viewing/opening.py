@@ -12,6 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._core.notices import warn_once
+from dlimp._formats import manifest
 from dlimp._formats.paths import as_path, entries
 from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder
 from dlimp.dataset import DLataset
@@ -22,6 +24,7 @@ ALL = "all"
 
 # Looser than the loader's rule, so that the loader gets to explain a near miss.
 _RECORD_FILE = re.compile(r"[^.].*\.tfrec.*", re.IGNORECASE)
+_WRITERS_FILES = (manifest.NAME, manifest.DRAFT)
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,6 @@ def open_dataset(path: Any) -> StoredDataset:
     return _open_rlds(path)
 
 
-def record_files(folder: str) -> list[str]:
-    """The files that look like records, with none of the loader's checks that all are there."""
-    return [os.path.join(folder, name) for name in entries(folder) if _RECORD_FILE.fullmatch(name)]
-
-
 def _open_files(path: str) -> StoredDataset:
     if not tf.io.gfile.exists(path) and not re.search(r"[*?\[]", path):
         raise FileNotFoundError(f"There is no file or folder {path}.")
@@ -86,6 +84,8 @@ def _open_rlds(path: str) -> StoredDataset:
     try:
         folder = find_version_folder(path)
     except FileNotFoundError:
+        if _unfinished_splits(path):
+            raise
         raise FileNotFoundError(
             f"There is no dataset in {path}, which holds {entries(path)[:10]}. Pass a folder of "
             f".tfrecord files or one with {INFO_FILE}, or make one with `dlimp convert`."
@@ -96,7 +96,16 @@ def _open_rlds(path: str) -> StoredDataset:
     splits = tuple(read_metadata(folder).splits)
     if not splits:
         raise ValueError(f"{INFO_FILE} in {folder} lists no splits. Write the dataset again.")
+    for name in _unfinished_splits(os.path.dirname(folder)):
+        if name not in splits:
+            warn_once(f"The split {name!r} of {folder} is left out: its write has not finished.")
     return StoredDataset(RLDS, folder, splits)
+
+
+def _unfinished_splits(folder: str) -> list[str]:
+    """`write_rlds` keeps each draft beside the version folder."""
+    prefix = f"{manifest.DRAFT}-"
+    return [name.removeprefix(prefix) for name in entries(folder) if name.startswith(prefix)]
 
 
 def _is_rlds_version(folder: str) -> bool:
@@ -104,7 +113,9 @@ def _is_rlds_version(folder: str) -> bool:
 
 
 def _holds_records(folder: str) -> bool:
-    return bool(record_files(folder)) and not _is_rlds_version(folder)
+    # An unfinished write counts, so that its split is refused and not overlooked.
+    names = [n for n in entries(folder) if _RECORD_FILE.fullmatch(n) or n in _WRITERS_FILES]
+    return bool(names) and not _is_rlds_version(folder)
 
 
 def _is_split(parent: str, name: str) -> bool:

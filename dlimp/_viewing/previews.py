@@ -10,7 +10,7 @@ from pathlib import Path
 from dlimp._viewing import page, scenes
 from dlimp._viewing.opening import ALL, StoredDataset
 from dlimp._viewing.splits import open_split
-from dlimp._viewing.wording import counted
+from dlimp._viewing.wording import counted, episode_range
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Settings:
 def write(stored: StoredDataset, split_name: str, output: Path, settings: Settings) -> str:
     """Returns which episodes it wrote, in words."""
     split = open_split(stored, split_name)
-    total = counted(split.episode_count, "episode")
-    first, last = settings.start, min(settings.start + settings.episodes, split.episode_count) - 1
-    if first > last:
-        raise ValueError(f"There is no episode {first}: {split.name} has {total}, counted from 0.")
-    which = f"episode {first}" if first == last else f"episodes {first}-{last}"
-    summary = f"{which} of {split.episode_count:,}"
+    first, total = settings.start, split.episode_count
+    shown = range(total)[first : first + settings.episodes]
+    if not shown:
+        held = f"{split.name} has {counted(total, 'episode')}"
+        raise ValueError(f"There is no episode {first}: {held}, numbered from 0.")
+    summary = f"{episode_range(shown)} of {total:,}"
     if split.name != ALL:
         summary += f" in {split.name}"
 

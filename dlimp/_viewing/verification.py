@@ -4,40 +4,21 @@ import collections
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
 
 from dlimp._core import trees
 from dlimp._core.encodings import Encoding
-from dlimp._formats import framing
-from dlimp._formats.span import Span, episode_count
-from dlimp._formats.tfrecord_files import list_spans
+from dlimp._formats.span import episode_count
 from dlimp._viewing import records, stored_images
-from dlimp._viewing.opening import RLDS, StoredDataset, record_files
+from dlimp._viewing.faults import Fault
+from dlimp._viewing.inventory import Inventory
+from dlimp._viewing.opening import StoredDataset
 from dlimp._viewing.records import Record
-from dlimp._viewing.splits import Episode, Split, open_split, split_names, tfrecord_split
-from dlimp._viewing.wording import counted, one_line
+from dlimp._viewing.splits import Episode, Split, split_names
+from dlimp._viewing.wording import counted
 
 _STEPS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Fault:
-    split: str
-    path: str
-    problem: str
-    # The episodes of the split that it touches, and the first one's place in the file.
-    episodes: range = range(0)
-    record: int = 0
-
-    def __str__(self) -> str:
-        if not self.episodes:
-            return one_line(f"{self.path}: {self.problem}")
-        first, last = self.episodes[0], self.episodes[-1]
-        which = f"episode {first}" if first == last else f"episodes {first}-{last}"
-        return one_line(f"{self.path}: {self.split} {which} (record {self.record}): {self.problem}")
 
 
 class Verification:
@@ -51,40 +32,44 @@ class Verification:
     def faults(self, split: str | None) -> Iterator[Fault]:
         with ThreadPoolExecutor(os.cpu_count()) as self._decoders:
             for name in split_names(self._stored, split):
-                if self._stored.format == RLDS:
-                    yield from self._in_split(open_split(self._stored, name))
-                else:
-                    spans, faults = _list_records(name, self._stored.record_paths(name))
-                    yield from faults
-                    yield from self._in_split(tfrecord_split(name, spans))
+                yield from self._in_split(Inventory(self._stored, name))
 
-    def _in_split(self, split: Split) -> Iterator[Fault]:
+    def _in_split(self, inventory: Inventory) -> Iterator[Fault]:
+        yield from inventory.faults
+        split, spans = inventory.split, inventory.present
         self._encodings = {column.key: column.encoding for column in split.columns}
-        present = []
-        for span in split.spans:
-            part, fault = _check_file(split, span)
-            present.append(part)
-            yield from filter(None, [fault])
-        found = records.read(present, split.file_format)
-        for record in records.with_progress(found, split.name, episode_count(present)):
-            for problem in self._in_record(split, record):
+        faulty_files = {fault.path for fault in inventory.faults}
+        frames_by_file: collections.Counter[str] = collections.Counter()
+        found = records.read(spans, split.file_format)
+        for record in records.with_progress(found, split.name, episode_count(spans)):
+            length, problems = self._in_record(split, record)
+            self.checked.update(episode=1, frame=length)
+            frames_by_file[record.path] += length
+            for problem in problems:
+                faulty_files.add(record.path)
                 episodes = range(record.episode, record.episode + 1)
-                yield Fault(split.name, record.path, problem, episodes, record.number)
+                yield Fault(record.path, problem, split.name, episodes, record.number)
 
-    def _in_record(self, split: Split, record: Record) -> Iterator[str]:
-        self.checked["episode"] += 1
+        for span in spans:
+            shard, frames = inventory.listed.get(span.path), frames_by_file[span.path]
+            is_whole = episode_count([span]) == span.records_in_file
+            if shard and is_whole and span.path not in faulty_files and frames != shard.frames:
+                held = f"the file holds {counted(frames, 'frame')}"
+                yield Fault(span.path, f"{held}, but its manifest counts {shard.frames:,}.")
+
+    def _in_record(self, split: Split, record: Record) -> tuple[int, list[str]]:
+        """Its length, or 0 if it cannot be parsed, and its problems."""
         if not record.data:
-            yield "the record fails its checksum (CRC), or is empty."
-            return
+            return 0, ["the record fails its checksum (CRC), or is empty."]
         try:
             episode = split.parse(record)
         except ValueError as error:
-            yield str(error)
-            return
-        self.checked["frame"] += episode.length
-        for key, values in episode.values.items():
-            for problem, rows in self._in_values(key, values).items():
-                yield f"key {key!r} {problem}{_steps(episode, key, rows)}."
+            return 0, [str(error)]
+        return episode.length, [
+            f"key {key!r} {problem}{_steps(episode, key, rows)}."
+            for key, values in episode.values.items()
+            for problem, rows in self._in_values(key, values).items()
+        ]
 
     def _in_values(self, key: str, values: np.ndarray) -> dict[str, list[int]]:
         """The rows that have each problem."""
@@ -128,50 +113,3 @@ def _steps(episode: Episode, key: str, rows: Sequence[int]) -> str:
     steps = sorted(set(rows))
     more = f" and {len(steps) - _STEPS_SHOWN:,} more" if len(steps) > _STEPS_SHOWN else ""
     return f" at step {', '.join(map(str, steps[:_STEPS_SHOWN]))}{more}"
-
-
-def _list_records(split: str, paths: Sequence[str]) -> tuple[list[Span], list[Fault]]:
-    """If the loader refuses a folder as a whole, that is a fault, and its files are read alone."""
-    spans, faults = [], []
-    for path in paths:
-        try:
-            spans += list_spans(path)[0]
-        except (OSError, ValueError) as error:
-            if not tf.io.gfile.isdir(path):
-                raise
-            faults.append(Fault(split, path, str(error)))
-            spans += list_spans(record_files(path))[0]
-    return spans, faults
-
-
-def _check_file(split: Split, span: Span) -> tuple[Span, Fault | None]:
-    """The part of `span` that its file holds, and what is wrong with the file as a whole."""
-    try:
-        count, problem = _count_records(span, split.file_format)
-    except tf.errors.OpError as error:
-        is_missing = isinstance(error, tf.errors.NotFoundError)
-        count, problem = 0, "the file is missing." if is_missing else one_line(error)
-    if problem is None and count != span.records_in_file:
-        problem = (
-            f"the file holds {counted(count, 'record')}, but its metadata counts "
-            f"{span.records_in_file:,}."
-        )
-    part = span._replace(stop=int(np.clip(count, span.start, span.stop)))
-    lost = range(span.traj_index + episode_count([part]), span.traj_index + episode_count([span]))
-    return part, Fault(split.name, span.path, problem, lost, part.stop) if problem else None
-
-
-def _count_records(span: Span, file_format: str) -> tuple[int, str | None]:
-    """How many whole records a file holds, and why there are no more, if that is a fault."""
-    tf.io.gfile.stat(span.path)
-    if file_format == "array_record":
-        from array_record.python.array_record_module import ArrayRecordReader
-
-        reader = ArrayRecordReader(span.path)
-        return (reader.num_records(), None) if reader.ok() else (0, "the file's index is damaged.")
-    found = framing.scan(span.path)
-    problem = (
-        f"nothing can be read from byte {found.boundaries[-1]:,} on: the file is cut short, a "
-        "record's header fails its checksum (CRC), or this is no TFRecord file."
-    )
-    return len(found.boundaries) - 1, problem if found.is_damaged else None

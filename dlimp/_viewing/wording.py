@@ -31,6 +31,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def episode_range(episodes: range) -> str:
+    first, last = episodes.start, episodes.stop - 1
+    return f"episode {first}" if first == last else f"episodes {first}-{last}"
+
+
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
     """`alignments` has a `<` or `>` for each column."""
     rows = [[printable(cell) for cell in row] for row in rows]

@@ -61,6 +61,7 @@ function select(index) {
   for (const [id, parts] of Object.entries(sections)) byId(id).replaceChildren(...parts.map((view) => view.node));
   views = Object.values(sections).flat();
 
+  byId("cameras").style.setProperty("--count", cameras.length);
   const isThinned = cameras.length && pictureSteps.length < length;
   byId("thinned").textContent = isThinned
     ? `Pictures are kept for ${pictureSteps.length} of the ${length} steps. --max-frames keeps more.`
@@ -105,7 +106,7 @@ function episodeButton({ number, length, cameras, instructions }, index) {
   const frame = cameras.map((camera) => camera.frames[0]).find(Boolean);
   const instruction = instructions.flatMap(([, runs]) => runs.map(([, text]) => text)).find(Boolean);
   const words = element("span", {},
-    element("span", {}, `Episode ${number} `, element("small", { className: "quiet" }, `${length} steps`)),
+    element("span", {}, `Episode ${number} `, element("small", { className: "quiet" }, `${length} step${length === 1 ? "" : "s"}`)),
     element("span", { className: "quiet" }, instruction ?? ""));
   const thumbnail = frame ? element("img", { src: jpegUrl(frame), alt: "" }) : "";
   return element("button", { type: "button", onclick: () => select(index) }, thumbnail, words);
