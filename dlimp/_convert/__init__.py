@@ -1,0 +1,1 @@
+"""Recordings in other layouts, through the writers, to datasets."""

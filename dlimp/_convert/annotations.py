@@ -1,0 +1,125 @@
+"""CSV and JSON files, as people and their spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_SEPARATORS = ",;\t|"
+# How far down a header may lie, below titles and notes.
+_HEADER_LINES = 20
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of a table or an entry of a list, whose errors say where it is."""
+
+    where: str
+    values: Mapping[str, Any]
+
+    def get(self, name: str) -> Any:
+        if not isinstance(self.values, Mapping) or self.values.get(name) is None:
+            raise ValueError(f"{self.where} has no {name!r}.")
+        return self.values[name]
+
+    def text(self, name: str) -> str:
+        value = self.get(name)
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise ValueError(f"{self.where}: {name!r} must be text. Got {value!r}.")
+        return str(value)
+
+    def word(self, name: str) -> str:
+        """Text that cannot be empty."""
+        if not (text := self.text(name).strip()):
+            raise ValueError(f"{self.where}: {name!r} is empty. Fill it in, or remove the row.")
+        return text
+
+    def integer(self, name: str) -> int:
+        value = self.get(name)
+        # Not three zeros, which may be thousands.
+        if not (match := re.fullmatch(r"\+?([0-9]+)([.,]00?)?", str(value).strip())):
+            raise ValueError(f"{self.where}: {name!r} must be a whole number. Got {value!r}.")
+        return int(match[1])
+
+
+def read_csv(path: Path, columns: Sequence[str]) -> list[Row]:
+    """The rows below the header that names `columns`, in any order and letter case."""
+    lines = io.StringIO(_read_text(path), newline="").readlines()
+    start, separator, header = _find_header(path, lines, columns)
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    rows = []
+    try:
+        for cells in reader:
+            where = f"{path}, line {start + reader.line_num}"
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise ValueError(
+                    f"{where} has more cells than the header. Quote text that holds {separator!r}."
+                )
+            if any(cell.strip() for cell in cells) and _column_names(cells) != header:
+                rows.append(Row(where, dict(zip(header, map(str.strip, cells), strict=False))))
+    except csv.Error as error:
+        line = start + reader.line_num
+        raise ValueError(f"{path}, line {line}: {error}. Check the quotation marks.") from None
+    return rows
+
+
+def read_json(path: Path, expected: type) -> Any:
+    value = _parse_json(_read_text(path), str(path))
+    if not isinstance(value, expected):
+        raise ValueError(f"{path} must hold a JSON {'list' if expected is list else 'object'}.")
+    return value
+
+
+def read_json_lines(path: Path) -> Iterator[Row]:
+    for number, line in enumerate(_read_text(path).split("\n"), 1):
+        if line.strip():
+            where = f"{path}, line {number}"
+            yield Row(where, _parse_json(line, where))
+
+
+def first_line(path: Path) -> str:
+    return re.split("[\r\n]", _read_text(path))[0].strip()
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+def _parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{where} is not valid JSON: {error}.") from None
+
+
+def _find_header(
+    path: Path, lines: list[str], columns: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    """The number of the header's line, the separator and the names of all columns."""
+    candidates = itertools.product(enumerate(lines[:_HEADER_LINES], 1), _SEPARATORS)
+    for (number, line), separator in candidates:
+        try:
+            header = _column_names(next(csv.reader([line], delimiter=separator), []))
+        except csv.Error:
+            continue
+        if set(columns) <= set(header):
+            for name in columns:
+                if header.count(name) > 1:
+                    raise ValueError(f"{path} has two columns named {name!r}. Remove one.")
+            return number, separator, header
+    raise ValueError(
+        f"{path} needs a header with the columns {', '.join(columns)}. "
+        f"It starts with {''.join(lines[:1])[:100]!r}."
+    )
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower()) for cell in cells]

@@ -1,0 +1,107 @@
+"""What the sources have in common."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dlimp._writing.fields import METADATA
+from dlimp._writing.images import matches
+
+Name = TypeVar("Name", str, Path)
+
+INSTRUCTION = "language_instruction"
+ORIGIN = (METADATA, "converted_from")
+IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+@dataclass(frozen=True)
+class Handle:
+    """One episode, small enough to send to a worker."""
+
+    path: str
+    # Tells apart the episodes of one file.
+    part: str = ""
+    # Whatever else its source needs to read it.
+    details: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.part})" if self.part else self.path
+
+    @property
+    def origin(self) -> str:
+        """Without the folder, so that the output does not depend on where the input lay."""
+        return f"{os.path.basename(self.path)} {self.part}".strip()
+
+
+Key = tuple[str, ...]
+Splits = dict[str, list[Handle]]
+Fields = Iterator[tuple[Key, Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that sources read."""
+
+    skip_missing: bool = False
+    drop: Sequence[str] = ()
+    captions: str | None = None
+    depth: int = 5
+    aspect_ratio: bool = False
+    label_path: str | None = None
+
+
+def say(message: str) -> None:
+    print(f"dlimp: {message}", file=sys.stderr)
+
+
+def report_missing(what: str, missing: Sequence[Any], remedy: str, *, skip: bool) -> None:
+    """Raises, or with `skip` says that the conversion will `remedy`."""
+    if not missing:
+        return
+    examples = ", ".join(map(str, missing[:3])) + (", ..." if len(missing) > 3 else "")
+    problem = f"Missing {what} ({len(missing)}): {examples}."
+    if not skip:
+        raise FileNotFoundError(f"{problem} Pass --skip-missing to {remedy}.")
+    say(f"{problem} Going on to {remedy}.")
+
+
+def present(handles: Iterable[Handle], what: str, *, skip: bool) -> list[Handle]:
+    """The handles whose files exist."""
+    found: list[Handle] = []
+    missing: list[Handle] = []
+    for handle in handles:
+        (found if os.path.exists(handle.path) else missing).append(handle)
+    report_missing(what, missing, "leave out those episodes", skip=skip)
+    return found
+
+
+def is_selected(key: Key, globs: Iterable[str]) -> bool:
+    return any(matches("/".join(key), glob) for glob in globs)
+
+
+def in_natural_order(paths: Iterable[Name]) -> list[Name]:
+    # This brings TensorFlow, which workers never need.
+    from dlimp._formats.paths import natural_key
+
+    return sorted(paths, key=lambda path: natural_key(str(path)))
+
+
+def files_under(root: str, suffixes: Sequence[str]) -> list[Path]:
+    """`root` if it is a file, else the files at any depth in it that are not hidden."""
+    if os.path.isfile(root):
+        return [Path(root)]
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    files = []
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        paths = (Path(folder, name) for name in names if not name.startswith("."))
+        files += [path for path in paths if path.suffix.lower() in suffixes]
+    if not files:
+        raise FileNotFoundError(f"{root} holds no files that end in {', '.join(suffixes)}.")
+    return in_natural_order(files)
