@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 
 import av
@@ -14,6 +15,9 @@ from PIL import Image
 import dlimp as dl
 from dlimp._cli import main
 from dlimp.transforms import flatten_dict
+
+# The AV1 encoder otherwise prints its settings.
+os.environ.setdefault("SVT_LOG", "1")
 
 FPS = 10
 CAMERA = "observation.images.top"

@@ -164,7 +164,7 @@ def test_numpy_with_one_fewer_action(tmp_path, output_format):
     "lengths, culprit",
     [
         ({"action": 5, "state": 5, "image": 4}, "image"),
-        ({"action": 3, "state": 5, "image": 5}, "action"),
+        ({"action": 3, "state": 5, "image": 5}, "state"),
         ({"action": 4, "state": 5, "image": 4}, "image"),
         ({"state": 5, "image": 5, "intrinsics": 3}, "intrinsics"),
     ],

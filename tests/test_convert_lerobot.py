@@ -103,7 +103,7 @@ def test_missing_files(tmp_path, capsys):
     (root / "rows/0/00.parquet").unlink()
     (root / f"films/0/{CAMERA}/1.mp4").unlink()
     assert convert("lerobot", root, tmp_path / "out") == 1
-    assert "00.parquet. Pass --skip-missing" in capsys.readouterr().err
+    assert "00.parquet (episode 0). Pass --skip-missing" in capsys.readouterr().err
 
     blind, whole = converted("lerobot", root, tmp_path / "out", "--skip-missing")
     assert blind[IMAGES].tolist() == [b""] * 3

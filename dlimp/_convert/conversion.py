@@ -135,7 +135,7 @@ class Conversion:
         if wide and self.format == "rlds":
             say(
                 f"RLDS holds float64 as bytes, so read {len(wide)} key(s), such as {min(wide)!r}, "
-                "with decode_tensors=True. For Octo or OpenVLA, convert with --float32 '*'."
+                "with decode_tensors=True. For Octo or OpenVLA, pass actions and states to --float32."
             )
 
 

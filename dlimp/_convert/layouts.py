@@ -45,7 +45,9 @@ class TfrecordLayout:
 
     def publish(self, splits: Iterable[str]) -> None:
         in_order = sorted(splits, key=lambda split: split == "train")
-        folders = [(os.path.join(self.draft_folder, s), os.path.join(self.folder, s)) for s in in_order]
+        folders = [
+            (os.path.join(self.draft_folder, s), os.path.join(self.folder, s)) for s in in_order
+        ]
         _move_files(folders, last=manifest.NAME)
 
 

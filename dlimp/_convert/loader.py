@@ -73,7 +73,9 @@ class Loader:
         if isinstance(value, Iterator):
             # One frame at a time, since a whole clip of pixels may not fit in memory.
             return [self._encode(key, frame, swaps, self.image_options.format) for frame in value]
-        if _is_encoded(value):
+        if isinstance(value, bytes):
+            return self._recode(key, value, swaps)
+        if _is_byte_strings(value):
             return [self._recode(key, frame, swaps) for frame in value]
         if swaps and _is_colour(value):
             return _swapped(value)
@@ -82,7 +84,7 @@ class Loader:
         return value
 
     def _recode(self, key: Key, frame: bytes, swaps: bool) -> bytes:
-        if not frame or not (swaps or self.forces_format):
+        if not (swaps or self.forces_format) or not frame.startswith(IMAGE_SIGNATURES):
             return frame
         image = Image.open(io.BytesIO(frame))
         stored = "png" if image.format == "PNG" else "jpeg"
@@ -97,15 +99,14 @@ class Loader:
         return images.encode(column, replace(self.image_options, format=image_format))[0][0]
 
 
-def _is_encoded(value: Any) -> bool:
+def _is_byte_strings(value: Any) -> bool:
     is_list = isinstance(value, list) or (np.ndim(value) == 1 and value.dtype.kind in "OS")
-    return is_list and any(
-        isinstance(item, bytes) and item.startswith(IMAGE_SIGNATURES) for item in value
-    )
+    return is_list and all(isinstance(item, bytes) for item in value)
 
 
 def _is_colour(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim >= 3 and value.shape[-1] in (3, 4)
+    is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim >= 3
+    return is_pixels and value.shape[-1] in (3, 4)
 
 
 def _swapped(pixels: np.ndarray) -> np.ndarray:

@@ -38,9 +38,10 @@ def align(fields: dict[Key, Any]) -> dict[Key, Any]:
             else:
                 aligned[(METADATA, *key)] = value
         else:
+            witness = next("/".join(other) for other in lengths if lengths[other] == steps)
             raise ValueError(
-                f"Key {name!r} has {length} rows, but the episode has {steps} steps. If it "
-                f"describes the whole episode, pass --metadata '{name}'. Or --drop it."
+                f"Key {name!r} has {length} rows, but key {witness!r} has {steps}. If one "
+                "describes the whole episode, name it with --metadata. Or --drop it."
             )
     return aligned
 

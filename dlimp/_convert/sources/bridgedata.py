@@ -37,7 +37,9 @@ def find(root: str, options: Options) -> Splits:
                 f"{folder.parents[2]} must be named as in 2021-07-23_14-30-00, since the date "
                 "tells whether the camera lags."
             )
-        lacking = [path for name in (_OBSERVATIONS, _ACTIONS) if not (path := folder / name).exists()]
+        lacking = [
+            path for name in (_OBSERVATIONS, _ACTIONS) if not (path := folder / name).exists()
+        ]
         absent += lacking
         if not lacking:
             handles.append(Handle(str(folder), details=bool(recorded and recorded < _LAG_FIXED)))

@@ -8,11 +8,15 @@ from dlimp._convert.source import Fields, Handle, Options, Splits, report_missin
 
 def find(root: str, options: Options) -> Splits:
     handles, absent = [], []
-    for row in annotations.read_csv(Path(root, "manifest.csv"), ("directory", "num_frames", "text")):
+    for row in annotations.read_csv(
+        Path(root, "manifest.csv"), ("directory", "num_frames", "text")
+    ):
         # The rest of the path is where the clips lay when the manifest was made.
         folder = Path(root, *PurePosixPath(row.word("directory").replace("\\", "/")).parts[-2:])
         count = row.integer("num_frames")
-        if lacking := next((p for n in range(count) if not (p := _frame(folder, n)).exists()), None):
+        if lacking := next(
+            (p for n in range(count) if not (p := _frame(folder, n)).exists()), None
+        ):
             absent.append(lacking)
         else:
             handles.append(Handle(str(folder), details=(count, row.text("text"))))

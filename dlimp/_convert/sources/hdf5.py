@@ -10,11 +10,21 @@ from typing import Any
 import numpy as np
 
 from dlimp._convert.extras import require
-from dlimp._convert.source import INSTRUCTION, ORIGIN, Fields, Handle, Options, Splits, IMAGE_SIGNATURES, files_under, Key, in_natural_order
+from dlimp._convert.source import (
+    IMAGE_SIGNATURES,
+    INSTRUCTION,
+    ORIGIN,
+    Fields,
+    Handle,
+    Key,
+    Options,
+    Splits,
+    files_under,
+    in_natural_order,
+)
 from dlimp._writing.fields import METADATA
 
 h5py = require("h5py", extra="hdf5")
-
 
 
 def find(root: str, options: Options) -> Splits:

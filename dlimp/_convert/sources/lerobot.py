@@ -16,9 +16,11 @@ from dlimp._convert.source import (
     INSTRUCTION,
     Fields,
     Handle,
+    Key,
     Options,
     Splits,
-    present, Key, is_selected,
+    is_selected,
+    present,
     report_missing,
 )
 
@@ -72,7 +74,10 @@ def read(handle: Handle) -> Fields:
     for name, (path, start, stop) in episode.videos.items():
         if os.path.exists(path):
             times = column("timestamp").reshape(-1).astype(np.float64)
-            yield _key(name, names), clips.frames_for_rows(path, times, fps, start, stop or math.inf)
+            yield (
+                _key(name, names),
+                clips.frames_for_rows(path, times, fps, start, stop or math.inf),
+            )
         else:
             yield _key(name, names), [b""] * len(rows)
     if INSTRUCTION not in names:
