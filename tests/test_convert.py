@@ -1,6 +1,8 @@
 """What `dlimp convert` does for every kind: splits, refusals, stopping and resuming."""
 
 import itertools
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recordings import convert, converted, read_back, write, write_npz_episodes
 
+from dlimp._cli import main
 from dlimp._cli.commands import convert as command
 from dlimp._convert import kinds, sources, splitting
 from dlimp._convert.source import Handle
@@ -196,11 +199,11 @@ def test_a_mistake_is_one_line(source, output, capsys, kind, flags, message):
     assert message in line
 
 
-def test_a_missing_extra_is_named(source, output, monkeypatch, capsys):
+def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "dlimp._convert.sources.hdf5", raising=False)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    assert convert("hdf5", source, output) == 1
-    assert "pip install h5py" in capsys.readouterr().err
+    with pytest.raises(ImportError, match="pip install h5py"):
+        kinds.source_of("hdf5")
 
 
 def test_each_kind_has_a_module_and_only_rlds_brings_tensorflow():
@@ -214,3 +217,25 @@ for kind in {modules - {"rlds"}}:
 assert "tensorflow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_beam_writes_the_same_files(source, tmp_path):
+    pytest.importorskip("apache_beam")
+    assert convert("numpy", source, tmp_path / "local", "--shard-size", 4) == 0
+    options = ["direct_running_mode=multi_processing", "direct_num_workers=2"]
+    flags = ["--runner", "DirectRunner", *(f"--pipeline-option={option}" for option in options)]
+    assert convert("numpy", source, tmp_path / "beam", "--shard-size", 4, *flags) == 0
+    assert files(tmp_path / "beam") == files(tmp_path / "local")
+
+
+def test_the_guide_leads_to_a_batch(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[1] / "docs/converting.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", guide.split("## Output")[0], re.DOTALL):
+        if language == "sh":
+            assert main(shlex.split(code)[1:]) == 0
+        else:
+            exec(code, names)
+    assert len(names["episodes"]) == 9
+    assert len(read_back(tmp_path / "datasets/my_other_robot")) == 10

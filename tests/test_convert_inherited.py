@@ -98,7 +98,9 @@ def test_bridge_tree(tmp_path, capsys):
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_pickles_hold_only_plain_values(tmp_path, protocol):
     plain = {"a": np.eye(2), "b": [np.float32(1), b"\xff", {1j}, None]}
-    np.testing.assert_equal(pickles.load(write(tmp_path / "a", pickle.dumps(plain, protocol))), plain)
+    np.testing.assert_equal(
+        pickles.load(write(tmp_path / "a", pickle.dumps(plain, protocol))), plain
+    )
     with pytest.raises(ValueError, match=r"b cannot be read: it holds pathlib"):
         pickles.load(write(tmp_path / "b", pickle.dumps([tmp_path], protocol)))
 
@@ -169,7 +171,9 @@ def test_kinetics_skips_and_counts_what_is_missing_or_corrupt(tmp_path, script, 
 
 
 def test_real_kinetics_labels_and_a_real_clip(real_data, tmp_path, capsys):
-    table = write(tmp_path / "in/annotations/val.csv", (real_data / "raw/kinetics/val.csv").read_text())
+    table = write(
+        tmp_path / "in/annotations/val.csv", (real_data / "raw/kinetics/val.csv").read_text()
+    )
     row = list(csv.DictReader(table.read_text().splitlines()))[-1]
     name = f"{row['youtube_id']}_{row['time_start'].zfill(6)}_{row['time_end'].zfill(6)}.mp4"
     write(tmp_path / "in/val" / name, (real_data / "raw/video/trajectory.mp4").read_bytes())

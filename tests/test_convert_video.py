@@ -93,4 +93,6 @@ def test_a_table_reads_the_same_however_it_was_saved(
 )
 def test_an_unclear_table_is_refused(tmp_path, contents, message):
     with pytest.raises(ValueError, match=message):
-        annotations.read_csv(write(tmp_path / "x.csv", contents), ("file", "caption"))[0].integer("file")
+        annotations.read_csv(write(tmp_path / "x.csv", contents), ("file", "caption"))[0].integer(
+            "file"
+        )

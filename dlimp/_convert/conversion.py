@@ -135,7 +135,8 @@ class Conversion:
         if wide and self.format == "rlds":
             say(
                 f"RLDS holds float64 as bytes, so read {len(wide)} key(s), such as {min(wide)!r}, "
-                "with decode_tensors=True. For Octo or OpenVLA, pass actions and states to --float32."
+                "with decode_tensors=True. For Octo or OpenVLA, name the actions and states "
+                "with --float32."
             )
 
 

@@ -1,10 +1,13 @@
 """An RLDS dataset, with its splits. Colour images stay encoded."""
 
 import functools
+import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from dlimp._convert.source import Fields, Handle, Options, Splits, report_missing
 from dlimp._core import trees
@@ -32,10 +35,16 @@ def find(root: str, options: Options) -> Splits:
 def read(handle: Handle) -> Fields:
     folder, number, offset = handle.details
     file_format, fields = _described(folder)
-    record = _record(handle.path, file_format, number, offset)
+
+    @functools.cache
+    def parsed() -> dict[str, tf.Tensor]:
+        record = _record(handle.path, file_format, number, offset)
+        specs = {key: spec for field in fields for key, spec in _specs(field).items()}
+        return examples.parse(record, specs, tf.constant(str(handle)))
+
     for field in fields:
         if field.path[0] not in RESERVED:
-            yield field.path, functools.partial(_value, field, record, str(handle))
+            yield field.path, functools.partial(_value, field, parsed)
 
 
 def _records(span: Span, metadata: Metadata) -> list[Handle]:
@@ -65,17 +74,28 @@ def _record(path: str, file_format: str, number: int, offset: int | None) -> tf.
     return record
 
 
-def _value(field: Field, record: tf.Tensor, where: str) -> Any:
-    name = trees.join(field.path)
+def _specs(field: Field) -> dict[str, Any]:
+    """Empty for a field that cannot be parsed, which is no error if it is dropped."""
     try:
-        parsed = examples.parse(record, field.parse_specs(), tf.constant(where))
-        value = field.read(parsed, decode_tensors=True)
+        return field.parse_specs()
+    except ValueError:
+        return {}
+
+
+def _value(field: Field, parsed: Callable[[], dict[str, tf.Tensor]]) -> Any:
+    name = trees.join(field.path)
+    if not _specs(field):
+        raise ValueError(f"Key {name!r} is stored without its lengths. Pass --drop '{name}'.")
+    try:
+        value = field.read(parsed(), decode_tensors=True)
         if field.encoding and field.encoding.dtype == tf.float32:
             # As PNGs these would pass for RGBA.
-            decoded = [field.feature.decode_example(png) for png in tf.reshape(value, [-1])]
-            value = tf.stack(decoded) if value.shape.rank else decoded[0]
+            pixels = np.stack(
+                [Image.open(io.BytesIO(png)) for png in tf.reshape(value, [-1]).numpy()]
+            )
+            return pixels.view("<f4").reshape(*value.shape, *pixels.shape[1:3], 1)
     except tf.errors.OpError as error:
-        raise ValueError(f"Key {name!r} does not fit features.json: {error.message}") from None
+        raise ValueError(f"The record does not fit features.json: {error.message}") from None
     if isinstance(value, tf.RaggedTensor):
         dense = value.to_tensor()
         if tf.size(dense) != tf.size(value):
