@@ -124,7 +124,7 @@ def test_a_dropped_camera_need_not_be_there(tmp_path):
     [
         ("info.json", "v2.1", "v1.6", "has the version 'v1.6'"),
         ("info.json", "{episode_chunk}", "{chunk}", "but may only use episode_chunk"),
-        ("info.json", '"total_episodes": 1', '"total_episodes": 2', "1 of its 2 are listed"),
+        ("info.json", '"total_episodes": 1', '"total_episodes": 2', "lists only 1 of the 2"),
         ("info.json", '"action"', '"effort"', "column 'effort' is missing"),
         ("episodes.jsonl", '"length": 3', '"length": 4', "3 rows, but meta/episodes gives 4"),
         ("tasks.jsonl", '"task_index": 1', '"task_index": 5', "task_index 1 is not among"),

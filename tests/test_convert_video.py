@@ -80,6 +80,11 @@ def test_a_table_reads_the_same_however_it_was_saved(
     assert [(row.integer("file"), row.text("caption")) for row in read] == list(enumerate(captions))
 
 
+@pytest.mark.parametrize("text", ["417", " 000417", "417.0", "417,00", "4.17E+02"])
+def test_spellings_of_a_number(text):
+    assert annotations.Row("here", {"n": text}).integer("n") == 417
+
+
 @pytest.mark.parametrize(
     "contents, message",
     [
@@ -88,6 +93,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
         ('file,caption\n1,"open\n2,shut', "Check the quotation marks"),
         ("file,caption,File\n1,a,2", "two columns named 'file'"),
         ('file,caption\n\n"1,000",a', "line 3: 'file' must be a whole number"),
+        ("file,caption\n1.23E+03,a", "must be a whole number"),
         ("file,caption\n1,é".encode("cp1252"), "Save it as UTF-8"),
     ],
 )

@@ -7,12 +7,15 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 _SEPARATORS = ",;\t|"
 # How far down a header may lie, below titles and notes.
 _HEADER_LINES = 20
+# Not with three zeros after the point, which may be thousands.
+_WHOLE_NUMBER = re.compile(r"\+?\d+([.,]00?|([.,]\d+)?E\+?\d\d?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,13 @@ class Row:
 
     def integer(self, name: str) -> int:
         value = self.get(name)
-        # Not three zeros, which may be thousands.
-        if not (match := re.fullmatch(r"\+?([0-9]+)([.,]00?)?", str(value).strip())):
-            raise ValueError(f"{self.where}: {name!r} must be a whole number. Got {value!r}.")
-        return int(match[1])
+        text = str(value).strip()
+        if _WHOLE_NUMBER.fullmatch(text):
+            number = Decimal(text.replace(",", "."))
+            # A spreadsheet's 1.23E+03 has lost its last digit.
+            if number == int(number) and int(number.as_tuple().exponent) <= 0:
+                return int(number)
+        raise ValueError(f"{self.where}: {name!r} must be a whole number. Got {value!r}.")
 
 
 def read_csv(path: Path, columns: Sequence[str]) -> list[Row]:
@@ -76,7 +82,7 @@ def read_json(path: Path, expected: type) -> Any:
 
 
 def read_json_lines(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
+    for number, line in enumerate(io.StringIO(_read_text(path), newline=None), 1):
         if line.strip():
             where = f"{path}, line {number}"
             yield Row(where, _parse_json(line, where))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dlimp._convert import annotations, parquet
 from dlimp._convert.annotations import Row
-from dlimp._convert.source import in_natural_order, report_missing
+from dlimp._convert.source import in_natural_order, stop_or_say
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 
@@ -56,8 +56,8 @@ def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
             raise ValueError(f"{root / 'meta'} has two entries for episode {episode.number}.")
     total = info.integer("total_episodes") if "total_episodes" in info.values else 0
     if len(episodes) < total:
-        unlisted = [f"{len(episodes)} of its {total} are listed in {root / 'meta'}"]
-        report_missing("episodes of the dataset", unlisted, "convert those", skip=skip_missing)
+        problem = f"{root / 'meta'} lists only {len(episodes)} of the {total} episodes."
+        stop_or_say(problem, "convert those", skip=skip_missing)
     return [episodes[number] for number in sorted(episodes)]
 
 

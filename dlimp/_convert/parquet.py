@@ -37,7 +37,7 @@ def to_numpy(column: Any, name: str) -> np.ndarray:
             values = values.storage
         if values.null_count:
             raise ValueError(f"The column {name!r} has empty cells. Fill them, or --drop it.")
-        if not hasattr(values, "value_lengths"):
+        if not isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
             return values.to_numpy(zero_copy_only=False).reshape(shape)
         sizes = pc.unique(pc.list_value_length(values)).to_pylist() or [0]
         if len(sizes) > 1:

@@ -58,11 +58,13 @@ def say(message: str) -> None:
 
 
 def report_missing(what: str, missing: Sequence[Any], remedy: str, *, skip: bool) -> None:
+    if missing:
+        examples = ", ".join(map(str, missing[:2])) + (" and more" if missing[2:] else "")
+        stop_or_say(f"Missing {what} ({len(missing)}): {examples}.", remedy, skip=skip)
+
+
+def stop_or_say(problem: str, remedy: str, *, skip: bool) -> None:
     """Raises, or with `skip` says that the conversion will `remedy`."""
-    if not missing:
-        return
-    examples = ", ".join(map(str, missing[:3])) + (", ..." if len(missing) > 3 else "")
-    problem = f"Missing {what} ({len(missing)}): {examples}."
     if not skip:
         raise FileNotFoundError(f"{problem} Pass --skip-missing to {remedy}.")
     say(f"{problem} Going on to {remedy}.")

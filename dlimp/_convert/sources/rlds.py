@@ -90,9 +90,8 @@ def _value(field: Field, parsed: Callable[[], dict[str, tf.Tensor]]) -> Any:
         value = field.read(parsed(), decode_tensors=True)
         if field.encoding and field.encoding.dtype == tf.float32:
             # As PNGs these would pass for RGBA.
-            pixels = np.stack(
-                [Image.open(io.BytesIO(png)) for png in tf.reshape(value, [-1]).numpy()]
-            )
+            pngs = tf.reshape(value, [-1]).numpy()
+            pixels = np.stack([np.asarray(Image.open(io.BytesIO(png))) for png in pngs])
             return pixels.view("<f4").reshape(*value.shape, *pixels.shape[1:3], 1)
     except tf.errors.OpError as error:
         raise ValueError(f"The record does not fit features.json: {error.message}") from None
