@@ -130,6 +130,7 @@ def test_stats_replaces_only_statistics(builder, tmp_path, mistake):
         ("stats {} --keys id typo", "matches 'typo'"),
         ("preview {} -o out.gif", "not a local .html or .mp4"),
         ("preview {} --episodes 0", "at least 1"),
+        ("preview {} --size 99999", "from 16 to 2048"),
         ("preview {} --start 3", "no episode 3"),
     ],
 )

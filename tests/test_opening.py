@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from factories import firsts, numbered_records, stored_ids, write_records
+from factories import copy_of, firsts, numbered_records, stored_ids, write_records
 
 from dlimp._viewing.opening import open_dataset
 
@@ -41,6 +41,20 @@ def test_a_folder_file_or_glob_is_one_split(converted, path, ids):
     stored = open_dataset(converted / path)
     assert stored.splits == ("all",)
     assert firsts(stored.load(shuffle=False), "id") == ids
+
+
+def test_subfolders_beside_records_are_not_left_out_in_silence(converted):
+    write_records(converted / "0.tfrecord", numbered_records([9]))
+    with pytest.warns(UserWarning, match=r"not those in \['train', 'val'\]"):
+        assert open_dataset(converted).splits == ("all",)
+
+
+@pytest.mark.parametrize("name", ["features.json", "dataset_info.json"])
+def test_rlds_that_lost_its_metadata_is_not_taken_for_records(builder, tmp_path, name):
+    folder, _ = copy_of(builder, tmp_path / "1.0.0")
+    (folder / name).unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        open_dataset(folder)
 
 
 def test_a_wrong_path_is_explained(builder, converted):

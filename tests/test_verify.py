@@ -145,6 +145,11 @@ def test_the_rest_of_an_incomplete_set_is_read(tmp_path, verify):
     assert summary.startswith("1 fault. Checked 2 episodes")
 
 
+def test_an_empty_dataset_does_not_pass(tmp_path, verify):
+    write_records(tmp_path / "0.tfrecord", [])
+    assert verify(tmp_path)[0] == [f"{tmp_path}: the split 'all' has no episodes."]
+
+
 @settings(max_examples=10)
 @given(place=st.floats(0, 1, exclude_max=True))
 def test_any_changed_byte_is_blamed_on_its_record(tmp_path_factory, place):

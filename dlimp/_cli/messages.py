@@ -1,6 +1,7 @@
 """Keeps standard error to one line for each thing that a user should know."""
 
 import contextlib
+import logging
 import os
 import sys
 import warnings
@@ -48,9 +49,12 @@ def one_line_warnings() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         say(message, "warning: ")
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as restore:
         # What libraries say of each other's interfaces is nothing that a user can act on.
         for category in (DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)
+        for logger in map(logging.getLogger, ("absl", "tensorflow")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         warnings.showwarning = show
         yield

@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+import math
 from collections.abc import Callable
 
 
@@ -13,10 +14,12 @@ def add_dataset(parser: argparse.ArgumentParser, default_split: str) -> None:
     parser.add_argument("--split", help=f"default: {default_split}")
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
+    limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
         return int(text)
 
-    return whole_number
+    return parse

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dlimp._viewing.opening import ALL
 from dlimp._viewing.wording import episode_range, one_line
 
 
@@ -15,5 +16,6 @@ class Fault:
     record: int = 0
 
     def __str__(self) -> str:
-        place = f"{self.split} {episode_range(self.episodes)} (record {self.record}): "
+        split = "" if self.split == ALL else f"{self.split} "
+        place = f"{split}{episode_range(self.episodes)} (record {self.record}): "
         return one_line(f"{self.path}: {place if self.episodes else ''}{self.problem}")

@@ -24,6 +24,8 @@ def compute(
 ) -> Statistics:
     """Of the numeric keys that `globs` select, by default the actions."""
     columns = open_split(stored, split).columns
+    if not columns:
+        raise ValueError(f"No episode of the split {split!r} can be read. Try `dlimp verify`.")
     numeric = [column.key for column in columns if column.dtype != tf.string]
     keys = [key for key in numeric if trees.is_selected(key, globs or ACTION_GLOBS)]
     unmatched = [g for g in globs or () if not any(trees.is_selected(key, [g]) for key in keys)]

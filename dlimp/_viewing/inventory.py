@@ -33,6 +33,8 @@ class Inventory:
             self.split = tfrecord_split(name, map(self._expected_span, files))
         # The parts of the split that its files really hold.
         self.present = [self._check(span) for span in self.split.spans]
+        if not self.split.episode_count and not self.faults:
+            self.faults.append(Fault(stored.path, f"the split {name!r} has no episodes."))
 
     def _read_manifest(self, folder: str, name: str = manifest.NAME) -> list[str]:
         """Returns the paths that it lists."""

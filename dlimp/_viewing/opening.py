@@ -25,6 +25,8 @@ ALL = "all"
 # Looser than the loader's rule, so that the loader gets to explain a near miss.
 _RECORD_FILE = re.compile(r"[^.].*\.tfrec.*", re.IGNORECASE)
 _WRITERS_FILES = (manifest.NAME, manifest.DRAFT)
+# Hidden folders, a disk's own folder, and the versions and drafts of TFDS.
+_NO_SPLIT = re.compile(r"\..*|lost\+found|\d+\.\d+\.\d+.*|incomplete\..*")
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,14 @@ def open_dataset(path: Any) -> StoredDataset:
     path = as_path(path)
     if not tf.io.gfile.isdir(path):
         return _open_files(path)
-    if _holds_records(path):
-        return StoredDataset(TFRECORD, path, (ALL,))
+    if _is_rlds_version(path):
+        return _open_rlds(path)
     splits = tuple(name for name in entries(path) if _is_split(path, name))
-    if splits and not _is_rlds_version(path):
-        return StoredDataset(TFRECORD, path, splits)
-    return _open_rlds(path)
+    if _holds_records(path):
+        if splits:
+            warn_once(f"Only the files in {path} itself are read, not those in {list(splits)}.")
+        return StoredDataset(TFRECORD, path, (ALL,))
+    return StoredDataset(TFRECORD, path, splits) if splits else _open_rlds(path)
 
 
 def _open_files(path: str) -> StoredDataset:
@@ -109,17 +113,18 @@ def _unfinished_splits(folder: str) -> list[str]:
 
 
 def _is_rlds_version(folder: str) -> bool:
-    return all(tf.io.gfile.exists(os.path.join(folder, n)) for n in (INFO_FILE, "features.json"))
+    found = [tf.io.gfile.exists(os.path.join(folder, n)) for n in (INFO_FILE, "features.json")]
+    # With one of the two lost, the shards' names still tell.
+    return all(found) or (any(found) and any("-of-" in name for name in entries(folder)))
 
 
 def _holds_records(folder: str) -> bool:
     # An unfinished write counts, so that its split is refused and not overlooked.
-    names = [n for n in entries(folder) if _RECORD_FILE.fullmatch(n) or n in _WRITERS_FILES]
-    return bool(names) and not _is_rlds_version(folder)
+    return any(_RECORD_FILE.fullmatch(name) or name in _WRITERS_FILES for name in entries(folder))
 
 
 def _is_split(parent: str, name: str) -> bool:
+    if _NO_SPLIT.fullmatch(name) or _RECORD_FILE.fullmatch(name):
+        return False
     folder = os.path.join(parent, name)
-    # Named as in TFDS, which leaves out hidden folders, RLDS versions and lost+found.
-    is_named = re.fullmatch(r"[\w -]+", name) is not None
-    return is_named and tf.io.gfile.isdir(folder) and _holds_records(folder)
+    return tf.io.gfile.isdir(folder) and _holds_records(folder) and not _is_rlds_version(folder)

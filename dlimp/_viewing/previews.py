@@ -28,7 +28,7 @@ def write(stored: StoredDataset, split_name: str, output: Path, settings: Settin
     first, total = settings.start, split.episode_count
     shown = range(total)[first : first + settings.episodes]
     if not shown:
-        held = f"{split.name} has {counted(total, 'episode')}"
+        held = f"the split {split.name!r} has {counted(total, 'episode')}"
         raise ValueError(f"There is no episode {first}: {held}, numbered from 0.")
     summary = f"{episode_range(shown)} of {total:,}"
     if split.name != ALL:

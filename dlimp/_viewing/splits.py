@@ -4,6 +4,7 @@ The loaders stop at a fault or skip it unexplained. This parses one record at a 
 parsers, so that a caller has the cause, and can go on.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,8 @@ class Split:
         try:
             values, length = self.parser(tf.constant(record.data))
         except tf.errors.OpError as error:
-            raise ValueError(one_line(error).removeprefix(f"{_WHERE}: ")) from None
+            cause = one_line(error).removeprefix("Name: ")
+            raise ValueError(re.sub(f"^{_WHERE}[:,] ", "", cause)) from None
         ragged = frozenset(key for key in values if isinstance(values[key], tf.RaggedTensor))
         arrays = {k: (v.flat_values if k in ragged else v).numpy() for k, v in values.items()}
         return Episode(record, int(length), arrays, ragged)
@@ -76,7 +78,7 @@ class Split:
         for record in records.with_progress(found, self.name, episode_count(spans)):
             try:
                 if not record.data:
-                    raise ValueError("the file is damaged, cut short or missing.")
+                    raise ValueError("the file is damaged, missing or not of this format.")
                 episode = self.parse(record)
             except ValueError as error:
                 raise ValueError(

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_dataset(parser, "each one")
     parser.add_argument(
         "--sample",
-        type=options.at_least(1),
+        type=options.whole_number(1),
         metavar="N",
         help="read only the first N episodes of each split, and estimate the frames",
     )

@@ -3,20 +3,20 @@
 import argparse
 from pathlib import Path
 
-from dlimp._cli import options
+from dlimp._cli.options import add_dataset, whole_number
 
-# For each flag, its least value, its default and its meaning.
+# For each flag, its type, its default and its meaning.
 _NUMBERS = {
-    "--episodes": (1, 8, "how many episodes to show"),
-    "--start": (0, 0, "the first one's number in the split"),
-    "--fps": (1, 10, "steps per second"),
-    "--size": (16, 320, "the longest side of a picture, in pixels"),
-    "--max-frames": (1, 200, "the most pictures that a page keeps of one camera in one episode"),
+    "--episodes": (whole_number(1), 8, "how many episodes to show"),
+    "--start": (whole_number(0), 0, "the first one's number in the split"),
+    "--fps": (whole_number(1, 1000), 10, "steps per second"),
+    "--size": (whole_number(16, 2048), 320, "the longest side of a picture, in pixels"),
+    "--max-frames": (whole_number(1), 200, "the most pictures on a page per camera and episode"),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_dataset(parser, "train, or else the first")
+    add_dataset(parser, "train, or else the first")
     parser.add_argument(
         "-o",
         "--output",
@@ -25,14 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="an .html or .mp4 file (default: %(default)s)",
     )
-    for flag, (least, default, meaning) in _NUMBERS.items():
-        parser.add_argument(
-            flag,
-            type=options.at_least(least),
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+    for flag, (kind, default, meaning) in _NUMBERS.items():
+        described = f"{meaning} (default: {default})"
+        parser.add_argument(flag, type=kind, default=default, metavar="N", help=described)
 
 
 def _output(text: str) -> Path:
