@@ -151,8 +151,8 @@ def report(folder: Path, rounds: int) -> None:
             for write in reversed(results) if number % 2 else results:
                 results[write].append(timed(write, files, output))
         (theirs, their_bytes), (ours, our_bytes) = map(np.transpose, results.values())
-        # Equal sizes show equal JPEG settings.
-        np.testing.assert_allclose(our_bytes, their_bytes, rtol=0.01)
+        # The settings are the same, but the libraries round the DCT differently.
+        np.testing.assert_allclose(our_bytes, their_bytes, rtol=0.02)
         ratios = theirs / ours
         print(
             f"\nWriting: TFDS builder {frames / np.median(theirs):,.0f} frames/s, "

@@ -45,11 +45,7 @@ def _search(folder: str, depth: int) -> Iterator[str | None]:
         yield folder
         return
     yield None
-    try:
-        names = entries(folder) if depth and tf.io.gfile.isdir(folder) else []
-    except tf.errors.PermissionDeniedError:
-        names = []
-    for name in names:
+    for name in _names_in(folder) if depth else []:
         # TFDS prepares a version in a folder with one of these names, and then renames it.
         if not re.search(r"^\.|\.incomplete|^incomplete\.", name):
             yield from _search(os.path.join(folder, name), depth - 1)
@@ -57,11 +53,19 @@ def _search(folder: str, depth: int) -> Iterator[str | None]:
 
 def _draft_near(path: str) -> str | None:
     """`write_rlds` keeps its draft beside the version folder."""
-    for folder in filter(tf.io.gfile.isdir, (path, os.path.dirname(path))):
-        for name in entries(folder):
-            if name.startswith(DRAFT):
+    below = [os.path.join(path, name) for name in _names_in(path)[:_LISTING_LIMIT]]
+    for folder in (path, os.path.dirname(path), *below):
+        for name in _names_in(folder):
+            if name.startswith(f"{DRAFT}-"):
                 return os.path.join(folder, name)
     return None
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return entries(folder) if tf.io.gfile.isdir(folder) else []
+    except tf.errors.PermissionDeniedError:
+        return []
 
 
 def _default_config(folder: str) -> str | None:

@@ -5,87 +5,63 @@ summaries in order and assigns them to shards, and a second pipeline joins the p
 """
 
 import contextlib
+import functools
 import json
 import os
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict
 
 from tqdm.auto import tqdm
 
-from dlimp._writing import fields, storage, worker
+from dlimp._writing import beam_pipelines, fields, storage, worker
 from dlimp._writing.draft import Draft
 from dlimp._writing.ledger import Ledger
+from dlimp._writing.options import Options
 from dlimp._writing.records import Encoder, Failure, Outcome, Record
 from dlimp._writing.sources import Task
-
-try:
-    import apache_beam as beam
-    from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
-except ImportError as error:
-    raise ImportError("A runner needs Apache Beam: pip install 'dlimp[beam]'.") from error
 
 # Enough to hide the latency of an object store.
 _CONCURRENT_FILES = 16
 
 
 class BeamRunner:
-    def __init__(self, encoder: Encoder, workers: int, runner: Any, options: Any) -> None:
+    def __init__(
+        self, encoder: Encoder, options: Options, is_current: Callable[[Task, str], bool]
+    ) -> None:
+        beam_pipelines.require_beam()
+        self._is_current = is_current
         self._encoder = worker.packed(encoder)
-        self._options = _as_pipeline_options(options)
-        self._runner = runner
-        if isinstance(runner, str) and runner.lower() in ("direct", "directrunner"):
-            # Beam's own choice for this name downloads a program, and ignores the direct_ options.
-            self._runner = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
-            given = self._options.get_all_options(drop_default=True)
-            direct = self._options.view_as(DirectOptions)
-            direct.direct_num_workers = given.get("direct_num_workers", max(workers, 1))
-            mode = "multi_processing" if workers else "in_memory"
-            direct.direct_running_mode = given.get("direct_running_mode", mode)
+        self._mapper = functools.partial(
+            beam_pipelines.mapper, options.runner, options.pipeline_options, options.worker_count
+        )
 
     def run(self, tasks: Iterable[Task], ledger: Ledger, draft: Draft, bar: tqdm) -> None:
         parts = {_part(draft, task): task for task in tasks}
+        if not parts:
+            return
         storage.system(draft.folder).makedirs(draft.parts_folder)
-        with ThreadPoolExecutor(_CONCURRENT_FILES) as pool:
-            earlier = dict(zip(parts, pool.map(_read_summary, parts), strict=True))
-            done = {path: found for path, found in earlier.items() if isinstance(found, Record)}
-            # The first is made again, to see that `load` still gives what it gave.
+        with self._mapper() as beam_map, ThreadPoolExecutor(_CONCURRENT_FILES) as files:
+            earlier = zip(parts, files.map(_read_summary, parts), strict=True)
+            done = {path: found for path, found in earlier if isinstance(found, Record)}
             probe = next(iter(done), None)
-            self._encode({p: task for p, task in parts.items() if p not in done or p == probe})
-            if probe and _read_summary(probe) != done[probe]:
-                for path in done:
-                    storage.remove(_summary(path))
-                self._encode({path: parts[path] for path in done})
-            outcomes = zip(parts.values(), pool.map(_require_summary, parts), strict=True)
-            plan = [
-                (receipt, [_part(draft, task) for task, _ in records])
-                for receipt, records in ledger.shards(outcomes)
-            ]
-        first = len(draft.receipts)
-        self._map("Join", _join, [(draft.shard_path(n), p) for n, (_, p) in enumerate(plan, first)])
-        for receipt, _ in plan:
+            if probe and not self._is_current(parts[probe], done[probe].checksum):
+                list(files.map(storage.remove, map(_summary, done)))
+                done = {}
+            jobs = [(p, worker.packed(task.item)) for p, task in parts.items() if p not in done]
+            beam_map(_encode_part, jobs, self._encoder)
+            outcomes = zip(parts.values(), files.map(_require_summary, parts), strict=True)
+            receipts, shards = [], []
+            for number, (receipt, records) in enumerate(
+                ledger.shards(outcomes), len(draft.receipts)
+            ):
+                receipts.append(receipt)
+                shards.append((draft.shard_path(number), [_part(draft, t) for t, _ in records]))
+            beam_map(_join, shards, b"")
+        for receipt in receipts:
             draft.add(receipt)
             bar.update(len(receipt.fingerprints))
-
-    def _encode(self, parts: Mapping[str, Task]) -> None:
-        jobs = [(path, worker.packed(task.item)) for path, task in parts.items()]
-        self._map("Encode", _encode_part, jobs, self._encoder)
-
-    def _map(self, label: str, fn: Callable[..., None], jobs: list[Any], *shared: Any) -> None:
-        if jobs:
-            with beam.Pipeline(self._runner, self._options) as pipeline:
-                pipeline | beam.Create(jobs) | label >> beam.Map(fn, *shared)
-
-
-def _as_pipeline_options(options: Any) -> PipelineOptions:
-    if isinstance(options, PipelineOptions):
-        options = options.get_all_options(drop_default=True, retain_unknown_options=True)
-    # Always with flags, or Beam reads those of the caller's script.
-    if isinstance(options, Mapping):
-        return PipelineOptions([], **options)
-    return PipelineOptions(options.split() if isinstance(options, str) else list(options or []))
 
 
 def _part(draft: Draft, task: Task) -> str:
@@ -103,7 +79,6 @@ def _encode_part(job: tuple[str, bytes], encoder: bytes) -> None:
     if isinstance(outcome, Record):
         with storage.creating(path) as file:
             file.write(outcome.contents)
-        outcome = replace(outcome, contents=b"")
     stored = {key: value for key, value in asdict(outcome).items() if key != "contents"}
     storage.write_json(_summary(path), stored)
 
@@ -130,7 +105,7 @@ def _require_summary(part: str) -> Outcome:
     return outcome
 
 
-def _join(job: tuple[str, list[str]]) -> None:
+def _join(job: tuple[str, list[str]], _: bytes) -> None:
     shard, parts = job
     with storage.creating(shard) as file:
         for part in parts:

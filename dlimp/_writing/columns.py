@@ -90,7 +90,7 @@ def _as_array(value: Any, copy: bool) -> np.ndarray:
         array = np.fromiter(value, object, len(value))
     else:
         array = np.asarray(value)
-        if array.dtype.kind in "SU":
+        if array.dtype.kind in "STU":
             # NumPy's own string types drop trailing zero bytes.
             array = np.array(value, object)
     if array.dtype != object:

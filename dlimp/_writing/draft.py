@@ -119,10 +119,14 @@ class Draft:
     def keep(self, count: int) -> None:
         """Deletes all shards but the first `count`, and what a killed run left half written."""
         del self.receipts[count:]
+        storage.remove_partials(self.folder)
         for name in storage.names_in(self.folder):
             stem = name.partition(".")[0]
-            if not stem or (stem.isdigit() and int(stem) >= count):
+            if stem.isdigit() and int(stem) >= count:
                 storage.remove(self.path(name))
+
+    def drop_from_first_skip(self) -> None:
+        self.keep(len(list(itertools.takewhile(lambda r: not r.skipped, self.receipts))))
 
     def move_out(self, paths: Sequence[str]) -> None:
         storage.write_json(self.path(_MOVES), list(paths))

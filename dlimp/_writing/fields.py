@@ -18,6 +18,8 @@ class Field:
     kind: str
     # Whether `""` has stood in for an image.
     has_gaps: bool = False
+    # "jpeg" or "png", if all its images are.
+    image_format: str = ""
 
     def __str__(self) -> str:
         shape = list(self.shape)
@@ -36,7 +38,8 @@ class Field:
                 return replace(known, has_gaps=True)
         if (self.kind, self.dtype, self.shape) != (other.kind, other.dtype, other.shape):
             return None
-        return replace(self, has_gaps=self.has_gaps or other.has_gaps)
+        image_format = self.image_format if self.image_format == other.image_format else ""
+        return replace(self, has_gaps=self.has_gaps or other.has_gaps, image_format=image_format)
 
 
 Fields = dict[str, Field]
@@ -70,6 +73,6 @@ def to_json(fields: Fields) -> dict[str, Any]:
 
 def from_json(stored: Mapping[str, Any]) -> Fields:
     return {
-        key: Field(tuple(f["path"]), f["dtype"], tuple(f["shape"]), f["kind"], f["has_gaps"])
+        key: Field(**{**f, "path": tuple(f["path"]), "shape": tuple(f["shape"])})
         for key, f in stored.items()
     }

@@ -1,5 +1,6 @@
 """Decides which columns are images, and resizes and encodes their frames."""
 
+import functools
 import io
 import re
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ def matches(key: str, glob: str) -> bool:
 def holds_images(column: Column) -> bool:
     rows = column.rows
     if rows.dtype != object:
-        return _array_pixels(rows[0], column.key) is not None
+        return _array_pixels(rows.dtype, rows.shape[1:], column.key) is not None
     return rows.ndim == 1 and any(
         isinstance(row, np.ndarray) or row.startswith((_JPEG, _PNG)) for row in rows
     )
@@ -70,13 +71,18 @@ def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
                 f"{first[0]} {list(first[1])} before. Resize or convert the images alike."
             )
     assert first is not None
-    return strings, Field(column.path, *first, "image", has_gaps=not all(strings))
+    formats = {"png" if string.startswith(_PNG) else "jpeg" for string in strings if string}
+    image_format = formats.pop() if len(formats) == 1 else ""
+    return strings, Field(column.path, *first, "image", not all(strings), image_format)
 
 
 def _encode_frame(
     frame: bytes | np.ndarray, key: str, size: Size | None, options: ImageOptions
 ) -> tuple[bytes, _Pixels]:
-    pixels = _stored_pixels(frame, key) if isinstance(frame, bytes) else _array_pixels(frame, key)
+    if isinstance(frame, bytes):
+        pixels = _stored_pixels(frame, key)
+    else:
+        pixels = _array_pixels(frame.dtype, frame.shape, key)
     if pixels is None:
         raise ValueError('give JPEG or PNG bytes, a uint8 array [H, W, 3], or "" for no frame.')
     dtype, shape = pixels
@@ -92,24 +98,32 @@ def _encode_frame(
     array = np.ascontiguousarray(array)
     is_photo = not is_exact and shape[2] == 3 and min(size) >= _SMALLEST_JPEG
     if is_photo and options.format == "jpeg":
-        # The settings of tf.io.encode_jpeg.
-        encoded = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420", fastdct=False)
+        # A third faster than Pillow, and with the chroma subsampling of tf.io.encode_jpeg.
+        encoded = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420")
     else:
         encoded = _png(array)
     return encoded, (dtype, array.shape)
 
 
-def _array_pixels(frame: np.ndarray, key: str) -> _Pixels | None:
-    dtype, is_depth = frame.dtype.name, "depth" in key.lower()
-    shape = (*frame.shape, 1) if frame.ndim == 2 and is_depth else frame.shape
-    # Readers tell a float image from an RGBA one by "depth" in its key.
-    channels = {
-        "uint8": (1, 3) if is_depth else (1, 3, 4),
-        "uint16": (1,),
-        "float32": (1,) * is_depth,
-    }
-    is_image = len(shape) == 3 and frame.size and shape[2] in channels.get(dtype, ())
-    return (dtype, shape) if is_image else None
+@functools.lru_cache
+def _array_pixels(dtype: np.dtype, shape: tuple[int, ...], key: str) -> _Pixels | None:
+    is_depth = _is_depth(key)
+    if len(shape) == 2 and is_depth:
+        shape = (*shape, 1)
+    if len(shape) != 3 or 0 in shape:
+        return None
+    # Readers tell a float image from an RGBA one by its key.
+    allowed = [
+        ("uint8", 1),
+        ("uint8", 3),
+        ("uint16", 1),
+        ("float32", 1) if is_depth else ("uint8", 4),
+    ]
+    return (dtype.name, shape) if (dtype.name, shape[2]) in allowed else None
+
+
+def _is_depth(key: str) -> bool:
+    return "depth" in key.lower()
 
 
 def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
@@ -122,7 +136,7 @@ def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
     channels = _PNG_CHANNELS[frame[_COLOUR_TYPE]]
     if frame[_BIT_DEPTH] == 16:
         return "uint16", (height, width, channels)
-    if channels == 4 and "depth" in key.lower():
+    if channels == 4 and _is_depth(key):
         return "float32", (height, width, 1)
     return "uint8", (height, width, channels)
 

@@ -2,24 +2,20 @@
 
 import collections
 import contextlib
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from typing import Any
 
-import loky
 from tqdm.auto import tqdm
 
 from dlimp._writing import storage, worker
 from dlimp._writing.draft import Draft
 from dlimp._writing.ledger import Ledger
-from dlimp._writing.records import Encoder, Outcome
+from dlimp._writing.records import Encoder, Outcome, Record
 from dlimp._writing.sources import Task
 
 # Bounds memory, and keeps workers busy while one is slow.
 _EPISODES_PER_WORKER = 3
-# The workers already fill the cores.
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 Submit = Callable[[Any], Future[Outcome]]
 
@@ -29,9 +25,10 @@ class LocalRunner:
         self._encoder = encoder
         self._workers = workers
 
-    def encode_one(self, task: Task) -> Outcome:
+    def is_current(self, task: Task, checksum: str) -> bool:
+        """Whether a task still gives the record that an earlier run made of it."""
         [(_, outcome)] = self._outcomes([task], min(self._workers, 1))
-        return outcome
+        return isinstance(outcome, Record) and outcome.checksum == checksum
 
     def run(self, tasks: Iterable[Task], ledger: Ledger, draft: Draft, bar: tqdm) -> None:
         workers = self._workers if bar.total is None else min(self._workers, bar.total - bar.n)
@@ -43,24 +40,26 @@ class LocalRunner:
                         bar.update(task.number + 1 - bar.n)
                 draft.add(receipt)
 
-    def _outcomes(self, tasks: Iterable[Task], workers: int) -> Any:
+    def _outcomes(
+        self, tasks: Iterable[Task], workers: int
+    ) -> Generator[tuple[Task, Outcome], None, None]:
         if workers <= 0:
             yield from ((task, self._encoder(task.item)) for task in tasks)
             return
         pool = _threads if self._encoder.load is None else _processes
         pending: collections.deque[tuple[Task, Future[Outcome]]] = collections.deque()
-        tasks = iter(tasks)
+
+        def finish_until(count: int) -> Iterator[tuple[Task, Outcome]]:
+            while len(pending) > count:
+                yield pending[0][0], pending[0][1].result()
+                pending.popleft()
+
         try:
             with pool(self._encoder, workers) as submit:
-                while True:
-                    while len(pending) < workers * _EPISODES_PER_WORKER and (
-                        task := next(tasks, None)
-                    ):
-                        pending.append((task, submit(task.item)))
-                    if not pending:
-                        return
-                    yield pending[0][0], pending[0][1].result()
-                    pending.popleft()
+                for task in tasks:
+                    pending.append((task, submit(task.item)))
+                    yield from finish_until(workers * _EPISODES_PER_WORKER - 1)
+                yield from finish_until(0)
         except BrokenExecutor as error:
             suspects = [str(task) for task, job in pending if not job.done() or job.exception()]
             raise ChildProcessError(
@@ -81,16 +80,5 @@ def _threads(encoder: Encoder, workers: int) -> Iterator[Submit]:
 
 @contextlib.contextmanager
 def _processes(encoder: Encoder, workers: int) -> Iterator[Submit]:
-    """loky neither forks a process that has threads nor runs the caller's script again."""
-    pool = loky.ProcessPoolExecutor(
-        workers,
-        initializer=worker.start,
-        initargs=(worker.packed(encoder), os.getpid()),
-        env={name: os.environ.get(name, "1") for name in _THREAD_LIMITS},
-    )
-    try:
+    with worker.pool(workers, {}, worker.packed(encoder)) as pool:
         yield lambda item: pool.submit(worker.encode, item)
-    except BaseException:
-        pool.shutdown(kill_workers=True)
-        raise
-    pool.shutdown()

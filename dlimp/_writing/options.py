@@ -48,6 +48,14 @@ class Options:
     def worker_count(self) -> int:
         return loky.cpu_count() if self.workers is None else int(self.workers)
 
+    def settings(self) -> dict[str, Any]:
+        """What a run must share with an earlier one to use its shards."""
+        images = self.images()
+        return {
+            "images": [images.format, images.jpeg_quality, list(images.sizes.items())],
+            "shards": [int(self.shard_bytes), int(self.shard_episodes or 0)],
+        }
+
     def images(self) -> ImageOptions:
         resize = self.resize
         sizes = {} if resize is None else resize if isinstance(resize, Mapping) else {"*": resize}

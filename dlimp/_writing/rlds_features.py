@@ -28,7 +28,8 @@ def _dict_of(children: dict[str, Any]) -> dict[str, Any]:
 
 def _leaf(field: Field) -> dict[str, Any]:
     if field.kind == "image" and not field.has_gaps:
-        return _feature("image_feature.Image", image=_typed(field.dtype, field.shape))
+        image = {**_typed(field.dtype, field.shape), "encodingFormat": field.image_format}
+        return _feature("image_feature.Image", image=image)
     if field.kind == "image":
         # TFDS fails to decode "" as an Image.
         description = f'Encoded {field}, or "" where there is none.'

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from typing import Any
 
 from dlimp._formats import manifest
@@ -69,6 +68,7 @@ class RldsOutput:
             merged = fields.merge(self.expected_fields(), own, "the dataset's other splits")
             features = rlds_features.describe(merged)
             info, others = self._info(), self._other_splits()
+            storage.remove_partials(self.folder)
             if others:
                 storage.write_json(self._info_path, {**info, "splits": others})
             else:
@@ -82,12 +82,6 @@ class RldsOutput:
             splits = sorted([*others, self._split_info(contents)], key=lambda split: split["name"])
             identity = {"name": self._name, "version": VERSION, "fileFormat": "tfrecord"}
             storage.write_json(self._info_path, {**info, **identity, "splits": splits})
-        if wide := [key for key, field in own.items() if field.dtype == "float64"]:
-            warnings.warn(
-                f"dlimp: RLDS holds float64 as bytes, so read {wide} with decode_tensors=True. "
-                "For Octo or OpenVLA, cast actions and states to float32 before writing.",
-                stacklevel=2,
-            )
 
     def _split_info(self, contents: Manifest) -> dict[str, Any]:
         shards = contents.shards

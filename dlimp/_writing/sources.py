@@ -14,7 +14,7 @@ import cloudpickle
 import google_crc32c
 import numpy as np
 
-from dlimp._writing import columns
+from dlimp._writing import columns, storage
 from dlimp._writing.records import Failure
 
 _LABEL_LENGTH = 200
@@ -50,20 +50,26 @@ def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
             f"Pass a list or another iterable of episodes, not a {type(episodes).__name__}. "
             "Put a single one in a list."
         )
+    # Without TensorFlow there can be no dataset, and no need to import it.
     tf = sys.modules.get("tensorflow")
+    is_dataset = tf is not None and isinstance(episodes, tf.data.Dataset)
     is_loaded = hasattr(episodes, "is_flattened")
-    if tf is not None and isinstance(episodes, tf.data.Dataset):
+    if is_dataset:
         count = _check_dataset(tf, episodes, output)
         episodes = _numpy_elements(tf, episodes)
     else:
         count = len(episodes) if isinstance(episodes, Sized) else None
-    if has_load:
-        tasks = [_handle_task(number, handle, output) for number, handle in enumerate(episodes)]
-        return Source(iter(tasks), len(tasks), True)
-    is_held = isinstance(episodes, list | tuple)
-    # A generator may reuse its arrays while workers still read them.
-    copy = not is_held and not is_loaded
-    return Source(_episode_tasks(episodes, copy, is_loaded), count, is_held)
+    if not has_load:
+        is_held = isinstance(episodes, list | tuple)
+        # A generator may reuse its arrays while workers still read them.
+        copy = not is_held and not is_dataset
+        return Source(_episode_tasks(episodes, copy, is_loaded), count, is_held)
+    tasks = (_handle_task(number, handle, output) for number, handle in enumerate(episodes))
+    if is_dataset:
+        return Source(tasks, count, False)
+    # All at once, to refuse an input that the output holds before any work is done.
+    listed = list(tasks)
+    return Source(iter(listed), len(listed), True)
 
 
 def _episode_tasks(episodes: Iterable[Any], copy: bool, is_loaded: bool) -> Iterator[Task]:
@@ -73,23 +79,29 @@ def _episode_tasks(episodes: Iterable[Any], copy: bool, is_loaded: bool) -> Iter
         except (OSError, ValueError) as error:
             yield Task(number, Failure.of(error), 0)
             continue
-        crc = 0
-        for column in item.columns:
-            rows = column.rows
-            crc = google_crc32c.extend(crc, f"{column.path}{rows.dtype}{rows.shape}".encode())
-            for part in rows.flat if rows.dtype == object else rows if rows.ndim > 2 else [rows]:
-                crc = google_crc32c.extend(crc, part if isinstance(part, bytes) else _bytes(part))
-        yield Task(number, item, crc)
+        yield Task(number, item, _fingerprint(item))
 
 
-def _bytes(array: np.ndarray) -> Any:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+def _fingerprint(episode: columns.Episode) -> int:
+    crc = 0
+    for column in episode.columns:
+        rows = column.rows
+        crc = google_crc32c.extend(crc, f"{column.path}{rows.dtype}{rows.shape}".encode())
+        for part in rows.flat if rows.dtype == object else [rows]:
+            if not isinstance(part, bytes):
+                part = np.ascontiguousarray(part).reshape(-1).view(np.uint8)
+            crc = google_crc32c.extend(crc, part)
+    return crc
 
 
 def _handle_task(number: int, handle: Any, output: str) -> Task:
     stream = io.BytesIO()
     pickler = _Fingerprinter(stream, handle)
-    pickler.dump(handle)
+    try:
+        pickler.dump(handle)
+    except (pickle.PicklingError, TypeError):
+        # Such as an open file, which workers=0 allows.
+        stream.write(ascii(handle).encode())
     for path in pickler.paths:
         _require_apart(path, output)
     text = " ".join(str(handle).split())
@@ -118,7 +130,7 @@ class _Fingerprinter(cloudpickle.Pickler):
         is_path = isinstance(value, str) and (value is self._handle or os.sep in value)
         if is_path or isinstance(value, os.PathLike):
             path = os.fsdecode(value)
-            if os.path.exists(path):
+            if storage.is_url(path) or os.path.exists(path):
                 self.paths.append(path)
             if os.path.isfile(path):
                 return path, os.path.getsize(path), os.path.getmtime(path)

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+_PARTIAL_NAME = re.compile(r"\..+\.[0-9a-f]{32}\.partial")
 _LOCAL = SimpleNamespace(
     GFile=open,
     exists=os.path.exists,
@@ -63,6 +65,12 @@ def remove(path: str) -> None:
     if exists(path):
         files = system(path)
         (files.rmtree if files.isdir(path) else files.remove)(path)
+
+
+def remove_partials(folder: str) -> None:
+    """Deletes what `creating` had begun when its process was killed."""
+    for name in filter(_PARTIAL_NAME.fullmatch, names_in(folder)):
+        remove(os.path.join(folder, name))
 
 
 def read(path: str) -> bytes:

@@ -39,6 +39,7 @@ class TfrecordOutput:
         return f"{number}.tfrecord"
 
     def publish(self, draft: Draft, contents: Manifest) -> None:
+        storage.remove_partials(self.folder)
         storage.write_json(self.manifest_path, replace(contents, finished=False).to_json())
         for name in filter(SHARD_NAME.fullmatch, storage.names_in(self.folder)):
             path = os.path.join(self.folder, name)

@@ -4,6 +4,7 @@ TensorFlow has all this, but takes seconds and hundreds of megabytes to import i
 A message is a list of pieces, so that nesting it copies no image.
 """
 
+import functools
 import struct
 from collections.abc import Iterable, Mapping
 
@@ -14,6 +15,8 @@ Message = list[bytes]
 
 # The header and the checksum around each record.
 FRAME_BYTES = 16
+# Bounds the scratch memory, which is many times the values.
+_VARINTS_AT_ONCE = 2**16
 # From TensorFlow's types.proto. Strings are NumPy objects.
 DTYPE_NUMBERS = {
     **{"float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "object": 7},
@@ -34,7 +37,8 @@ def float_feature(values: np.ndarray) -> Message:
 
 
 def int_feature(values: np.ndarray) -> Message:
-    return _nested(3, _repeated(1, [_varints(values)]))
+    flat, step = values.ravel(), _VARINTS_AT_ONCE
+    return _nested(3, _nested(1, [_varints(flat[i : i + step]) for i in range(0, flat.size, step)]))
 
 
 def tensor_feature(values: np.ndarray) -> Message:
@@ -76,6 +80,7 @@ def _repeated(number: int, values: Iterable[bytes]) -> Message:
     return [piece for value in values for piece in (_header(number, len(value)), value)]
 
 
+@functools.lru_cache
 def _header(number: int, length: int) -> bytes:
     return _varint(number << 3 | 2) + _varint(length)
 
@@ -90,7 +95,7 @@ def _varint(number: int) -> bytes:
 
 def _varints(values: np.ndarray) -> bytes:
     """`_varint` of each value. Negative ones wrap around, as protobuf has it."""
-    rest = values.astype(np.int64).view(np.uint64).ravel()
+    rest = values.astype(np.int64).view(np.uint64)
     width = len(_varint(int(rest.max(initial=0))))
     digits = np.empty((rest.size, width), np.uint8)
     is_used = np.ones((rest.size, width + 1), bool)
