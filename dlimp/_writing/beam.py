@@ -52,14 +52,13 @@ class BeamRunner:
             jobs = [(p, worker.packed(task.item)) for p, task in parts.items() if p not in done]
             beam_map(_encode_part, jobs, self._encoder)
             outcomes = zip(parts.values(), files.map(_require_summary, parts), strict=True)
-            receipts, shards = [], []
-            for number, (receipt, records) in enumerate(
-                ledger.shards(outcomes), len(draft.receipts)
-            ):
-                receipts.append(receipt)
-                shards.append((draft.shard_path(number), [_part(draft, t) for t, _ in records]))
-            beam_map(_join, shards, b"")
-        for receipt in receipts:
+            plan = [
+                (receipt, [_part(draft, task) for task, _ in records])
+                for receipt, records in ledger.shards(outcomes)
+            ]
+            numbered = enumerate(plan, len(draft.receipts))
+            beam_map(_join, [(draft.shard_path(n), paths) for n, (_, paths) in numbered], b"")
+        for receipt, _ in plan:
             draft.add(receipt)
             bar.update(len(receipt.fingerprints))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+from dlimp._formats.manifest import Shard
 from dlimp._writing import storage
 from dlimp._writing.sources import Source, Task
 
@@ -66,7 +67,7 @@ class Draft:
                     stack.close()
                     storage.remove(self.folder)
 
-    def open(self, settings: dict[str, Any], *, is_published: bool) -> None:
+    def open(self, settings: dict[str, Any], output: str, *, is_published: bool) -> None:
         """Finds the finished shards of an earlier run with the same settings."""
         settings = json.loads(json.dumps({"version": VERSION, **settings}))
         moves = self._read(_MOVES)
@@ -74,7 +75,9 @@ class Draft:
             self.clear()
             storage.write_json(self.path(_SETTINGS), settings)
             return
-        for number, path in enumerate(moves or []):
+        # Takes back the shards of a run that was stopped while it moved them to `output`.
+        for number, name in enumerate(moves or []):
+            path = os.path.join(output, name)
             if storage.exists(path) and not storage.exists(self.shard_path(number)):
                 storage.move(path, self.shard_path(number))
         storage.remove(self.path(_MOVES))
@@ -128,10 +131,10 @@ class Draft:
     def drop_from_first_skip(self) -> None:
         self.keep(len(list(itertools.takewhile(lambda r: not r.skipped, self.receipts))))
 
-    def move_out(self, paths: Sequence[str]) -> None:
-        storage.write_json(self.path(_MOVES), list(paths))
-        for number, path in enumerate(paths):
-            storage.move(self.shard_path(number), path)
+    def move_out(self, output: str, shards: Sequence[Shard]) -> None:
+        storage.write_json(self.path(_MOVES), [shard.name for shard in shards])
+        for number, shard in enumerate(shards):
+            storage.move(self.shard_path(number), os.path.join(output, shard.name))
 
     def clear(self) -> None:
         # The settings go first, since nothing is trusted without them.
@@ -140,12 +143,9 @@ class Draft:
                 storage.remove(self.path(name))
 
     def _read(self, name: str) -> Any:
+        path = self.path(name)
         try:
-            return (
-                json.loads(storage.read(self.path(name)))
-                if storage.exists(self.path(name))
-                else None
-            )
+            return json.loads(storage.read(path)) if storage.exists(path) else None
         except ValueError:
             # A power cut can leave a file empty.
             return None

@@ -1,5 +1,6 @@
 """Takes outcomes in input order, checks their fields, and decides where each shard ends."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +35,10 @@ class Ledger:
         while True:
             receipt = Receipt()
             records = self._fill(receipt, outcomes)
-            first = next(records, None)
-            if first is None:
+            first = list(itertools.islice(records, 1))
+            if not first:
                 return
-            yield receipt, _starting_with([first], records)
+            yield receipt, _starting_with(first, records)
 
     def _fill(
         self, receipt: Receipt, outcomes: Iterator[tuple[Task, Outcome]]
@@ -80,5 +81,6 @@ class Ledger:
 
 
 def _starting_with(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+    """Unlike itertools.chain, this lets go of the first record, which may be large."""
     yield first.pop()
     yield from rest

@@ -76,7 +76,7 @@ class RldsOutput:
             for name in storage.names_in(self.folder):
                 if name.startswith(self._shard_prefix()):
                     storage.remove(self._path(name))
-            draft.move_out([self._path(shard.name) for shard in contents.shards])
+            draft.move_out(self.folder, contents.shards)
             storage.write_json(self.manifest_path, contents.to_json())
             storage.write_json(self._path("features.json"), features)
             splits = sorted([*others, self._split_info(contents)], key=lambda split: split["name"])

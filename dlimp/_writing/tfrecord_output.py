@@ -44,5 +44,5 @@ class TfrecordOutput:
         for name in filter(SHARD_NAME.fullmatch, storage.names_in(self.folder)):
             path = os.path.join(self.folder, name)
             storage.system(path).remove(path)
-        draft.move_out([os.path.join(self.folder, shard.name) for shard in contents.shards])
+        draft.move_out(self.folder, contents.shards)
         storage.write_json(self.manifest_path, contents.to_json())

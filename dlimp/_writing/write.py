@@ -39,7 +39,7 @@ def write(episodes: Iterable[Any], output: Output, options: Options) -> str:
     with draft.claimed(str(output)):
         # Another writer may have finished since the first look.
         _require_free(output, options.overwrite)
-        draft.open(options.settings(), is_published=output.is_taken())
+        draft.open(options.settings(), output.folder, is_published=output.is_taken())
         if not rules.skips:
             draft.drop_from_first_skip()
         tasks = draft.remaining(source, local.is_current)
