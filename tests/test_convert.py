@@ -170,6 +170,21 @@ def test_a_stop_at_any_move_leaves_old_data_or_none(source, tmp_path, monkeypatc
     assert stop > 10
 
 
+def test_a_linked_folder_is_read_once(tmp_path, output):
+    write_npz_episodes(tmp_path / "in/day1", 2)
+    (tmp_path / "in/latest").symlink_to("day1")
+    (tmp_path / "in/day1/up").symlink_to("..")
+    assert len(converted("numpy", tmp_path / "in", output)) == 2
+
+
+def test_urls(source, output):
+    url = f"ram://{output.parent.name}"
+    for _ in range(2):
+        assert convert("numpy", source, url, *HALVES, "--format", "rlds", "--overwrite") == 0
+    assert convert("rlds", url, output) == 0
+    assert sorted(ids(output) + ids(output, "val")) == list(range(6))
+
+
 def test_splits_must_have_the_same_fields(tmp_path, output, capsys):
     source = write_npz_episodes(tmp_path / "in", 1)
     np.savez(source / "other.npz", id=np.zeros(3), action=np.zeros(3, np.float32))

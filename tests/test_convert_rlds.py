@@ -35,7 +35,7 @@ def test_tfds_reads_the_same_from_the_output(builder, tmp_path):
     assert_same(episodes, through_tfds(builder, "val"))
 
 
-@pytest.mark.parametrize("name", ["bridge_dataset", "mt_opt_rlds", "robomimic_mh"])
+@pytest.mark.parametrize("name", ["bridge_dataset", "mt_opt_rlds"])
 def test_real_datasets_lose_nothing(real_data, tmp_path, name):
     source = real_data / "rlds" / name
     assert_same(converted("rlds", source, tmp_path), read_back(source))

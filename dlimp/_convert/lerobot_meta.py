@@ -1,5 +1,6 @@
 """What the `meta` folder of a LeRobot dataset says about its episodes and tasks."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ class Video(NamedTuple):
     path: str
     # In seconds, where the file holds other episodes too.
     start: float = 0
-    stop: float | None = None
+    stop: float = math.inf
 
 
 class Episode(NamedTuple):

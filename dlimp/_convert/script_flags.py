@@ -1,5 +1,6 @@
 """The absl flags that the commands under scripts/ share, as arguments of `dlimp convert`."""
 
+import sys
 from collections.abc import Callable
 
 from absl import app, flags, logging
@@ -19,6 +20,9 @@ def run(main: Callable[[list[str]], int], kind: str, *own_flags: flags.FlagHolde
         flags.DEFINE_string("runner", None, "Run on this Apache Beam runner."),
         flags.DEFINE_multi_string("pipeline_option", None, "NAME=VALUE, for Beam."),
     ]
+    # Or --help would list only the flags that the script defines itself.
+    for flag in (source, output, workers, *same_names):
+        flags.FLAGS.register_key_flag_for_module(sys.argv[0], flags.FLAGS[flag.name])
 
     def convert(argv: list[str]) -> int:
         if argv[1:]:

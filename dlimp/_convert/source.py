@@ -99,9 +99,14 @@ def files_under(root: str, suffixes: Sequence[str]) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    files = []
+    files, visited = [], set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        # A link such as `latest` would bring its episodes twice.
+        if os.path.realpath(folder) in visited:
+            subfolders.clear()
+            continue
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         paths = (Path(folder, name) for name in names if not name.startswith("."))
         files += [path for path in paths if path.suffix.lower() in suffixes]
     if not files:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -36,14 +35,12 @@ def find(root: str, options: Options) -> Splits:
     for camera in handles[0].details.videos if handles else ():
         paths = list(dict.fromkeys(handle.details.videos[camera].path for handle in handles))
         absent = [path for path in paths if not os.path.exists(path)]
+        if is_selected(_key(camera, features), options.drop):
+            continue
         if len(absent) == len(paths):
             left_out.add(camera)
-        if is_selected(_key(camera, features), options.drop):
-            # It stays listed, for --drop to match.
-            left_out.discard(camera)
-        else:
-            remedy = "leave out that camera" if camera in left_out else 'store "" for their frames'
-            report_missing(f"videos of {camera}", absent, remedy, skip=skip)
+        remedy = "leave out that camera" if camera in left_out else 'store "" for their frames'
+        report_missing(f"videos of {camera}", absent, remedy, skip=skip)
 
     def without_left_out(handle: Handle) -> Handle:
         videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
@@ -58,8 +55,7 @@ def read(handle: Handle) -> Fields:
     rows = parquet.read(episode.table, where=episode.rows)
     if len(rows) != episode.length:
         raise ValueError(f"It has {len(rows)} rows, but meta/episodes gives {episode.length}.")
-    stored = [name for name, feature in features.items() if feature.get("dtype") != "video"]
-    names = [*features, *rows.column_names]
+    names = dict.fromkeys([*features, *rows.column_names])
 
     def column(name: str) -> Any:
         if name not in rows.column_names:
@@ -68,16 +64,14 @@ def read(handle: Handle) -> Fields:
             return [_image(cell, episode.root) for cell in rows[name].to_pylist()]
         return parquet.to_numpy(rows[name], name)
 
-    for name in dict.fromkeys([*stored, *rows.column_names]):
+    for name in names:
+        # pandas may have saved its index as a column.
         if features.get(name, {}).get("dtype") != "video" and not name.startswith("__index_level"):
             yield _key(name, names), functools.partial(column, name)
     for name, (path, start, stop) in episode.videos.items():
         if os.path.exists(path):
             times = column("timestamp").reshape(-1).astype(np.float64)
-            yield (
-                _key(name, names),
-                clips.frames_for_rows(path, times, fps, start, stop or math.inf),
-            )
+            yield _key(name, names), clips.frames_for_rows(path, times, fps, start, stop)
         else:
             yield _key(name, names), [b""] * len(rows)
     if INSTRUCTION not in names:
