@@ -144,6 +144,7 @@ def test_a_finished_split_is_not_kept_after_a_change(source, output, tmp_path, r
 
 
 @pytest.mark.parametrize("output_format", FORMATS)
+@pytest.mark.filterwarnings("ignore:dlimp. Only the files")
 def test_a_stop_at_any_move_leaves_old_data_or_none(source, tmp_path, monkeypatch, output_format):
     old = write_npz_episodes(tmp_path / "old", 2)
     flags = [*HALVES, "--format", output_format, *["--name", "x"] * (output_format == "rlds")]
