@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DLataset",
+    "FrameTable",
     "Statistics",
     "align_datasets",
     "augmentations",
@@ -31,6 +32,7 @@ if _typing.TYPE_CHECKING:
     from dlimp import augmentations, dataset, transforms, utils
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
+    from dlimp._table.frame_table import FrameTable
     from dlimp._writing.writers import write_rlds, write_tfrecords
     from dlimp.dataset import DLataset, align_datasets
     from dlimp.utils import parallel_vmap, vmap
@@ -38,6 +40,7 @@ else:
     # Loaded on first use, so that the command line starts without waiting for TensorFlow.
     _HOMES = {
         "DLataset": "dataset",
+        "FrameTable": "_table.frame_table",
         "Statistics": "_statistics.statistics",
         "align_datasets": "dataset",
         "compute_statistics": "_statistics.compute",

@@ -13,16 +13,21 @@ import tensorflow as tf
 from dlimp._core import contents, seeds, subclass, trajectories
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
-from dlimp._core.subclass import plain
+from dlimp._core.lineage import plain
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
 from dlimp._formats import tfrecords as _tfrecords
 from dlimp._formats.stream import ReadOptions
 from dlimp._iteration.iterator import Iterator
+from dlimp._lazy.fetch import fetched
+from dlimp._lazy.source import indexed
 from dlimp._pipeline import frame_batches, lengths, mixing
 from dlimp._pipeline.subsample import subsample
 from dlimp._pipeline.tap import tap
 from dlimp._pipeline.unflatten import unflatten
+from dlimp._table import frames as _table_frames
+from dlimp._table.build import build as _build_table
+from dlimp._table.frame_table import FrameTable
 
 __all__ = ["DLataset", "align_datasets"]
 
@@ -78,6 +83,8 @@ class DLataset(tf.data.Dataset):
         on_error: str = "raise",
         shuffle_seed: int | None = None,
         read_config: Any = None,
+        lazy: bool = False,
+        index_dir: Any = None,
     ) -> DLataset:
         """Reads an RLDS dataset, one element per episode. Images stay encoded.
 
@@ -95,6 +102,8 @@ class DLataset(tf.data.Dataset):
             on_error: `"raise"` on a damaged episode, or `"skip"` it with a warning and a count.
             shuffle_seed: Another name for `seed`.
             read_config: A `tfds.ReadConfig`.
+            lazy: Whether to give short references in place of images, for `fetch` or `to_table`.
+            index_dir: Where `lazy` keeps its index. By default in `~/.cache/dlimp`.
         """
         # Importing TFDS takes seconds.
         from dlimp._formats import rlds
@@ -102,7 +111,8 @@ class DLataset(tf.data.Dataset):
         if None not in (seed, shuffle_seed) and seed != shuffle_seed:
             raise ValueError(f"seed is {seed} but shuffle_seed is {shuffle_seed}. Pass only one.")
         seed = shuffle_seed if seed is None else seed
-        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error)
+        prepare = functools.partial(indexed, folder=index_dir) if lazy else None
+        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, prepare=prepare)
         return _loaded(*rlds.load(builder, split, keys, decode_tensors, options, read_config))
 
     @staticmethod
@@ -115,13 +125,16 @@ class DLataset(tf.data.Dataset):
         keys: str | Iterable[str] | None = None,
         shard: tuple[int, int] | None = None,
         on_error: str = "raise",
+        lazy: bool = False,
+        index_dir: Any = None,
     ) -> DLataset:
         """Reads files of one `tf.train.Example` per trajectory. Keys stay flat.
 
         `dir_or_paths` is a folder, a file, a glob or a list of them. Scalars and fields of length 1
         are repeated in time. The other arguments are those of `from_rlds`.
         """
-        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error)
+        prepare = functools.partial(indexed, folder=index_dir) if lazy else None
+        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, prepare=prepare)
         return _loaded(*_tfrecords.load(dir_or_paths, keys, options))
 
     @staticmethod
@@ -133,6 +146,63 @@ class DLataset(tf.data.Dataset):
         Scalars, strings and all under `traj_metadata` belong to the episode, and are repeated.
         """
         return _loaded(*_episodes.load(episodes, seed))
+
+    @staticmethod
+    def from_tables(
+        tables: FrameTable | Sequence[FrameTable],
+        weights: Any = None,
+        *,
+        seed: int | None = None,
+        shuffle: bool = True,
+        window: Mapping[str, Any] | None = None,
+        shard: tuple[int, int] | None = None,
+        start: int = 0,
+        epochs: int | None = None,
+        fill: Any = "edge",
+        goal: str | Iterable[str] | None = None,
+    ) -> DLataset:
+        """Yields the frames of tables with their images fetched, in an exact shuffle.
+
+        Args:
+            tables: One table, or several with the same keys. `_dataset_index` tells them apart.
+            weights: Each table's share of the frames. By default in proportion to their sizes.
+            seed: Fixes the sequence, `_seed` and goals. Every host needs the same one.
+            shuffle: Whether each epoch of a table is a new permutation, or in stored order.
+            window: The offsets of `transforms.window`.
+            shard: `(index, count)`, to take one of `count` disjoint shares of equal length. With
+                `epochs` too, a share may end in one frame of padding, where `_valid` is false.
+            start: How many frames of the sequence to pass over, counting those of all hosts.
+            epochs: After how many times the tables' total size the sequence ends. None is never.
+            fill: The fill of `transforms.window`.
+            goal: Globs on keys to copy, from a random later frame of the episode, under `goal`.
+        """
+        frames, known = _table_frames.load(
+            tables, weights, seed, shuffle, window, shard, start, epochs, fill, goal
+        )
+        return _by_key(frames, Contents(is_flattened=True), known)
+
+    def to_table(self, path: Any = None) -> FrameTable:
+        """Runs the pipeline once, and stores its frames in the folder `path` for `from_tables`.
+
+        A table that is there already is replaced. Without a path, the table is a temporary file.
+        """
+        episodes = self._single_trajectories("to_table")
+        return _build_table(episodes, subclass.encodings_by_key(self), path)
+
+    def fetch(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
+        """Replaces the references of `lazy=True` by encoded images, and keeps all other strings."""
+        return _holding(fetched(plain(self), num_parallel_calls), self._contents)
+
+    def batch(
+        self, batch_size: Any, drop_remainder: Any = False, *args: Any, **kwargs: Any
+    ) -> DLataset:
+        """As in tf.data. Straight after `from_tables`, each batch is gathered in one step."""
+        batches = _table_frames.batched(plain(self), batch_size, drop_remainder)
+        if batches is None:
+            batches = tf.data.Dataset.batch(
+                plain(self), batch_size, drop_remainder, *args, **kwargs
+            )
+        return _holding(batches, self._contents.after("batch", batch_size))
 
     def map(
         self,
@@ -351,7 +421,6 @@ class DLataset(tf.data.Dataset):
         return self
 
     # `subclass.inherit` fills these in. They are declared for editors and type checkers.
-    batch: Callable[..., DLataset]
     bucket_by_sequence_length: Callable[..., DLataset]
     cache: Callable[..., DLataset]
     enumerate: Callable[..., DLataset]

@@ -39,6 +39,11 @@ def forget_warnings_and_global_seed():
         tf.random.set_seed(None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     default = Path(__file__).parents[2] / "shared" / "data"

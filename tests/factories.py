@@ -1,6 +1,7 @@
 """Datasets written by TFDS and stock TensorFlow, and ways to look at what dlimp reads back."""
 
 import io
+import itertools
 import shutil
 import struct
 from pathlib import Path
@@ -188,3 +189,14 @@ def in_graph(fn, *values, shapes=None):
     shapes = shapes or [[None] * value.shape.rank for value in values]
     specs = [tf.TensorSpec(s, v.dtype) for s, v in zip(shapes, values, strict=True)]
     return tf.function(fn, input_signature=specs)(*values)
+
+
+def table_of(*lengths, first=0, path=None):
+    """A table in which `x` counts the frames from `first`."""
+    starts = first + np.cumsum([0, *lengths])
+    episodes = [{"x": np.arange(a, b)} for a, b in itertools.pairwise(starts)]
+    return dl.DLataset.from_episodes(episodes, seed=0).to_table(path)
+
+
+def without(element, *keys):
+    return {key: value for key, value in element.items() if key not in keys}

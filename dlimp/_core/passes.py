@@ -7,13 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import seeds
+from dlimp._core import lineage, seeds
 from dlimp._core.graph import without_autograph
 
 # A key is the hash of a shuffle of this many numbers, which has about 2^61 outcomes.
 _DIGITS = 20
 # A prime that keeps the hash from overflowing.
 _MODULUS = 2**58 - 27
+# What TensorFlow reports in place of a global seed that was never set.
+_NO_GLOBAL_SEED = 87654321
 
 
 def keyed(
@@ -35,10 +37,11 @@ def keyed(
     def pass_if_last(is_last: tf.Tensor, key: tf.Tensor) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensors(key).take(tf.cast(is_last, tf.int64)).flat_map(one_pass)
 
-    digits = shuffled(tf.data.Dataset.range(_DIGITS), _DIGITS, _seed_pair(seed), vary=vary)
-    return digits.scan((tf.constant(0), tf.constant(0, tf.int64)), mix).interleave(
-        pass_if_last, cycle_length=1
-    )
+    pair = seed_pair(seed)
+    digits = shuffled(tf.data.Dataset.range(_DIGITS), _DIGITS, pair, vary=vary)
+    keys = digits.scan((tf.constant(0), tf.constant(0, tf.int64)), mix)
+    origin = lineage.Origin(lambda: pair, is_seeded(seed), varies=vary)
+    return lineage.with_origin(keys.interleave(pass_if_last, cycle_length=1), origin)
 
 
 def shuffled(
@@ -79,7 +82,12 @@ def with_new_visits(replayed: tf.data.Dataset) -> tf.data.Dataset:
     return tf.data.Dataset.zip((replayed, keys.repeat())).map(revisit)
 
 
-def _seed_pair(seed: int | None) -> tuple[int, int]:
+def is_seeded(seed: int | None) -> bool:
+    """Whether another process would get the same `seed_pair`."""
+    return seed is not None or tf.compat.v1.random.get_seed(0)[0] != _NO_GLOBAL_SEED
+
+
+def seed_pair(seed: int | None) -> tuple[int, int]:
     """Never (0, 0), which asks the op for entropy."""
     if seed is not None:
         return operator.index(seed) % 2**63, 1

@@ -12,6 +12,7 @@ import tree
 from dlimp._core import passes, trees
 from dlimp._core.contents import REWRITING, Contents
 from dlimp._core.encodings import Encoding, Encodings, common
+from dlimp._core.lineage import plain
 
 
 def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> None:
@@ -48,11 +49,6 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
             setattr(cls, name, staticmethod(as_constructor(member.__func__)))
         elif inspect.isfunction(member):
             setattr(cls, name, as_method(member))
-
-
-def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    wrapped = getattr(dataset, "_wrapped", None)
-    return dataset if wrapped is None else wrapped
 
 
 def contents_of(dataset: tf.data.Dataset) -> Contents:

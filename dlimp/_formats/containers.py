@@ -68,7 +68,7 @@ def _salvaging_tfrecord_reader() -> Reader:
     def find_offset(path: bytes, number: int) -> np.int64:
         try:
             found = scan(path.decode())
-        except tf.errors.OpError:
+        except (OSError, tf.errors.OpError):
             return np.int64(-1)
         is_whole = not found.compression and number < len(found.boundaries) - 1
         return np.int64(found.boundaries[number] if is_whole else -1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import passes, seeds, trajectories, trees
+from dlimp._core import lineage, passes, seeds, trajectories, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import METADATA, RESERVED
@@ -52,7 +52,8 @@ def load(
         for path, (rows, _) in columns.items()
         if rows.dtype == tf.string
     }
-    return dataset, encodings
+    data = tf.nest.flatten([length_table, list(columns.values())])
+    return lineage.as_loaded(dataset, lambda: list(map(lineage.digest_of, data))), encodings
 
 
 def _read(episode: Mapping[str, Any], number: int) -> tuple[dict[Path, tf.Tensor], int]:

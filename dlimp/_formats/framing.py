@@ -1,15 +1,20 @@
-"""Finds the records of a TFRecord file from their headers, without reading their contents."""
+"""The framing of a TFRecord file: where its records lie, and their checksums."""
 
 import gzip
+import itertools
 import struct
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import google_crc32c
 import tensorflow as tf
 
+from dlimp._formats.paths import open_binary
+
 _HEADER = struct.Struct("<QI")  # the contents' length, and a checksum of that length
-_FOOTER_SIZE = 4
+_FOOTER = struct.Struct("<I")  # a checksum of the contents
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -18,6 +23,7 @@ class Framing:
     compression: str
     # Where each whole record starts, and last, where the final one ends.
     boundaries: list[int]
+    checksums: list[int]
     # Whether something follows that is not a whole record.
     is_damaged: bool
 
@@ -28,7 +34,8 @@ class Framing:
 
 
 def scan(path: str) -> Framing:
-    with tf.io.gfile.GFile(path, "rb") as file:
+    """Reads only what lies between the records."""
+    with open_binary(path) as file:
         header = file.read(_HEADER.size)
         file.seek(0)
         # A record's length can begin with the same bytes as a gzip file.
@@ -37,21 +44,38 @@ def scan(path: str) -> Framing:
         return Framing("", *_walk(file))
 
 
-def _walk(file: Any) -> tuple[list[int], bool]:
-    boundaries = [0]
+def contents(file: Any, found: Framing) -> Iterator[tuple[int, bytes]]:
+    """Where each record of a plain file starts, and its bytes, or none if they are damaged."""
+    for (start, stop), checksum in zip(
+        itertools.pairwise(found.boundaries), found.checksums, strict=True
+    ):
+        file.seek(start + _HEADER.size)
+        record = file.read(stop - start - _HEADER.size - _FOOTER.size)
+        yield start + _HEADER.size, record if _masked_crc32c(record) == checksum else b""
+
+
+def framed(record: bytes) -> bytes:
+    header = _HEADER.pack(len(record), _masked_crc32c(len(record).to_bytes(8, "little")))
+    return b"".join([header, record, _FOOTER.pack(_masked_crc32c(record))])
+
+
+def _walk(file: Any) -> tuple[list[int], list[int], bool]:
+    boundaries, checksums = [0], list[int]()
     try:
         while header := file.read(_HEADER.size):
             length = _length(header)
             if length is None:
-                return boundaries, True
-            end = boundaries[-1] + _HEADER.size + length + _FOOTER_SIZE
-            file.seek(end - 1)
-            if not file.read(1):
-                return boundaries, True
+                return boundaries, checksums, True
+            end = boundaries[-1] + _HEADER.size + length + _FOOTER.size
+            file.seek(end - _FOOTER.size)
+            footer = file.read(_FOOTER.size)
+            if len(footer) < _FOOTER.size:
+                return boundaries, checksums, True
             boundaries.append(end)
+            checksums.extend(_FOOTER.unpack(footer))
     except (tf.errors.OutOfRangeError, EOFError, gzip.BadGzipFile, zlib.error):
-        return boundaries, True
-    return boundaries, False
+        return boundaries, checksums, True
+    return boundaries, checksums, False
 
 
 def _length(header: bytes) -> int | None:
@@ -63,10 +87,5 @@ def _length(header: bytes) -> int | None:
 
 
 def _masked_crc32c(data: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
-    crc ^= 0xFFFFFFFF
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

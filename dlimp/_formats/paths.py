@@ -12,10 +12,23 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | bytes | os.PathLike)
 
 
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def cache_folder() -> str:
+    return as_path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dlimp"))
+
+
+def open_binary(path: str) -> Any:
+    """GFile reads 512 kB ahead at every seek, which a local file can be spared."""
+    return tf.io.gfile.GFile(path, "rb") if is_remote(path) else open(path, "rb")
+
+
 def as_path(path: Any) -> str:
     """Local paths are made absolute, since files are opened long after the dataset is built."""
     path = os.fsdecode(path)
-    return path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
+    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def entries(folder: str) -> list[str]:

@@ -51,7 +51,8 @@ def load(
         trajectory, length = _parse(record, where, selected, clock, decode_tensors)
         return ({METADATA: {}, **trajectory} if keys is None else trajectory), length
 
-    source = stream.Source(spans, metadata.file_format, metadata.bytes_per_episode(), parse)
+    packed = [key for field in fields if field.packing for key in field.parse_specs()]
+    source = stream.Source(spans, metadata.file_format, metadata.bytes_per_episode(), parse, packed)
     if read_config is None:
         dataset = stream.trajectories(source, options)
     else:

@@ -54,10 +54,10 @@ class Field:
         restored = trees.map_leaves(
             {key: self.stored}, lambda path, info: _restore(parsed, trees.join(path), info)
         )
-        return self._decode(restored[key]) if decode_tensors and self._packing else restored[key]
+        return self._decode(restored[key]) if decode_tensors and self.packing else restored[key]
 
     @property
-    def _packing(self) -> str | None:
+    def packing(self) -> str | None:
         """`bytes` or `zlib` for a tensor that is stored as a string."""
         if type(self.feature) not in (tfds.features.Tensor, tfds.features.Scalar):
             return None
@@ -73,7 +73,7 @@ class Field:
         return tf.ragged.map_flat_values(self._decode_all, strings)
 
     def _decode_all(self, strings: tf.Tensor) -> tf.Tensor:
-        if self._packing == "zlib":
+        if self.packing == "zlib":
             strings = tf.io.decode_compressed(strings, "ZLIB")
         dtype = self.feature.tf_dtype
         # decode_raw lacks the wide unsigned types.

@@ -48,7 +48,7 @@ def share(spans: Sequence[Span], shard: tuple[int, int] | None) -> list[Span]:
 
     It depends on no seed, since hosts often have different ones.
     """
-    index, count = _read_shard(shard)
+    index, count = read_shard(shard)
     total = episode_count(spans)
     low, high = total * index // count, total * (index + 1) // count
     if low == high:
@@ -62,7 +62,7 @@ def share(spans: Sequence[Span], shard: tuple[int, int] | None) -> list[Span]:
     return parts
 
 
-def _read_shard(shard: Any) -> tuple[int, int]:
+def read_shard(shard: Any) -> tuple[int, int]:
     if shard is None:
         return 0, 1
     pair = [operator.index(number) for number in shard] if hasattr(shard, "__len__") else []

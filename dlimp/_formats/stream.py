@@ -1,20 +1,22 @@
 """From spans of records to trajectories: order, identity, seeds and damage, for every format."""
 
+import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import passes, seeds
-from dlimp._core.graph import checked, text, without_autograph
+from dlimp._core import lineage, passes, seeds
+from dlimp._core.graph import checked, first_where, text, without_autograph
 from dlimp._core.trajectories import with_reserved_keys
 from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
 from dlimp._formats import containers, examples
+from dlimp._formats.paths import open_binary
 from dlimp._formats.span import Span, as_columns, episode_count, numbered, share
 
 # Constants rather than functions of the machine, since they shape the order.
@@ -33,6 +35,8 @@ class ReadOptions:
     shard: tuple[int, int] | None = None
     on_error: str = "raise"
     vary_by_pass: bool = True
+    # For `lazy=True`: gives a source its stand-ins.
+    prepare: "Callable[[Source, ReadOptions], Source] | None" = None
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "skip"):
@@ -44,12 +48,27 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
+class StandIns:
+    """Files that are read in place of the shards, record for record."""
+
+    paths: Mapping[str, str]
+    # What the references in them point into.
+    shards: Mapping[str, Any]
+    # From one of their records to the one to parse, and the size of the original.
+    unwrap: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+
+
+@dataclass(frozen=True)
 class Source:
     spans: Sequence[Span]
     file_format: str
     bytes_per_episode: int
     # From a record, and the words that name it in errors, to a trajectory and its length.
     parse: Callable[[tf.Tensor, tf.Tensor], tuple[Tree, tf.Tensor]]
+    # Stored keys whose strings are numbers in bytes, and whether strings can be whole tensors.
+    opaque_keys: Collection[str] = ()
+    holds_tensors: bool = False
+    stand_ins: StandIns | None = None
 
 
 class _Entry(NamedTuple):
@@ -70,19 +89,27 @@ class _Entry(NamedTuple):
         return self.index_of_file + self.number
 
 
+def own_spans(source: Source, options: ReadOptions) -> list[Span]:
+    return share(numbered(source.spans), options.shard)
+
+
 def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
-    spans = share(numbered(source.spans), options.shard)
+    if options.prepare:
+        source = options.prepare(source, options)
+    spans, stand_ins = own_spans(source, options), source.stand_ins
     records = _records(source, spans, options)
 
     @without_autograph
     def parse(entry: _Entry) -> Tree:
         record, where, index = entry.record, entry.where(), entry.traj_index()
-        advice = "Restore the file, or pass on_error=skip."
-        record = checked(record, tf.strings.length(record) > 0, where, f" {_UNREADABLE}. {advice}")
+        size = tf.cast(tf.strings.length(record), tf.int64)
+        record = checked(record, size > 0, where, *_unreadable(entry.path, stand_ins))
+        if stand_ins:
+            record, size = stand_ins.unwrap(record)
         trajectory, length = source.parse(examples.require_example(record, where), where)
         # The size tells apart the episodes of datasets that are mixed with one seed.
-        key = entry.pass_key + tf.cast(tf.strings.length(record), tf.int64)
-        return with_reserved_keys(trajectory, length, index, seeds.for_visit(key, index))
+        visit_seed = seeds.for_visit(entry.pass_key + size, index)
+        return with_reserved_keys(trajectory, length, index, visit_seed)
 
     if options.skips:
         dataset = _parse_or_skip(records, parse, episode_count(spans))
@@ -91,7 +118,34 @@ def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
         # a caller's ignore_errors() spin for ever at the end.
         counted = records.apply(tf.data.experimental.assert_cardinality(episode_count(spans)))
         dataset = counted.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
-    return dataset.with_options(_distribution_options(options))
+    return lineage.as_loaded(
+        dataset.with_options(_distribution_options(options)),
+        lambda: [_identity(spans, options), bool(stand_ins)],
+        is_shuffled=options.shuffle,
+        shards=stand_ins.shards if stand_ins else {},
+    )
+
+
+def _unreadable(path: tf.Tensor, stand_ins: StandIns | None) -> list[Any]:
+    if not stand_ins or not stand_ins.paths:
+        return [f" {_UNREADABLE}. Restore the file, or pass on_error=skip."]
+    stand_in = first_where(tf.equal(list(stand_ins.paths), path), list(stand_ins.paths.values()))
+    return [" cannot be read from its index, ", stand_in, ". Delete that, and load the data again."]
+
+
+def _identity(spans: Sequence[Span], options: ReadOptions) -> Any:
+    def ending(path: str) -> Any:
+        """A file's size and last checksum, which stay the same when it is moved."""
+        if not tf.io.gfile.exists(path):
+            return None
+        size = tf.io.gfile.stat(path).length
+        with open_binary(path) as file:
+            file.seek(max(0, size - 8))
+            return [os.path.basename(path), size, file.read(8).hex()]
+
+    files = [[ending(span.path), span.start, span.stop, span.traj_index] for span in spans]
+    reads = resolve_parallelism(options.num_parallel_reads, _FILES_AT_ONCE)
+    return [files, bool(options.shuffle), reads, options.vary_by_pass]
 
 
 def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.data.Dataset:
@@ -100,14 +154,16 @@ def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.
     files_at_once = resolve_parallelism(options.num_parallel_reads, _FILES_AT_ONCE)
     cycle = max(1, min(files_at_once, len(spans))) if options.shuffle else 1
     table = as_columns(spans)
+    stand_ins = source.stand_ins.paths if source.stand_ins else {}
+    read_paths = tf.constant([stand_ins.get(span.path, span.path) for span in spans], tf.string)
 
     @without_autograph
     def one_pass(key: tf.Tensor) -> tf.data.Dataset:
         @without_autograph
         def span_records(position: tf.Tensor) -> tf.data.Dataset:
-            return _span_records(
-                Span(*(tf.gather(column, position) for column in table)), read, key
-            )
+            span = Span(*(tf.gather(column, position) for column in table))
+            path = tf.gather(read_paths, position)
+            return _span_records(span, lambda _, n: read(span._replace(path=path), n), key)
 
         order = tf.range(len(spans))
         if options.shuffle:

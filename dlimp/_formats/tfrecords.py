@@ -47,7 +47,8 @@ def load(
         values, length = schema.parse(record, where, parsed, refuse_others=keys is None)
         return {key: values[key] for key in sorted(selected)}, length
 
-    source = stream.Source(spans, "tfrecord", total_bytes // episode_count(spans), parse)
+    size = total_bytes // episode_count(spans)
+    source = stream.Source(spans, "tfrecord", size, parse, holds_tensors=True)
     return stream.trajectories(source, options), encodings
 
 

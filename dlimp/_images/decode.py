@@ -63,7 +63,8 @@ def require_images(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> t
     encoded = checked(
         encoded,
         tf.reduce_all(is_image | (tf.strings.length(encoded) == 0)),
-        f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out.",
+        f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
+        "or after lazy=True, call fetch() first.",
     )
     if encoding is not None and encoding.dtype != tf.uint8:
         return encoded

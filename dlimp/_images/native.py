@@ -11,23 +11,31 @@ from dlimp._images.plan import WHOLE_IMAGE, Plan
 
 
 def _load() -> tuple[Any, str | None]:
-    """The op, or else the reason that there is none."""
+    """The ops, or else the reason that there is none."""
     spec = importlib.util.find_spec("dlimp._images._kernels")
     if spec is None:
         return None, "the kernels were not built; install a C compiler and reinstall dlimp"
     try:
-        return tf.load_op_library(spec.origin).dlimp_render, None
-    except (tf.errors.OpError, AttributeError) as error:
+        library = tf.load_op_library(spec.origin)
+    except tf.errors.OpError as error:
         return None, f"the kernels did not load: {error}"
+    if not hasattr(library, "dlimp_render"):
+        return None, "the kernels did not find TensorFlow's C API"
+    return library, None
 
 
 # At import, so that a saved graph which holds the op can be loaded.
-_op, _load_failure = _load()
+_library, _load_failure = _load()
 
 
 def reason_unused() -> str | None:
     """Why the twin runs in place of the native op. None if it does not."""
     return "DLIMP_NATIVE=0" if _switched_off() else _load_failure
+
+
+def op(name: str) -> Any:
+    """The compiled op, or None if its twin must run."""
+    return None if reason_unused() else getattr(_library, name, None)
 
 
 def is_active() -> bool:
@@ -37,7 +45,7 @@ def is_active() -> bool:
 
 
 def render(images: tf.Tensor, plan: Plan, dtype: tf.DType) -> tf.Tensor:
-    return _op(
+    return _library.dlimp_render(
         images,
         size=tf.constant([], tf.int32) if plan.size is None else list(plan.size),
         sampler=int(plan.sampler),

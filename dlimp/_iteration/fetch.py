@@ -12,8 +12,15 @@ _IDLE_SECONDS = 0.5
 class Fetch:
     """Takes an element and converts it, keeping any error for the one who asks for the result."""
 
-    def __init__(self, take: Callable[[], Any], convert: Callable[[Any], Any]) -> None:
-        self._take, self._convert = take, convert
+    def __init__(
+        self,
+        take: Callable[[], Any],
+        convert: Callable[[Any], Any],
+        mark: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._take, self._convert, self._mark = take, convert, mark
+        # What `mark` gave just before the element was taken.
+        self.before: Any = None
         self._finished = threading.Event()
         # As tensors, for checkpoints.
         self.element: Any = None
@@ -22,6 +29,7 @@ class Fetch:
 
     def run(self) -> "Fetch":
         try:
+            self.before = self._mark()
             self.element = self._take()
             self.value = self._convert(self.element)
         except StopIteration:

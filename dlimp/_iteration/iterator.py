@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import time
 import weakref
@@ -12,7 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._core import lineage
+from dlimp._iteration import snapshots, state
 from dlimp._iteration.fetch import Fetch, Worker
+from dlimp._iteration.positions import Positions
 
 # One batch in transfer and one ready are enough to hide the copy.
 _BATCHES_ON_DEVICE = 2
@@ -20,7 +24,7 @@ _OWN_STATE, _OWN_STATE_VERSION = "dlimp", 1
 
 
 class Iterator(tf.data.NumpyIterator):
-    """Yields NumPy or on-device elements. It can be saved in a `tf.train.Checkpoint`.
+    """Yields NumPy or device elements. It resumes from `state_dict` or a `tf.train.Checkpoint`.
 
     Attributes:
         step: How many elements have been delivered.
@@ -44,13 +48,16 @@ class Iterator(tf.data.NumpyIterator):
         self.length = cardinality if cardinality >= 0 else None
         self.step = 0
         self.wait_seconds = 0.0
-        self._is_endless = cardinality == tf.data.INFINITE_CARDINALITY
-        self._has_failed = False
+        self._is_endless = lineage.is_endless(dataset)
+        self._failed_at: int | None = None
+        self._pipeline, self._prefetch = dataset, prefetch
+        self._positions = Positions.of(dataset)
+        self._is_symbolic = not self._positions and snapshots.is_symbolic(dataset)
         self._spec = dataset.element_spec
         self._pending: collections.deque[Fetch] = collections.deque()
         self._worker = Worker()
         weakref.finalize(self, self._worker.stop)
-        super().__init__(_prefetched(dataset, prefetch))
+        super().__init__(self._prepared(dataset))
 
     def __next__(self) -> Any:
         if self._iterator is None:
@@ -61,7 +68,7 @@ class Iterator(tf.data.NumpyIterator):
         self._pending.popleft()
         self._top_up()
         if fetch.error is not None:
-            self._has_failed = True
+            self._failed_at = self.step if self._failed_at is None else self._failed_at
             raise fetch.error
         self.step += 1
         return fetch.value
@@ -71,21 +78,55 @@ class Iterator(tf.data.NumpyIterator):
         """Whether nothing follows the element in hand. If `length` is None, this looks ahead."""
         if self._iterator is None:
             return True
-        if self.length is not None and not self._has_failed:
+        if self.length is not None and self._failed_at is None:
             return self.step >= self.length
-        return not self._is_endless and self._upcoming().is_end
+        return not self._is_endless and self._upcoming(is_early=True).is_end
 
     def close(self) -> None:
         """Stops the pipeline, and frees its threads and buffers."""
         self._worker.stop()
         self._pending.clear()
-        self._iterator = self._dataset = None
+        self._iterator = self._dataset = self._pipeline = self._positions = None
 
     def __enter__(self) -> Iterator:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered element, as plain values that JSON can hold.
+
+        Raises `ValueError`, with the reason, if the pipeline could not be resumed exactly.
+        """
+        self._require_open()
+        identity = self._identity
+        if not self._positions:
+            return state.sealed({"step": self.step, "tf_data": self._snapshot()}, identity)
+        if self._failed_at is not None and self.step > self._failed_at:
+            raise state.refusal("it went on after an error, which lost an unknown number of frames")
+        return state.sealed({"step": self.step, **self._positions.state(self.step)}, identity)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues where an iterator over the same pipeline was. Refuses any other's state."""
+        self._require_open()
+        state.require_fitting(state_dict, self._identity)
+        if self._positions:
+            step = int(state_dict["step"])
+            dataset = self._positions.resume(step, int(state_dict["position"]), state_dict["seed"])
+            self._drop_pending()
+            super().__init__(self._prepared(dataset))
+            self.step, remaining = step, int(dataset.cardinality())
+            self.length = step + remaining if remaining >= 0 else None
+        else:
+            try:
+                self._restore_from_tensors(snapshots.from_text(state_dict["tf_data"]))
+            except tf.errors.OpError as error:
+                raise ValueError(
+                    f"tf.data cannot read this state: {error.message} Resume with the pipeline "
+                    "and the TensorFlow version that saved it."
+                ) from error
+        self._failed_at = None
 
     def save(self) -> Any:
         """The position, in a form that only `restore` reads."""
@@ -94,44 +135,88 @@ class Iterator(tf.data.NumpyIterator):
     def restore(self, state: Any) -> None:
         self._restore_from_tensors(state)
 
-    def _fetch(self, take: Callable[[], Any]) -> Fetch:
+    @functools.cached_property
+    def _identity(self) -> Any:
+        if not self._positions and (reason := snapshots.obstacle(self._pipeline)):
+            raise state.refusal(reason)
+        if self._positions or self._is_symbolic:
+            state.warn_of_own_draws(self._pipeline)
+        return self._positions.identity() if self._positions else snapshots.identity(self._pipeline)
+
+    def _snapshot(self) -> dict[str, list[str]]:
+        try:
+            if self._pending and (before := self._pending[0].wait().before):
+                return snapshots.to_text({**before, _OWN_STATE: self._own_state([])})
+            return snapshots.to_text(self._serialize_to_tensors())
+        except tf.errors.OpError as error:
+            raise state.refusal(
+                f"tf.data says: {error.message} Random ops must be stateless and seeded with "
+                "`_seed`, and tf.numpy_function needs stateful=False"
+            ) from error
+
+    def _prepared(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        options = tf.data.Options()
+        if self._is_symbolic:
+            options.experimental_symbolic_checkpoint = True
+        if not self._prefetch:
+            options.experimental_optimization.inject_prefetch = False
+        dataset = dataset.prefetch(self._prefetch) if self._prefetch else dataset
+        return dataset if options == tf.data.Options() else dataset.with_options(options)
+
+    def _require_open(self) -> None:
+        if self._iterator is None:
+            raise ValueError("This iterator is closed. Save or restore it before closing it.")
+
+    def _fetch(self, take: Callable[[], Any], is_early: bool = False) -> Fetch:
         # Holds no reference to the iterator, which would outlive its loop otherwise.
-        return Fetch(take, functools.partial(_deliver, self._placement))
+        deliver = functools.partial(_deliver, self._placement)
+        # A symbolic state is smaller than the element that would have to be saved with a later one.
+        if is_early and self._is_symbolic:
+            return Fetch(take, deliver, functools.partial(_state_if_any, self._iterator))
+        return Fetch(take, deliver)
+
+    def _drop_pending(self) -> None:
+        while self._pending:
+            self._pending.pop().wait()
 
     def _top_up(self) -> None:
         while len(self._pending) < self._depth:
-            self._pending.append(self._worker.submit(self._fetch(self._iterator.__next__)))
+            self._pending.append(self._worker.submit(self._fetch(self._iterator.__next__, True)))
 
-    def _upcoming(self) -> Fetch:
+    def _upcoming(self, is_early: bool = False) -> Fetch:
         start = time.perf_counter()
         self._top_up()
         if not self._pending:
-            self._pending.append(self._fetch(self._iterator.__next__).run())
+            self._pending.append(self._fetch(self._iterator.__next__, is_early).run())
         fetch = self._pending[0].wait()
         self.wait_seconds += time.perf_counter() - start
         return fetch
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         """Elements that were taken from tf.data but not delivered are saved beside its state."""
-        if self._iterator is None:
-            raise ValueError("This iterator is closed. Save it before closing it.")
+        self._require_open()
         ahead = [fetch for fetch in self._pending if not fetch.is_end]
         for fetch in ahead:
             if fetch.error is not None:
                 raise fetch.error
+        return {**super()._serialize_to_tensors(), _OWN_STATE: self._own_state(ahead)}
+
+    def _own_state(self, ahead: list[Fetch]) -> tf.Tensor:
         largest_size = self._placement.largest_size if self._placement else 0
         header = tf.constant([_OWN_STATE_VERSION, self.step, largest_size, len(ahead)], tf.int64)
         parts = tf.nest.flatten([fetch.element for fetch in ahead], expand_composites=True)
-        own = tf.stack([tf.io.serialize_tensor(part) for part in [header, *parts]])
-        return {**super()._serialize_to_tensors(), _OWN_STATE: own}
+        return tf.stack([tf.io.serialize_tensor(part) for part in [header, *parts]])
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
         header, *parts = tf.unstack(restored_tensors[_OWN_STATE])
         version, *numbers = tf.io.parse_tensor(header, tf.int64).numpy().tolist()
         if version != _OWN_STATE_VERSION:
             raise ValueError(f"This iterator checkpoint has version {version}. Upgrade dlimp.")
-        while self._pending:
-            self._pending.pop().wait()
+        # tf.data first, so that a state that it refuses leaves this iterator as it was.
+        for fetch in self._pending:
+            fetch.wait()
+        restored = super()._restore_from_tensors(restored_tensors)
+        self._drop_pending()
         self.step, largest_size, count = numbers
         if self._placement:
             self._placement.largest_size = largest_size
@@ -139,15 +224,13 @@ class Iterator(tf.data.NumpyIterator):
         tensors = [tf.io.parse_tensor(p, spec.dtype) for p, spec in zip(parts, specs, strict=True)]
         for element in tf.nest.pack_sequence_as([self._spec] * count, tensors, True):
             self._pending.append(self._fetch(iter([element]).__next__).run())
-        return super()._restore_from_tensors(restored_tensors)
+        return restored
 
 
-def _prefetched(dataset: tf.data.Dataset, prefetch: int) -> tf.data.Dataset:
-    if prefetch:
-        return dataset.prefetch(prefetch)
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False
-    return dataset.with_options(options)
+def _state_if_any(iterator: Any) -> Any:
+    """A pipeline that cannot be saved must still run."""
+    with contextlib.suppress(tf.errors.OpError):
+        return iterator._serialize_to_tensors()
 
 
 def _deliver(placement: Callable[[Any], Any] | None, element: Any) -> Any:

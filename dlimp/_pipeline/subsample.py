@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import seeds
+from dlimp._core import lineage, seeds
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import first_step
 
@@ -33,4 +33,5 @@ def subsample(
             pair = tf.stack([position, 0])
         return seeds.uniform([], seeds.salted(pair, salt), tf.float64) < fraction
 
-    return dataset.enumerate().filter(is_kept).map(without_autograph(lambda _, element: element))
+    kept = lineage.with_constant(dataset.enumerate().filter(is_kept), f"{salt} {fraction}")
+    return kept.map(without_autograph(lambda _, element: element))

@@ -8,7 +8,7 @@
 enum { IMAGES, SIZE, SAMPLER, BOXES, ADJUSTMENTS, AMOUNTS, INPUT_COUNT };
 enum { MAX_RANK = 16 };
 
-static const char *const INPUT_SPECS[INPUT_COUNT] = {
+static const char *const INPUT_SPECS[INPUT_COUNT + 1] = {
     [IMAGES] = "images: T",               /* [..., height, width, channels] */
     [SIZE] = "size: int32",               /* [2], or empty to keep the size */
     [SAMPLER] = "sampler: int32",         /* [] */
@@ -86,31 +86,10 @@ static void render_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, TF
 
 static void compute(void *state, TF_OpKernelContext *context) {
   (void)state;
-  TF_Status *status = TF_NewStatus();
-  TF_Tensor *inputs[INPUT_COUNT] = {0};
-  for (int i = 0; i < INPUT_COUNT && TF_GetCode(status) == TF_OK; i++)
-    TF_GetInput(context, i, &inputs[i], status);
-  if (TF_GetCode(status) == TF_OK) render_all(context, inputs, status);
-  if (TF_GetCode(status) != TF_OK) TF_OpKernelContext_Failure(context, status);
-  for (int i = 0; i < INPUT_COUNT; i++) TF_DeleteTensor(inputs[i]);
-  TF_DeleteStatus(status);
+  with_inputs(context, INPUT_COUNT, render_all);
 }
 
-/* A failure leaves the op undefined, which native.py reports. */
-__attribute__((constructor)) static void register_op(void) {
-  if (!find_tensorflow()) return;
-  TF_Status *status = TF_NewStatus();
-  TF_OpDefinitionBuilder *op = TF_NewOpDefinitionBuilder(OP_NAME);
-  TF_OpDefinitionBuilderAddAttr(op, "T: {uint8, float}");
-  TF_OpDefinitionBuilderAddAttr(op, "out_type: {uint8, float}");
-  for (int i = 0; i < INPUT_COUNT; i++) TF_OpDefinitionBuilderAddInput(op, INPUT_SPECS[i]);
-  TF_OpDefinitionBuilderAddOutput(op, "rendered: out_type");
-  /* Python sets the static shape. */
-  TF_OpDefinitionBuilderSetShapeInferenceFunction(op, TF_ShapeInferenceContextSetUnknownShape);
-  TF_RegisterOpDefinition(op, status);
-  if (TF_GetCode(status) == TF_OK) {
-    TF_KernelBuilder *kernel = TF_NewKernelBuilder(OP_NAME, "CPU", NULL, compute, NULL);
-    TF_RegisterKernelBuilder(OP_NAME, kernel, status);
-  }
-  TF_DeleteStatus(status);
+__attribute__((constructor)) static void register_render(void) {
+  static const char *const attributes[] = {"T: {uint8, float}", "out_type: {uint8, float}", NULL};
+  if (find_tensorflow()) register_op(OP_NAME, attributes, INPUT_SPECS, "rendered: out_type", compute);
 }

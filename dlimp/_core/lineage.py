@@ -1,0 +1,146 @@
+"""Looks back along a pipeline. Nothing else reads the private parts of tf.data's stages."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+_ORIGIN = "_dlimp_origin"
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a loader knows of the dataset that it returned. Walks look no further back."""
+
+    # Tells this data, in this order, from any other. A function, since it may read files.
+    identity: Callable[[], Any]
+    # False if another process would draw another order or `_seed`.
+    is_seeded: bool = True
+    is_shuffled: bool = False
+    # Whether each pass over it differs from the last.
+    varies: bool = False
+    # The files that its references point into, by their ids.
+    shards: Mapping[str, Any] = field(default_factory=dict)
+    # For the frames of tables, what can make them anew at another position.
+    frames: Any = None
+
+
+def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    wrapped = getattr(dataset, "_wrapped", None)
+    return dataset if wrapped is None else wrapped
+
+
+def with_origin(dataset: tf.data.Dataset, origin: Origin) -> tf.data.Dataset:
+    setattr(dataset, _ORIGIN, origin)
+    return dataset
+
+
+def as_loaded(dataset: tf.data.Dataset, identity: Callable[[], Any], **facts: Any) -> Any:
+    """Marks a loader's result, adding to what is known of the pass keys that it grew from."""
+    (keys,) = origins(dataset)
+    both = functools.cache(lambda: [keys.identity(), identity()])
+    return with_origin(dataset, replace(keys, identity=both, **facts))
+
+
+def origin_of(stage: tf.data.Dataset) -> Origin | None:
+    return getattr(stage, _ORIGIN, None)
+
+
+def origins(dataset: tf.data.Dataset) -> list[Origin]:
+    return [origin for stage in stages(dataset) if (origin := origin_of(stage))]
+
+
+def kind(stage: tf.data.Dataset) -> str:
+    """Such as `Map` or `Batch`, whether parallel or not."""
+    return type(stage).__name__.strip("_").removeprefix("Parallel").removesuffix("Dataset")
+
+
+def inputs(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return [] if origin_of(stage) else [plain(source) for source in stage._inputs()]
+
+
+def stages(
+    dataset: tf.data.Dataset, stop: Callable[[tf.data.Dataset], bool] = lambda _: False
+) -> Iterator[tf.data.Dataset]:
+    """Each stage once, from the last back to the sources, leaving out all from a `stop` back."""
+    pending, seen = [plain(dataset)], set()
+    while pending:
+        stage = pending.pop()
+        if id(stage) not in seen and not stop(stage):
+            seen.add(id(stage))
+            yield stage
+            pending.extend(inputs(stage))
+
+
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    """Whether it is known to repeat for ever, which tf.data forgets at a filter or a flatten."""
+    stage = plain(dataset)
+    cardinality = int(stage.cardinality())
+    if cardinality != tf.data.UNKNOWN_CARDINALITY or kind(stage) in ("Take", "TakeWhile"):
+        return bool(cardinality == tf.data.INFINITE_CARDINALITY)
+    sources = [is_endless(source) for source in inputs(stage)]
+    if kind(stage) == "DirectedInterleave":
+        chooser, *choices = sources
+        return chooser and (all if setting(stage, "stop_on_empty_dataset") else any)(choices)
+    return all(sources) if kind(stage) == "Zip" else any(sources)
+
+
+def setting(stage: tf.data.Dataset, name: str) -> Any:
+    """A scalar argument of the stage, such as `batch_size`, or None if it has no such thing."""
+    value: Any = getattr(stage, f"_{name}", None)
+    return value.numpy().item() if tf.is_tensor(value) else value
+
+
+def constants(stage: tf.data.Dataset) -> list[tf.Tensor]:
+    """The stage's tensor arguments, apart from how parallel it is."""
+    values = [value for key, value in sorted(vars(stage).items()) if "parallel" not in key]
+    flat = [v for value in values for v in (value if isinstance(value, list) else [value])]
+    opaque = (tf.variant, tf.resource)
+    return [value for value in flat if isinstance(value, tf.Tensor) and value.dtype not in opaque]
+
+
+def with_constant(stage: tf.data.Dataset, value: str) -> tf.data.Dataset:
+    """Makes `constants` report a setting that is hidden inside a function."""
+    stage._dlimp_constant = tf.constant(value)
+    return stage
+
+
+def digest_of(tensor: tf.Tensor) -> str:
+    return hashlib.sha256(tf.io.serialize_tensor(tensor).numpy()).hexdigest()
+
+
+def op_types(stage: tf.data.Dataset) -> set[str]:
+    """The ops in the stage's functions, and in all that those call."""
+    graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
+    bodies = [g.node for g in graphs] + [f.node_def for g in graphs for f in g.library.function]
+    return {node.op for body in bodies for node in body}
+
+
+def repeated_on(stage: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+    """A map, batch, prefetch or options stage on another source. No function is traced again."""
+    if kind(stage) == "Batch":
+        return source.batch(setting(stage, "batch_size"), setting(stage, "drop_remainder"))
+    if kind(stage) == "Prefetch":
+        return source.prefetch(setting(stage, "buffer_size"))
+    if kind(stage) == "Options":
+        return source.with_options(stage.options())
+    function = stage._functions()[0].function
+    arguments = {
+        "input_dataset": tf.data.experimental.to_variant(source),
+        "other_arguments": function.captured_inputs,
+        "f": function,
+        "preserve_cardinality": True,
+        **stage._flat_structure,
+    }
+    calls = setting(stage, "num_parallel_calls")
+    if calls is None:
+        variant = tf.raw_ops.MapDataset(**arguments)
+    else:
+        variant = tf.raw_ops.ParallelMapDatasetV2(num_parallel_calls=calls, **arguments)
+    mapped = tf.data.experimental.from_variant(variant, stage.element_spec)
+    # A bare variant does not keep alive the Python functions that its graph calls.
+    mapped._dlimp_holds = (stage, source)
+    return mapped

@@ -1,0 +1,153 @@
+"""Runs a dataset of trajectories once, and writes it as a frame table."""
+
+import contextlib
+import dataclasses
+import filecmp
+import os
+import socket
+import tempfile
+import weakref
+from array import array
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+import numpy as np
+import tensorflow as tf
+from tqdm.auto import tqdm
+
+from dlimp._core import lineage, trees
+from dlimp._core.encodings import Encoding
+from dlimp._core.notices import warn_once
+from dlimp._lazy import references
+from dlimp._lazy.fetch import unfetched_shards
+from dlimp._table import store
+from dlimp._table.columns import STARTS, STRINGS, Column
+from dlimp._table.frame_table import FILE_NAME, FrameTable, local_folder
+
+
+def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: Any) -> FrameTable:
+    if lineage.is_endless(dataset):
+        raise ValueError("to_table needs a dataset that ends. Call it before repeat().")
+    if any(origin.is_shuffled and not origin.is_seeded for origin in lineage.origins(dataset)):
+        warn_once(
+            "to_table was given episodes in a random order, so each run and host would build "
+            "another table. Load them with shuffle=False: from_tables does the shuffling."
+        )
+    columns = _columns(dataset.element_spec, known)
+    if path is not None:
+        return _build_in(local_folder(path), dataset, columns)
+    folder = Path(tempfile.mkdtemp(prefix="dlimp-table-"))
+    try:
+        table = _build_in(folder, dataset, columns)
+    except BaseException:
+        _remove(folder, os.getpid())
+        raise
+    weakref.finalize(table, _remove, folder, os.getpid())
+    return table
+
+
+def _remove(folder: Path, owner: int) -> None:
+    # A forked worker has a copy of the table, and must leave its file alone.
+    if os.getpid() == owner and folder.exists():
+        tf.io.gfile.rmtree(str(folder))
+
+
+def _columns(spec: Any, known: Mapping[str, Encoding | None]) -> list[Column]:
+    if not isinstance(spec, Mapping):
+        raise ValueError(f"to_table needs trajectories that are dicts. Got {spec}.")
+    columns: list[Column] = []
+    for path, leaf in sorted(trees.leaves(spec), key=lambda item: trees.join(item[0])):
+        key = trees.join(path)
+        if not isinstance(leaf, tf.TensorSpec) or leaf.shape.rank == 0:
+            raise ValueError(
+                f"to_table needs dense values with a time axis, but key {key!r} is {leaf}. "
+                "Pad or repeat it, or drop it with select_keys."
+            )
+        # from_tables draws `_seed` for each visit.
+        if key != "_seed":
+            columns.append(Column(str(len(columns)), path, leaf.dtype, (), known.get(key)))
+    return columns
+
+
+def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> FrameTable:
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = unfetched_shards(dataset)
+    with contextlib.ExitStack() as stack:
+        names = [STARTS, STRINGS, *(column.section for column in columns)]
+        # Files without names, which not even a kill leaves behind.
+        sections: Any = {n: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for n in names}
+        description = {
+            "columns": [c.to_json() for c in _write_sections(dataset, columns, sections)],
+            "shards": dict(sorted(shards.items())),
+        }
+        with filelock.FileLock(folder / f".{FILE_NAME}.lock"):
+            draft = folder / f".{FILE_NAME}.draft-{socket.gethostname()}"
+            stack.callback(draft.unlink, missing_ok=True)
+            with draft.open("wb") as file:
+                store.write(file, sections, description)
+                file.flush()
+                os.fsync(file.fileno())
+            # Ranks that build the same table must not replace the file that others are reading.
+            if not _is_same(draft, folder / FILE_NAME):
+                draft.replace(folder / FILE_NAME)
+            stack.close()
+            return FrameTable.open(folder)
+
+
+def _is_same(draft: Path, existing: Path) -> bool:
+    return existing.exists() and filecmp.cmp(draft, existing, shallow=False)
+
+
+def _write_sections(
+    dataset: tf.data.Dataset, columns: list[Column], sections: Mapping[str, BinaryIO]
+) -> list[Column]:
+    """Returns the columns with their shapes, and with which of them hold references."""
+    starts, shapes, with_references = array("q", [0]), dict[str, Any](), set()
+    count = int(dataset.cardinality())
+    episodes = dataset.prefetch(2).as_numpy_iterator()
+    progress = tqdm(episodes, "Building", count if count >= 0 else None, unit="episode", delay=2)
+    for number, episode in enumerate(progress):
+        values = dict(trees.leaves(episode))
+        length, places = len(values[columns[0].path]), dict[bytes, tuple[int, int]]()
+        for column in columns if length else ():
+            value = values[column.path]
+            _require_shape(
+                column, value, (length, *shapes.setdefault(column.section, value.shape[1:])), number
+            )
+            if column.dtype == tf.string:
+                strings = value.ravel().tolist()
+                if any(map(references.is_reference, strings)):
+                    with_references.add(column.section)
+                value = _stored_strings(strings, places, sections[STRINGS])
+            sections[column.section].write(value.tobytes())
+        starts.append(starts[-1] + length)
+    if not starts[-1]:
+        raise ValueError("to_table was given no frames. Check the split and any filter.")
+    sections[STARTS].write(starts.tobytes())
+    return [
+        dataclasses.replace(c, shape=shapes[c.section], has_references=c.section in with_references)
+        for c in columns
+    ]
+
+
+def _require_shape(column: Column, value: np.ndarray, shape: tuple[int, ...], number: int) -> None:
+    if value.shape != shape:
+        raise ValueError(
+            f"In episode {number}, key {trees.join(column.path)!r} has shape {value.shape} where "
+            f"{shape} is needed. In a table each key has one shape per step, and the episode's "
+            "length. Pad it, or drop it with select_keys."
+        )
+
+
+def _stored_strings(
+    strings: list[bytes], places: dict[bytes, tuple[int, int]], file: BinaryIO
+) -> np.ndarray:
+    """`places` holds those that the episode has stored already, such as its instruction."""
+    end = file.tell()
+    for string in strings:
+        if string not in places:
+            places[string] = (end, len(string))
+            end += file.write(string)
+    return np.array([places[string] for string in strings], np.int64)

@@ -1,0 +1,135 @@
+"""`FrameTable`: random access to every frame of a dataset."""
+
+import itertools
+import operator
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._core import trees
+from dlimp._core.trees import Tree
+from dlimp._formats.paths import as_path, is_remote
+from dlimp._lazy import references
+from dlimp._lazy.references import Shard, Shards
+from dlimp._table.columns import STARTS, Column
+from dlimp._table.store import Store
+
+FILE_NAME = "frames.table"
+# Dataset, config, version and split: how far above the shards a new root may be.
+_ROOT_DEPTH = 4
+
+
+class FrameTable:
+    """The frames that `DLataset.to_table` stored, as nested dicts of NumPy values.
+
+    `table[i]` is a frame, with its images fetched but still encoded. A slice or a list of numbers
+    gives a batch. It can be pickled, and so serves as a source for Grain or a torch `DataLoader`.
+    """
+
+    def __init__(self, store: Store, shards: Shards) -> None:
+        """Use `DLataset.to_table` or `FrameTable.open`."""
+        self._store, self._shards = store, shards
+        self._columns = [Column.from_json(stored) for stored in store.description["columns"]]
+        self._starts = store.whole(STARTS, np.int64)
+        self._digest: str = store.description["digest"]
+
+    @staticmethod
+    def open(path: Any, *, root: Any = None) -> "FrameTable":
+        """Opens the table that `to_table(path)` stored, with the transforms that it had then.
+
+        If the dataset has moved since, `root` is its new folder.
+        """
+        file = local_folder(path) / FILE_NAME
+        if not file.is_file():
+            raise FileNotFoundError(f"{file.parent} has no frame table. Build one with to_table.")
+        store = Store(file)
+        shards: Shards = {k: Shard(*shard) for k, shard in store.description["shards"].items()}
+        if root is not None and shards:
+            shards = _moved(shards, as_path(root))
+        _require_unchanged(shards, file)
+        return FrameTable(store, shards)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: Any) -> Tree:
+        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.array(index)
+        if rows.size and rows.dtype.kind not in "iu":
+            raise TypeError(f"A table's frames are numbered by integers. Got {index!r}.")
+        if rows.size and not -len(self) <= int(rows.min()) <= int(rows.max()) < len(self):
+            raise IndexError(f"Frame {index} is outside a table of {len(self)} frames.")
+        flat = rows.ravel().astype(np.int64) % len(self)
+        values = {column: column.take(self._store, flat) for column in self._columns}
+        lazy = [column for column in values if column.has_references]
+        fetched = references.resolve([values[column] for column in lazy], self._shards)
+        values.update(zip(lazy, fetched, strict=True))
+        return trees.nest(
+            (c.path, value.reshape(rows.shape + c.shape)[()]) for c, value in values.items()
+        )
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self._starts) - 1
+
+    def episode(self, number: int) -> Tree:
+        """The whole trajectory that was stored as the `number`-th."""
+        if not -self.num_episodes <= operator.index(number) < self.num_episodes:
+            raise IndexError(f"Episode {number} is outside a table of {self.num_episodes}.")
+        number %= self.num_episodes
+        return self[self._starts[number] : self._starts[number + 1]]
+
+    def __repr__(self) -> str:
+        # Grain compares this between runs, so it names the contents and no path.
+        return f"FrameTable({len(self)} frames, {self.num_episodes} episodes, {self._digest})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._store.path, self._shards, self._digest)
+
+
+def local_folder(path: Any) -> Path:
+    if is_remote(folder := as_path(path)):
+        raise ValueError(f"A table is mapped into memory, and needs a local folder. Got {folder}.")
+    return Path(folder)
+
+
+def _reopen(file: Path, shards: Shards, digest: str) -> FrameTable:
+    table = FrameTable(Store(file), shards)
+    if table._digest != digest:
+        raise ValueError(f"{file} was built again, with other contents, since it was pickled.")
+    return table
+
+
+def _moved(shards: Shards, root: str) -> Shards:
+    def parts(shard: Shard) -> list[str]:
+        return shard.path.split("/")
+
+    levels = zip(*(parts(shard)[:-1] for shard in shards.values()), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    options = [
+        {
+            key: shard._replace(path=os.path.join(root, *parts(shard)[shared - depth :]))
+            for key, shard in shards.items()
+        }
+        for depth in range(min(shared, _ROOT_DEPTH) + 1)
+    ]
+    first = next(iter(shards))
+    return next((one for one in options if tf.io.gfile.exists(one[first].path)), options[0])
+
+
+def _require_unchanged(shards: Mapping[str, Shard], file: Path) -> None:
+    def require(shard: Shard) -> None:
+        if not tf.io.gfile.exists(shard.path):
+            raise FileNotFoundError(
+                f"{file} needs the shard {shard.path}, which is missing. If the dataset has "
+                "moved, give its new folder: FrameTable.open(path, root=...)."
+            )
+        if tf.io.gfile.stat(shard.path).length != shard.size:
+            raise ValueError(f"{shard.path} has changed since {file} was built. Build it again.")
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(require, shards.values()))

@@ -1,0 +1,175 @@
+"""The loader behind `from_tables`."""
+
+import dataclasses
+import numbers
+import operator
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._core import lineage, passes, trees
+from dlimp._core.graph import positive, without_autograph
+from dlimp._core.trees import Path, Tree
+from dlimp._formats.span import read_shard
+from dlimp._lazy.fetch import resolver
+from dlimp._pipeline.mixing import read_weights
+from dlimp._table import order
+from dlimp._table.frame_table import FrameTable
+from dlimp._table.gather import Layout, read_layout
+from dlimp._table.sequence import HORIZON, FrameSequence
+
+# Python gathers many frames in one call, since each call competes for its lock with the training
+# loop. Their images are then fetched a few at a time, to keep memory small.
+_GATHER_BYTES, _GATHER_FRAMES = 8 * 2**20, 4096
+_FETCH_FRAMES = 32
+_GATHERS_AT_ONCE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Frames:
+    """All that decides a pipeline of table frames. It can be made anew at any position."""
+
+    layout: Layout
+    sequence: FrameSequence
+    start: int
+    is_seeded: bool
+    shards_itself: bool
+    batch_size: int | None = None
+    drop_remainder: bool = False
+
+    @property
+    def stride(self) -> int:
+        """How far each element moves the position."""
+        return (self.batch_size or 1) * self.sequence.hosts
+
+    def identity(self) -> Any:
+        """What gives a position its meaning. The hosts, batches and epochs may change."""
+        sequence = self.sequence
+        weights = [str(weight / sum(sequence.weights)) for weight in sequence.weights]
+        return [[table._digest for table in self.layout.tables], weights, sequence.shuffle]
+
+    def at(self, position: int, seed: int) -> "Frames":
+        sequence = dataclasses.replace(self.sequence, seed=seed)
+        return dataclasses.replace(self, start=position, sequence=sequence)
+
+    def dataset(self) -> tf.data.Dataset:
+        lazy = self.layout.lazy_paths()
+        limit = max(1, min(_GATHER_FRAMES, _GATHER_BYTES // self.layout.bytes_per_frame()))
+        size = self.batch_size or (min(_FETCH_FRAMES, limit) if lazy else limit)
+        dataset = self._gathered(max(1, limit // size) * size)
+        if lazy or self.batch_size:
+            dataset = dataset.flat_map(without_autograph(lambda many: self._split(many, size)))
+        if lazy:
+            dataset = dataset.map(self._fetcher(lazy), tf.data.AUTOTUNE)
+        if not self.batch_size:
+            dataset = dataset.unbatch()
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(self._cardinality()))
+
+        options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
+        is_same = not self.shards_itself and (self.is_seeded or not self.sequence.shuffle)
+        options.experimental_distribute.auto_shard_policy = (
+            policies.DATA if is_same else policies.OFF
+        )
+        where = (self.sequence.seed, self.start, self.sequence.host, self.sequence.hosts)
+        origin = lineage.Origin(lambda: [self.identity(), *where], self.is_seeded, frames=self)
+        return lineage.with_origin(dataset.with_options(options), origin)
+
+    def _cardinality(self) -> int:
+        if self.sequence.end == HORIZON:
+            return int(tf.data.INFINITE_CARDINALITY)
+        rounds, size = self.sequence.rounds_from(self.start), self.batch_size or 1
+        return rounds // size if self.drop_remainder else -(-rounds // size)
+
+    def _gathered(self, rounds: int) -> tf.data.Dataset:
+        sequence, specs = self.sequence, self.layout.specs
+
+        def gather(start: np.ndarray) -> list[np.ndarray]:
+            return self.layout.gather(sequence, sequence.own_positions(int(start), rounds))
+
+        @without_autograph
+        def frames_from(start: tf.Tensor) -> Tree:
+            dtypes = [spec.dtype for spec in specs.values()]
+            return self.layout.finish(tf.numpy_function(gather, [start], dtypes, stateful=False))
+
+        starts = tf.data.Dataset.range(self.start, sequence.end, rounds * sequence.hosts)
+        return starts.map(frames_from, _GATHERS_AT_ONCE)
+
+    def _split(self, many: Tree, size: int) -> tf.data.Dataset:
+        count = tf.shape(many["_seed"], tf.int64)[0]
+
+        @without_autograph
+        def part(first: tf.Tensor) -> Tree:
+            batch = tf.nest.map_structure(lambda value: value[first : first + size], many)
+            for value in tf.nest.flatten(batch) if self.drop_remainder else ():
+                value.set_shape([size, *value.shape[1:]])
+            return batch
+
+        stop = count - count % size if self.drop_remainder else count
+        return tf.data.Dataset.range(0, stop, size).map(part)
+
+    def _fetcher(self, lazy: list[Path]) -> Any:
+        resolve = resolver({k: s for table in self.layout.tables for k, s in table._shards.items()})
+
+        @without_autograph
+        def fetch(frames: Tree) -> Tree:
+            values = dict(trees.leaves(frames))
+            values.update(zip(lazy, resolve([values[path] for path in lazy]), strict=True))
+            return trees.nest(values.items())
+
+        return fetch
+
+
+def load(
+    tables: Any,
+    weights: Any,
+    seed: int | None,
+    shuffle: bool,
+    window: Mapping[str, Any] | None,
+    shard: tuple[int, int] | None,
+    start: int,
+    epochs: int | None,
+    fill: Any,
+    goal: Any,
+) -> tuple[tf.data.Dataset, dict[str, Any]]:
+    """The frames, and what the images under each key decode to."""
+    tables = list(tables) if isinstance(tables, list | tuple) else [tables]
+    if not tables or not all(isinstance(table, FrameTable) for table in tables):
+        raise TypeError(
+            f"from_tables takes tables from to_table or FrameTable.open. Got {tables!r:.200}."
+        )
+    if shard is not None and shuffle and seed is None:
+        raise ValueError("With shard=, pass the same seed= on every host, or their shares overlap.")
+    if not isinstance(start, numbers.Integral) or not 0 <= int(start) < HORIZON:
+        raise ValueError(f"start must be a whole number of frames from 0 to 2^62. Got {start!r}.")
+
+    sizes = [len(table) for table in tables]
+    shares = _read_shares(weights, sizes)
+    epoch = sum(size for size, share in zip(sizes, shares, strict=True) if share)
+    end = HORIZON if epochs is None else min(HORIZON, positive("epochs", epochs) * epoch)
+    key = int(order.hashed(0, *(part % 2**64 for part in passes.seed_pair(seed)))[0])
+    sequence = FrameSequence(sizes, shares, key, bool(shuffle), end, *read_shard(shard))
+
+    layout = read_layout(tables, window, fill, goal, pads=shard is not None and epochs is not None)
+    is_seeded = passes.is_seeded(seed)
+    frames = Frames(layout, sequence, operator.index(start), is_seeded, shard is not None)
+    return frames.dataset(), layout.encodings()
+
+
+def batched(dataset: tf.data.Dataset, size: Any, drop_remainder: Any) -> tf.data.Dataset | None:
+    """Batches gathered whole, if `dataset` is the frames of `load` as they are."""
+    origin = lineage.origin_of(dataset)
+    is_plain = isinstance(size, numbers.Integral) and int(size) > 0 and type(drop_remainder) is bool
+    if not (origin and origin.frames and not origin.frames.batch_size and is_plain):
+        return None
+    frames = dataclasses.replace(origin.frames, batch_size=int(size), drop_remainder=drop_remainder)
+    return frames.dataset()
+
+
+def _read_shares(weights: Any, sizes: Sequence[int]) -> list[Fraction]:
+    if weights is None:
+        return [Fraction(size) for size in sizes]
+    # By the digits that were written, so that 0.1 to 0.9 is exactly 1 to 9.
+    return [Fraction(str(weight)) for weight in read_weights(list(weights), len(sizes))]

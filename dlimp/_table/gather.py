@@ -1,0 +1,145 @@
+"""What a frame of `from_tables` consists of, and gathering many at once with NumPy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._core import encodings, selection, trees, windows
+from dlimp._core.padding import NO_EPISODE
+from dlimp._core.trajectories import MASK, VALID
+from dlimp._core.trees import Path, Tree
+from dlimp._pipeline.mixing import require_alike
+from dlimp._table.columns import STRINGS
+from dlimp._table.frame_table import FrameTable
+from dlimp._table.sequence import Draws, FrameSequence
+
+GOAL = "goal"
+_SEED, _DATASET_INDEX = ("_seed",), ("_dataset_index",)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The keys of a frame. `origins` gives the stored key that each is read from."""
+
+    tables: Sequence[FrameTable]
+    origins: Mapping[Path, Path]
+    offsets: Mapping[Path, np.ndarray]
+    fills: Mapping[Path, Any]
+    goals: Sequence[Path]
+    # What `gather` returns.
+    specs: Mapping[Path, tf.TensorSpec]
+
+    def encodings(self) -> dict[str, Any]:
+        by_table = [{c.path: c.encoding for c in table._columns} for table in self.tables]
+        return {
+            trees.join(path): encodings.common(known[origin] for known in by_table)
+            for path, origin in self.origins.items()
+        }
+
+    def lazy_paths(self) -> list[Path]:
+        lazy = {c.path for table in self.tables for c in table._columns if c.has_references}
+        return [path for path, origin in self.origins.items() if origin in lazy]
+
+    def bytes_per_frame(self) -> int:
+        """Before fetching. Stored strings are counted as if every key held all of them."""
+        numbers = sum(spec.shape.num_elements() * spec.dtype.size for spec in self.specs.values())
+        strings = max(table._store.size(STRINGS) // len(table) for table in self.tables)
+        return int(numbers + strings * max([1, *(shifts.size for shifts in self.offsets.values())]))
+
+    def gather(self, sequence: FrameSequence, positions: np.ndarray) -> list[np.ndarray]:
+        """A value for each of `specs`. Positions past the end give padding."""
+        real = positions[positions < sequence.end]
+        parts = [(draws.places, self._frames(draws)) for draws in sequence.draws(real)]
+        if len(parts) == 1 and len(real) == len(positions):
+            return [parts[0][1][path] for path in self.specs]
+        values = {path: _blank(path, spec, len(positions)) for path, spec in self.specs.items()}
+        for places, frames in parts:
+            for path, value in values.items():
+                value[places] = frames[path]
+        return list(values.values())
+
+    def finish(self, gathered: Sequence[tf.Tensor]) -> Tree:
+        """Gives the results of `gather` their keys, and the windows their fills and masks."""
+        values = dict(zip(self.specs, gathered, strict=True))
+        for path, value in values.items():
+            value.set_shape([None, *self.specs[path].shape])
+        for path, fill in self.fills.items():
+            inside, mask = values.pop(_inside_of(path)), _mask_of(path)
+            values[path] = windows.filled(values[path], inside, fill, trees.join(path))
+            values[mask] = windows.masked(values.get(mask), inside)
+        return trees.nest(values.items())
+
+    def _frames(self, draws: Draws) -> dict[Path, np.ndarray]:
+        table, rows = self.tables[draws.table], draws.rows
+        episodes = np.searchsorted(table._starts, rows, "right") - 1
+        first, last = table._starts[episodes], table._starts[episodes + 1] - 1
+        sources = dict.fromkeys(self.origins, rows)
+        if self.goals:
+            sources.update(dict.fromkeys(self.goals, rows + draws.goal_distances(last - rows)))
+        values = {}
+        for path, shifts in self.offsets.items():
+            now, low, high = (a.reshape(-1, *[1] * shifts.ndim) for a in (rows, first, last))
+            wanted = now + shifts
+            sources[path] = np.minimum(np.maximum(wanted, low), high)
+            values[_inside_of(path)] = sources[path] == wanted
+            if _mask_of(path) in sources:
+                sources[_mask_of(path)] = sources[path]
+        columns = {column.path: column for column in table._columns}
+        for path, steps in sources.items():
+            values[path] = columns[self.origins[path]].take(table._store, steps)
+        return {
+            (VALID,): np.ones(len(rows), bool),
+            **values,
+            _SEED: np.stack([draws.visit_seeds(episodes), rows - first], 1).astype(np.int32),
+            _DATASET_INDEX: np.full(len(rows), draws.table, np.int32),
+        }
+
+
+def read_layout(
+    tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, pads: bool
+) -> Layout:
+    stored = [
+        trees.nest((c.path, tf.TensorSpec(c.shape, c.dtype)) for c in table._columns)
+        for table in tables
+    ]
+    require_alike(stored, 0)
+    frame, specs = stored[0], dict(trees.leaves(stored[0]))
+    origins = {path: path for path in specs}
+    if (window or goal) and VALID in frame:
+        raise ValueError(
+            "window and goal need a table without padding. Call unpad before to_table."
+        )
+    if goal and GOAL in frame:
+        raise ValueError(f"goal= adds the key {GOAL!r}, which the table has. Rename that one.")
+
+    for path in selection.matching_any(frame, trees.read_globs(goal), "goal") if goal else ():
+        origins[(GOAL, *path)], specs[(GOAL, *path)] = path, specs[path]
+    chosen = selection.per_leaf(frame, window or {}, "window")
+    offsets = {path: windows.read_offsets(one, trees.join(path)) for path, one in chosen.items()}
+    for path, shifts in offsets.items():
+        specs[_inside_of(path)] = tf.TensorSpec([], tf.bool)
+        for key in specs.keys() & {path, _mask_of(path), _inside_of(path)}:
+            specs[key] = tf.TensorSpec([*shifts.shape, *specs[key].shape], specs[key].dtype)
+
+    specs[_SEED], specs[_DATASET_INDEX] = tf.TensorSpec([2], tf.int32), tf.TensorSpec([], tf.int32)
+    if pads:
+        specs.setdefault((VALID,), tf.TensorSpec([], tf.bool))
+    goals = [path for path, origin in origins.items() if path != origin]
+    fills = windows.read_fills(frame, fill, offsets)
+    return Layout(tables, origins, offsets, fills, goals, specs)
+
+
+def _mask_of(path: Path) -> Path:
+    return MASK, trees.join(path)
+
+
+def _inside_of(path: Path) -> Path:
+    return "_inside", trees.join(path)
+
+
+def _blank(path: Path, spec: tf.TensorSpec, count: int) -> np.ndarray:
+    fill = b"" if spec.dtype == tf.string else NO_EPISODE if path == ("_traj_index",) else 0
+    return np.full([count, *spec.shape], fill, spec.dtype.as_numpy_dtype)

@@ -1,0 +1,68 @@
+"""The one global sequence of frames that hosts share, and that a position points into."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from dlimp._table import order
+
+# Where an endless sequence stops being counted: after thousands of years of training.
+HORIZON = 2**62
+_ORDER, _VISIT, _GOAL, _HOSTS = range(4)
+
+
+class Draws(NamedTuple):
+    """The frames that one table gives to a run of positions."""
+
+    table: int
+    # Where among those positions they go.
+    places: np.ndarray
+    rows: np.ndarray
+    # A hash for each, which all frames of an epoch share.
+    epoch_keys: np.ndarray
+
+    def visit_seeds(self, episodes: np.ndarray) -> np.ndarray:
+        return order.below(order.hashed(self.epoch_keys, _VISIT, episodes), 2**31)
+
+    def goal_distances(self, steps_left: np.ndarray) -> np.ndarray:
+        """From 1 to `steps_left`, or 0 where there are none."""
+        hashes = order.hashed(self.epoch_keys, _GOAL, self.rows)
+        return np.minimum(1 + order.below(hashes, steps_left), steps_left)
+
+
+@dataclass(frozen=True)
+class FrameSequence:
+    sizes: Sequence[int]
+    weights: Sequence[Fraction]
+    seed: int
+    shuffle: bool
+    # The first position that is no longer part of it.
+    end: int
+    host: int
+    hosts: int
+
+    def rounds_from(self, start: int) -> int:
+        """How many frames each host gets. The last of some may be padding."""
+        return max(0, -((start - self.end) // self.hosts))
+
+    def own_positions(self, start: int, rounds: int) -> np.ndarray:
+        """In each round, the hosts take one each of the next positions."""
+        firsts = start + self.hosts * np.arange(min(rounds, self.rounds_from(start)))
+        if len(self.sizes) == 1 or not self.shuffle:
+            return firsts + self.host
+        # With a fixed place, a host could get only one of the tables that take turns.
+        turns = order.below(order.hashed(self.seed, _HOSTS, firsts), self.hosts)
+        return firsts + (self.host + turns) % self.hosts
+
+    def draws(self, positions: np.ndarray) -> Iterator[Draws]:
+        tables, turns = order.interleaved(positions, self.weights)
+        for table in np.flatnonzero(np.bincount(tables)).tolist():
+            places = np.flatnonzero(tables == table)
+            epochs, rows = np.divmod(turns[places], self.sizes[table])
+            keys = order.hashed(self.seed, _ORDER, table, epochs)
+            if self.shuffle:
+                rows = order.permuted(rows, self.sizes[table], keys)
+            yield Draws(table, places, rows, keys)
