@@ -1,14 +1,16 @@
 """Trains a small policy by behaviour cloning, on the demo's reaching task or any RLDS dataset.
 
-python examples/train_jax.py [DATASET]
+python examples/train_jax.py [DATASET] [--checkpoints FOLDER]
 
-The policy sees the first colour camera, or the numeric observations if there is none.
+The policy sees the first colour camera, or the numeric observations if there is none. With
+checkpoints, a run that was killed goes on with the same losses when it is started again.
 """
 
 import argparse
 import itertools
+import json
 import os
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -41,7 +43,7 @@ def as_vectors(values: Any) -> tf.Tensor:
 
 
 def find_camera(episodes: dl.DLataset) -> str | None:
-    first = T.flatten_dict({"observation": next(episodes.iterator(prefetch=0))["observation"]})
+    first = T.flatten_dict({"observation": next(episodes.fetch().iterator())["observation"]})
     for key, value in sorted(first.items()):
         is_image = value.dtype == object and value.ndim == 1 and isinstance(value[0], bytes)
         if is_image and value[0].startswith((b"\xff\xd8", b"\x89PNG")) and "depth" not in key:
@@ -49,9 +51,9 @@ def find_camera(episodes: dl.DLataset) -> str | None:
     return None
 
 
-def load_batches(path: str, split: str, batch_size: int, seed: int) -> Iterator[Tree]:
+def load_batches(path: str, split: str, batch_size: int, seed: int, folder: Path | None) -> Any:
     episodes = dl.DLataset.from_rlds(
-        path, split, seed=seed, keys=["observation", "action"], decode_tensors=True
+        path, split, shuffle=False, keys=["observation", "action"], decode_tensors=True, lazy=True
     )
     camera = find_camera(episodes)
     print(f"{len(episodes)} episodes; the policy sees {camera or 'the numeric observations'}")
@@ -61,12 +63,13 @@ def load_batches(path: str, split: str, batch_size: int, seed: int) -> Iterator[
             seen = {"state": as_vectors(traj["observation"])}
         else:
             seen = {"image": T.flatten_dict(traj)[camera]}
-        return {**seen, "action": as_vectors(traj["action"]), "_seed": traj["_seed"]}
+        return {**seen, "action": as_vectors(traj["action"])}
 
     episodes = episodes.traj_map(standardize)
     numeric = ["action"] if camera else ["action", "state"]
     statistics = dl.compute_statistics(episodes.take(1000), numeric, progress=False)
-    frames = episodes.repeat().traj_map(statistics.normalize).flatten().shuffle(4096, seed=seed)
+    table = episodes.traj_map(statistics.normalize).to_table(folder)
+    frames = dl.DLataset.from_tables(table, seed=seed)
     if camera is not None:
         frames = frames.frame_map(
             lambda frame: T.process_images(frame, size=IMAGE_SIZE, augment=AUGMENTATION)
@@ -104,6 +107,20 @@ def loss(params: Tree, batch: Tree) -> jax.Array:
     return jnp.mean((hidden @ params["output"] - batch["action"]) ** 2)
 
 
+def save(file: Path, model: Any, batches: Any) -> None:
+    """One file, replaced in one step, so that the model and the data's position always agree."""
+    draft = file.with_suffix(".draft.npz")
+    np.savez(draft, *jax.tree_util.tree_leaves(model), data=json.dumps(batches.state_dict()))
+    draft.replace(file)
+
+
+def restore(file: Path, like: Any, batches: Any) -> Any:
+    stored = np.load(file)
+    leaves, structure = jax.tree_util.tree_flatten(like)
+    batches.load_state_dict(json.loads(str(stored["data"])))
+    return jax.tree_util.tree_unflatten(structure, [stored[f"arr_{i}"] for i in range(len(leaves))])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", nargs="?", help="default: the one that `dlimp demo` generates")
@@ -111,16 +128,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--checkpoints", type=Path, help="a folder to save in and resume from")
     args = parser.parse_args()
     if args.dataset is None and not os.path.isdir(os.path.expanduser(DEMO_DATASET)):
         parser.error("give a dataset, or run `dlimp demo` first to generate one")
 
     # Leaves the accelerator's memory to JAX.
     tf.config.set_visible_devices([], "GPU")
-    batches = load_batches(args.dataset or DEMO_DATASET, args.split, args.batch_size, args.seed)
+    dataset = args.dataset or DEMO_DATASET
+    batches = load_batches(dataset, args.split, args.batch_size, args.seed, args.checkpoints)
     params = initialize(args.seed, next(batches))
     optimizer = optax.adam(2e-3)
     state = optimizer.init(params)
+    checkpoint = args.checkpoints and args.checkpoints / "checkpoint.npz"
+    if checkpoint and checkpoint.exists():
+        params, state = restore(checkpoint, (params, state), batches)
 
     @jax.jit
     def update(params: Tree, state: Any, batch: Tree) -> tuple[Any, Any, jax.Array]:
@@ -129,12 +151,15 @@ def main() -> None:
         return optax.apply_updates(params, changes), state, value
 
     losses = []
-    for step in range(1, args.steps + 1):
+    # The first batch only gave the model its shapes, so batch n is that of step n.
+    for step in range(batches.step, args.steps + 1):
         params, state, value = update(params, state, next(batches))
         losses.append(value)
         if step % max(1, args.steps // 10) == 0:
             print(f"step {step:5}  loss {np.mean(losses):.4f}", flush=True)
             losses.clear()
+            if checkpoint:
+                save(checkpoint, (params, state), batches)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ LAYERS = [
     "_core",
     "_images",
     "_formats",
+    "_lazy",
     "utils",
     "augmentations",
     "transforms",
@@ -70,10 +71,18 @@ def assert_learns(*arguments, **environment):
     output = python(ROOT / "examples/train_jax.py", *arguments, "--steps", 150, **environment)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < 0.7 * losses[0]
+    return output
 
 
-def test_the_example_learns_the_demo_task(demo):
-    assert_learns(**demo[0])
+def test_the_example_learns_the_demo_task_and_survives_a_kill(demo, tmp_path):
+    expected = assert_learns(**demo[0]).splitlines()
+    arguments = [ROOT / "examples/train_jax.py", "--steps", "150", "--checkpoints", tmp_path]
+    command, environment = [sys.executable, *arguments], os.environ | demo[0]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as run:
+        assert [run.stdout.readline().rstrip() for _ in range(4)] == expected[:4]
+        run.kill()
+    resumed = python(*arguments, **demo[0]).splitlines()[1:]
+    assert 0 < len(resumed) <= 8 and resumed == expected[-len(resumed) :]
 
 
 @pytest.mark.parametrize("name", ["bridge_dataset", "d4rl_mujoco_hopper"])
