@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= $(PYTHON)
 OLDEST := "tensorflow==2.15.*" "tensorflow-datasets==4.9.3" "tensorflow-metadata==1.15.*"
 
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_images/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_native/csrc/*)
 
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 2

@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernels = Extension(
-    "dlimp._images._kernels",
-    sources=sorted(glob("dlimp/_images/csrc/*.c")),
-    depends=sorted(glob("dlimp/_images/csrc/*.h")),
+    "dlimp._native._kernels",
+    sources=sorted(glob("dlimp/_native/csrc/*.c")),
+    depends=sorted(glob("dlimp/_native/csrc/*.h")),
     libraries=["m", "dl"],
     # No -ffast-math: linking with it changes how the whole process treats denormals.
     extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden"],

@@ -15,7 +15,7 @@ import tensorflow as tf
 import throughput
 import writing
 
-from dlimp._images import native
+from dlimp import _native
 
 REPORTS = {
     "throughput": throughput.report,
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--only", choices=REPORTS)
     args = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")
-    kernels = native.reason_unused() or "native kernels"
+    kernels = _native.reason_unused() or "native kernels"
     print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores, {kernels}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = photo_dataset.build(args.photos, Path(scratch))

@@ -12,8 +12,8 @@ import pytest
 from factories import numbered_episodes, write_with_tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
+from dlimp import _native
 from dlimp._core import notices
-from dlimp._images import native
 
 # Older TFDS releases ask Google Cloud Storage about every builder that is constructed.
 gcs_utils._is_gcs_disabled = True
@@ -56,10 +56,10 @@ def real_data():
 @pytest.fixture(params=["native", "twin"])
 def kernels(request, monkeypatch):
     monkeypatch.setenv("DLIMP_NATIVE", "1" if request.param == "native" else "0")
-    if request.param == "native" and native.reason_unused():
+    if request.param == "native" and _native.reason_unused():
         if os.environ.get("CI"):
-            pytest.fail(native.reason_unused())
-        pytest.skip(native.reason_unused())
+            pytest.fail(_native.reason_unused())
+        pytest.skip(_native.reason_unused())
     return request.param
 
 

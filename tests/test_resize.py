@@ -5,8 +5,7 @@ from factories import encode, gap, in_graph, noise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dlimp import utils
-from dlimp._images import native
+from dlimp import _native, utils
 
 sides = st.one_of(st.integers(1, 40), st.sampled_from([64, 127, 224, 300]))
 
@@ -127,14 +126,14 @@ def test_the_op_refuses_bad_inputs(kernels, change):
         "amounts": [0.1],
         "out_type": tf.uint8,
     }
-    assert native._op(**good).shape == (2, 2, 3)
+    assert _native.op("dlimp_render")(**good).shape == (2, 2, 3)
     with pytest.raises(tf.errors.InvalidArgumentError):
-        native._op(**good | change)
+        _native.op("dlimp_render")(**good | change)
 
 
 def test_without_the_kernels_the_twin_runs_and_says_so(monkeypatch):
     monkeypatch.delenv("DLIMP_NATIVE", raising=False)
-    monkeypatch.setattr(native, "_op", None)
-    monkeypatch.setattr(native, "_load_failure", "the kernels were not built")
+    monkeypatch.setattr(_native, "_library", None)
+    monkeypatch.setattr(_native, "_load_failure", "the kernels were not built")
     with pytest.warns(UserWarning, match="were not built"):
         assert gap(utils.resize_image(noise(9, 9, 3), (4, 4)), stock(noise(9, 9, 3), (4, 4))) <= 1

@@ -5,12 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp import transforms
+from dlimp import _native, transforms
 from dlimp._cli import reaching
 from dlimp._core import trees
 from dlimp._formats.rlds_fields import list_fields
 from dlimp._formats.rlds_metadata import read_metadata
-from dlimp._images import native
 from dlimp.dataset import DLataset
 
 _BATCH = 64
@@ -32,7 +31,7 @@ def run(path: str | None, split: str, seconds: float) -> None:
     cameras = [key for key, field in zip(keys, fields, strict=True) if field.encoding]
     episodes = DLataset.from_rlds(metadata.folder, split, seed=0, keys=keys)
 
-    reason = native.reason_unused()
+    reason = _native.reason_unused()
     print(f"Dataset:       {metadata.folder} ({len(episodes)} episodes in {split})")
     print(f"Image kernels: {'native' if reason is None else f'TensorFlow twins ({reason})'}")
     print(f"Cameras:       {', '.join(cameras) or 'none'}", flush=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp import _native
 from dlimp._core.graph import without_autograph
 from dlimp._images import native, twin
 from dlimp._images.plan import Plan
@@ -23,7 +24,7 @@ def render(images: tf.Tensor, plan: Plan, dtype: tf.DType) -> tf.Tensor:
     shape = resized_shape(images.shape, plan.size)
     if images.dtype not in _RENDERED_DTYPES:
         images = tf.image.convert_image_dtype(images, tf.float32)
-    renderer = native if native.is_active() else twin
+    renderer = native if _native.is_active() else twin
     rendered = renderer.render(images, plan, dtype if dtype in _RENDERED_DTYPES else tf.float32)
     if rendered.dtype != dtype:
         rendered = tf.image.convert_image_dtype(rendered, dtype, saturate=True)

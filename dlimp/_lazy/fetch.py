@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp import _native
 from dlimp._core import lineage
 from dlimp._core.graph import without_autograph
 from dlimp._formats.paths import is_remote
-from dlimp._images import native
 from dlimp._lazy import references
 from dlimp._lazy.references import Shards
 
@@ -46,7 +46,7 @@ def fetched(dataset: tf.data.Dataset, num_parallel_calls: int) -> tf.data.Datase
 def resolver(shards: Shards) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
     """A function from string tensors of any shapes to the same with references resolved."""
     ids = sorted(shards)
-    op = native.op("dlimp_fetch")
+    op = _native.op("dlimp_fetch")
     if op is None or any(is_remote(shard.path) for shard in shards.values()):
         read = _twin(shards)
     else:

@@ -1,0 +1,47 @@
+"""Loads the compiled ops. Each has a twin that runs when they are missing or switched off."""
+
+import importlib.util
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._core.notices import warn_once
+
+
+def _load() -> tuple[Any, str | None]:
+    """The ops, or else the reason that there is none."""
+    spec = importlib.util.find_spec("dlimp._native._kernels")
+    if spec is None:
+        return None, "the kernels were not built; install a C compiler and reinstall dlimp"
+    try:
+        library = tf.load_op_library(spec.origin)
+    except tf.errors.OpError as error:
+        return None, f"the kernels did not load: {error}"
+    if not hasattr(library, "dlimp_render"):
+        return None, "the kernels did not find TensorFlow's C API"
+    return library, None
+
+
+# At import, so that a saved graph which holds them can be loaded.
+_library, _load_failure = _load()
+
+
+def reason_unused() -> str | None:
+    """Why the twins run in place of the native ops. None if they do not."""
+    return "DLIMP_NATIVE=0" if _switched_off() else _load_failure
+
+
+def op(name: str) -> Any:
+    """The compiled op, or None if its twin must run."""
+    return None if reason_unused() else getattr(_library, name, None)
+
+
+def is_active() -> bool:
+    if _load_failure and not _switched_off():
+        warn_once(f"Image ops run several times slower, because {_load_failure}.")
+    return reason_unused() is None
+
+
+def _switched_off() -> bool:
+    return os.environ.get("DLIMP_NATIVE") == "0"
