@@ -1,9 +1,11 @@
 """Times `write_rlds` against a TFDS builder on the same raw episodes, and measures its memory.
 
-Both read each episode from an .npy file of uint8 frames, and store it with 4:2:0 JPEG at quality
-95. The clock covers all that a script does after its imports, so it includes starting workers.
+Both map each episode from an .npy file of uint8 frames, and store it as 4:2:0 JPEG at quality 95.
+The clock covers all that a script does after its imports, so it includes starting workers.
 """
 
+import contextlib
+import io
 import multiprocessing
 import shutil
 import tempfile
@@ -19,14 +21,14 @@ import psutil
 
 import dlimp as dl
 
-EPISODES = 500
+EPISODES = 1000
 # Files are used in turn, so that all of them stay in the page cache.
 FILES = 25
 WORKERS = 2
 
 
 def load(file: Path) -> dict[str, Any]:
-    images = np.load(file)
+    images = np.load(file, mmap_mode="r")
     state, action = np.random.default_rng(0).normal(size=(2, len(images), 7)).astype(np.float32)
     return {
         "observation": {"image": images, "state": state},
@@ -76,9 +78,9 @@ def with_tfds(files: list[Path], output: Path) -> Path:
                 yield number, {"steps": as_steps(load(file))}
 
     builder = Photos(data_dir=str(output))
-    builder.download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-    )
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    with contextlib.redirect_stdout(io.StringIO()):
+        builder.download_and_prepare(download_config=config)
     return Path(builder.data_dir)
 
 
@@ -159,7 +161,7 @@ def report(folder: Path, rounds: int) -> None:
             f"write_rlds with {WORKERS} workers {frames / np.median(ours):,.0f} frames/s"
         )
         print(f"Ratio {np.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})")
-        for count in (EPISODES // 2, EPISODES * 5):
+        for count in (250, 2500):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 peak = fresh.submit(peak_megabytes, in_turn(raw, count), output).result()
             print(f"Peak memory added by writing {count:,} episodes, with workers: {peak:,.0f} MB")

@@ -49,7 +49,7 @@ def parse(contents: bytes, path: str) -> Manifest:
                 for s in stored["shards"]
             ]
             return Manifest(shards, stored["fields"], stored["skipped"], stored["finished"])
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is damaged ({error!r}). Copy it again, or delete it to go on without it."
         ) from None

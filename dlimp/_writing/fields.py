@@ -47,7 +47,7 @@ Fields = dict[str, Field]
 
 def merge(known: Fields, new: Fields, where_known: str) -> Fields:
     """The fields that hold both. Raises for a key that differs."""
-    if not known:
+    if not known or known == new:
         return new
     merged = {}
     for key in sorted({*known, *new}):

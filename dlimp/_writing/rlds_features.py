@@ -31,7 +31,7 @@ def _leaf(field: Field) -> dict[str, Any]:
         image = {**_typed(field.dtype, field.shape), "encodingFormat": field.image_format}
         return _feature("image_feature.Image", image=image)
     if field.kind == "image":
-        # TFDS fails to decode "" as an Image.
+        # TFDS fails to decode "" as an Image. The wording is fixed, so that readers can parse it.
         description = f'Encoded {field}, or "" where there is none.'
         return {**_tensor("string", ()), "description": description}
     if field.dtype == "string" and not field.shape:

@@ -64,7 +64,9 @@ def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
         # A generator may reuse its arrays while workers still read them.
         copy = not is_held and not is_dataset
         return Source(_episode_tasks(episodes, copy, is_loaded), count, is_held)
-    tasks = (_handle_task(number, handle, output) for number, handle in enumerate(episodes))
+    # A new folder holds no input, and checking each path is slow on a network.
+    guarded = output if storage.exists(output) else None
+    tasks = (_handle_task(number, handle, guarded) for number, handle in enumerate(episodes))
     if is_dataset:
         return Source(tasks, count, False)
     # All at once, to refuse an input that the output holds before any work is done.
@@ -94,7 +96,7 @@ def _fingerprint(episode: columns.Episode) -> int:
     return crc
 
 
-def _handle_task(number: int, handle: Any, output: str) -> Task:
+def _handle_task(number: int, handle: Any, output: str | None) -> Task:
     stream = io.BytesIO()
     pickler = _Fingerprinter(stream, handle)
     try:
@@ -102,8 +104,9 @@ def _handle_task(number: int, handle: Any, output: str) -> Task:
     except (pickle.PicklingError, TypeError):
         # Such as an open file, which workers=0 allows.
         stream.write(ascii(handle).encode())
-    for path in pickler.paths:
-        _require_apart(path, output)
+    if output is not None:
+        for path in pickler.paths:
+            _require_apart(path, output)
     text = " ".join(str(handle).split())
     if len(text) > _LABEL_LENGTH:
         text = f"{text[: _LABEL_LENGTH // 2]}...{text[-_LABEL_LENGTH // 2 :]}"
@@ -150,7 +153,7 @@ def _check_dataset(tf: Any, dataset: Any, output: str) -> int | None:
     contents = getattr(dataset, "_contents", None)
     if count == tf.data.INFINITE_CARDINALITY or getattr(contents, "is_endless", False):
         raise ValueError("The dataset repeats for ever. Write it before repeat(), or use take().")
-    if tf.io.gfile.exists(output):
+    if storage.exists(output):
         # A dataset's files are named nowhere but in its graph, which some datasets cannot give.
         with contextlib.suppress(tf.errors.OpError):
             graph = tf.raw_ops.DatasetToGraphV2(

@@ -66,9 +66,7 @@ def framed(record: Message) -> bytes:
 
 
 def _checksum(message: Message) -> bytes:
-    crc = 0
-    for piece in message:
-        crc = google_crc32c.extend(crc, piece)
+    crc = functools.reduce(google_crc32c.extend, message, 0)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
@@ -95,6 +93,8 @@ def _varint(number: int) -> bytes:
 
 def _varints(values: np.ndarray) -> bytes:
     """`_varint` of each value. Negative ones wrap around, as protobuf has it."""
+    if values.dtype == bool:
+        return (values != 0).tobytes()
     rest = values.astype(np.int64).view(np.uint64)
     width = len(_varint(int(rest.max(initial=0))))
     digits = np.empty((rest.size, width), np.uint8)
