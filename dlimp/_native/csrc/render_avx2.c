@@ -50,5 +50,30 @@ INLINE void transpose(Vec block[LANES]) {
   }
 }
 
+/* Writes TILE values of each row of a strip. Transposing bytes takes a third of the shuffles that
+ * transposing floats does. */
+#define TILE 16
+INLINE void store_tile(const Vec *strip, uint8_t *bytes, int64_t row_length) {
+  __m256i by_row = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  __m256i quads[4];
+  for (int i = 0; i < 4; i++) {
+    __m256i levels[4];
+    for (int j = 0; j < 4; j++) levels[j] = _mm256_cvtps_epi32(strip[4 * i + j] * 255.0f);
+    __m256i packed = _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
+                                         _mm256_packs_epi32(levels[2], levels[3]));
+    quads[i] = _mm256_shuffle_epi8(packed, by_row);
+  }
+  __m256i pairs[4] = {
+      _mm256_unpacklo_epi32(quads[0], quads[1]), _mm256_unpacklo_epi32(quads[2], quads[3]),
+      _mm256_unpackhi_epi32(quads[0], quads[1]), _mm256_unpackhi_epi32(quads[2], quads[3])};
+  for (int row = 0; row < 4; row++) {
+    __m256i left = pairs[row & 2], right = pairs[(row & 2) + 1];
+    __m256i two = row & 1 ? _mm256_unpackhi_epi64(left, right) : _mm256_unpacklo_epi64(left, right);
+    _mm_storeu_si128((__m128i *)(bytes + row * row_length), _mm256_castsi256_si128(two));
+    _mm_storeu_si128((__m128i *)(bytes + (row + 4) * row_length), _mm256_extracti128_si256(two, 1));
+  }
+}
+
 #include "strips.h"
 #endif

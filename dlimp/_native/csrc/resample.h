@@ -44,8 +44,7 @@ INLINE void blend_rows(const void *pixels, bool is_float, int64_t origin, int64_
 
 /* The horizontal pass, for `group` neighbouring channels at once. */
 INLINE void blend_columns(const Vec *columns, const Taps *taps, int64_t width, int64_t channels,
-                          int group, bool clipped, Vec *strip) {
-  int64_t count = taps->count;
+                          int group, int64_t count, bool clipped, Vec *strip) {
   for (int64_t x = 0; x < width; x++) {
     const Vec *inputs = columns + taps->first[x] * channels;
     const float *weights = taps->weights + x * count;
@@ -70,6 +69,8 @@ KERNEL static void resample_strip(const Job *job, const Taps *down, const Taps *
     int64_t origin = down->first[y] * length;
     if (source->is_float)
       blend_rows(source->pixels, true, origin, length, weights, down->count, rows + lane * blocks);
+    else if (down->count == 7)
+      blend_rows(source->pixels, false, origin, length, weights, 7, rows + lane * blocks);
     else
       blend_rows(source->pixels, false, origin, length, weights, down->count, rows + lane * blocks);
   }
@@ -82,11 +83,18 @@ KERNEL static void resample_strip(const Job *job, const Taps *down, const Taps *
   }
 
   bool clipped = job->sampler != SAMPLER_NONE;
+  int64_t count = across->count, width = target->width;
   if (channels == 3) {
-    blend_columns(columns, across, target->width, 3, 3, clipped, strip);
+    /* The usual counts get loops that are unrolled. */
+    if (count == 2)
+      blend_columns(columns, across, width, 3, 3, 2, clipped, strip);
+    else if (count == 7)
+      blend_columns(columns, across, width, 3, 3, 7, clipped, strip);
+    else
+      blend_columns(columns, across, width, 3, 3, count, clipped, strip);
   } else {
     for (int64_t c = 0; c < channels; c++)
-      blend_columns(columns + c, across, target->width, channels, 1, clipped, strip + c);
+      blend_columns(columns + c, across, width, channels, 1, count, clipped, strip + c);
   }
 }
 
@@ -105,7 +113,12 @@ KERNEL static void store_strip(const Vec *strip, const Image *target, int64_t to
   void *pixels = target->pixels;
   bool is_float = target->is_float;
   int64_t length = target->width * target->channels;
-  for (int64_t i = 0; i < length; i += LANES) {
+  int64_t i = 0;
+#ifdef TILE
+  for (; !is_float && rows == LANES && i + TILE <= length; i += TILE)
+    store_tile(strip + i, (uint8_t *)pixels + top * length + i, length);
+#endif
+  for (; i < length; i += LANES) {
     Vec block[LANES];
     if (rows == LANES && i + LANES <= length) {
       for (int lane = 0; lane < LANES; lane++) block[lane] = strip[i + lane];

@@ -34,7 +34,8 @@ KERNEL static void run_passes(const Job *job, const Taps *down, const Taps *acro
       int rows = height - top < LANES ? (int)(height - top) : LANES;
       if (first) resample_strip(job, down, across, top, scratch, strip);
       for (int64_t i = begin; i < end; i++)
-        adjust(strip, width, channels, job->adjustments[i], job->amounts[i], means);
+        adjust(strip, width, channels, job->adjustments[i], job->amounts[i], means,
+               i == 0 && job->sampler == SAMPLER_NONE);
       if (last)
         store_strip(strip, &job->target, top, rows);
       else

@@ -39,6 +39,15 @@ static bool bilinear_taps(Taps *taps, int64_t inputs, int64_t outputs, double st
   return true;
 }
 
+/* The kernel at x, given a = pi x / 3, is sin(3a) sin(a) / (3 a^2). A series for sin(a) / a needs
+ * no call and no branch, so a loop over it is vectorised. */
+static inline float lanczos3(float angle) {
+  float square = angle * angle, sinc = 1;
+  for (int n = 18; n > 0; n -= 2) sinc = 1 - sinc * (square * (1.0f / (float)(n * (n + 1))));
+  float sinc_squared = sinc * sinc;
+  return sinc_squared * (1 - 4.0f / 3 * square * sinc_squared);
+}
+
 /* As tf.image.resize with antialiasing: the kernel widens when the image shrinks, and is
  * renormalised where it overhangs the border. */
 static bool lanczos3_taps(Taps *taps, int64_t inputs, int64_t outputs, double start, double end,
@@ -47,27 +56,21 @@ static bool lanczos3_taps(Taps *taps, int64_t inputs, int64_t outputs, double st
   double stretch = fmax(stride, 1), reach = 3 * stretch;
   if (!allocate(taps, (int64_t)ceil(2 * reach), inputs, outputs)) return false;
 
-  /* With a = pi x / 3 the kernel is sin(3a) sin(a) / (3 a^2). Taps are evenly spaced, so rotating
-   * (sin a, cos a) from one to the next spares nearly all the calls to sin. */
-  double turn = M_PI / reach, turn_sin = sin(turn), turn_cos = cos(turn);
+  int64_t count = taps->count;
   for (int64_t i = 0; i < outputs; i++) {
     double centre = start * (double)inputs + ((double)i + 0.5) * stride - 0.5;
-    int64_t first = clamp((int64_t)floor(centre - reach) + 1, 0, inputs - taps->count);
-    double angle = ((double)first - centre) * turn, s = sin(angle), c = cos(angle), total = 0;
-    float *weights = taps->weights + i * taps->count;
-    for (int64_t k = 0; k < taps->count; k++, angle += turn) {
-      double weight = fabs(angle) >= M_PI  ? 0
-                      : fabs(angle) < 1e-5 ? 1
-                                           : (3 - 4 * s * s) * s * s / (3 * angle * angle);
-      weights[k] = (float)weight;
-      total += weight;
-      double next_sin = s * turn_cos + c * turn_sin;
-      c = c * turn_cos - s * turn_sin;
-      s = next_sin;
-    }
-    float scale = (float)(gain / total);
-    for (int64_t k = 0; k < taps->count; k++) weights[k] *= scale;
+    int64_t first = clamp((int64_t)floor(centre - reach) + 1, 0, inputs - count);
+    double turn = M_PI / reach, angle = ((double)first - centre) * turn;
+    for (int64_t k = 0; k < count; k++, angle += turn)
+      taps->weights[i * count + k] = (float)(fabs(angle) < M_PI ? angle : M_PI);
     taps->first[i] = (int32_t)first;
+  }
+  for (int64_t i = 0; i < outputs * count; i++) taps->weights[i] = lanczos3(taps->weights[i]);
+  for (float *weights = taps->weights; weights < taps->weights + outputs * count; weights += count) {
+    double total = 0;
+    for (int64_t k = 0; k < count; k++) total += weights[k];
+    float scale = (float)(gain / total);
+    for (int64_t k = 0; k < count; k++) weights[k] *= scale;
   }
   return true;
 }
