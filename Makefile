@@ -30,6 +30,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 bench: .venv/ready
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/run.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
 
 .venv/ready: $(BUILD_INPUTS)

@@ -1,11 +1,11 @@
 """Measures how much loading time the device iterator hides behind a step of the same length."""
 
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
-import pipelines
+import workloads
+from photo_dataset import Datasets
 
 import dlimp as dl
 
@@ -26,8 +26,8 @@ def waiting_per_step(batches: dl.DLataset, step_seconds: float) -> float:
         return (time.perf_counter() - start) / STEPS - step_seconds
 
 
-def report(folder: Path, rounds: int) -> None:
-    batches = pipelines.processed_images(folder).batch(BATCH)
+def report(data: Datasets, rounds: int) -> None:
+    batches = workloads.streamed(data["bridge"]).map(workloads.process_openvla).batch(BATCH)
     loading, hidden = [], []
     for _ in range(rounds):
         loading.append(waiting_per_step(batches, 0))

@@ -1,27 +1,22 @@
-"""Runs the benchmarks on a dataset made from photographs.
+"""Runs the benchmarks on datasets made from photographs, and redraws docs/performance.svg.
 
 python benchmarks/run.py PHOTOS
 """
 
 import argparse
+import importlib
 import os
 import tempfile
 from pathlib import Path
 
-import device_prefetch
-import photo_dataset
-import statistics_pass
-import tensorflow as tf
-import throughput
-import writing
-
-from dlimp import _native
-
+# By name, since worker processes import this file and must start without TensorFlow.
 REPORTS = {
-    "throughput": throughput.report,
-    "statistics": statistics_pass.report,
-    "prefetch": device_prefetch.report,
-    "writing": writing.report,
+    "throughput": "throughput.report",
+    "tables": "frame_tables.report",
+    "statistics": "statistics_pass.report",
+    "prefetch": "device_prefetch.report",
+    "writing": "writing.report",
+    "scale": "frame_tables.report_scale",
 }
 
 
@@ -29,15 +24,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEG photographs")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=REPORTS)
+    parser.add_argument("--only", choices=REPORTS, nargs="+", help="default: all but scale")
+    parser.add_argument("--data", type=Path, help="a folder to keep the datasets in, for next time")
     args = parser.parse_args()
+
+    import tensorflow as tf
+    from photo_dataset import Datasets
+
+    from dlimp import _native
+
     tf.config.set_visible_devices([], "GPU")
     kernels = _native.reason_unused() or "native kernels"
     print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores, {kernels}")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = photo_dataset.build(args.photos, Path(scratch))
-        for name in [args.only] if args.only else REPORTS:
-            REPORTS[name](folder, args.rounds)
+        data = Datasets(args.photos, args.data or Path(scratch))
+        for name in args.only or [name for name in REPORTS if name != "scale"]:
+            module, function = REPORTS[name].split(".")
+            getattr(importlib.import_module(module), function)(data, args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow_datasets as tfds
+from photo_dataset import Datasets
 
 import dlimp as dl
 
@@ -31,8 +32,8 @@ def peak_megabytes(folder: Path, passes: int) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 1000
 
 
-def report(folder: Path, rounds: int) -> None:
-    seconds = []
+def report(data: Datasets, rounds: int) -> None:
+    folder, seconds = data["bridge"], []
     for _ in range(rounds):
         start = time.perf_counter()
         expected = with_tfds(folder)

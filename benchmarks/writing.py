@@ -142,7 +142,8 @@ def peak_megabytes(files: list[Path], output: Path) -> float:
     return (peak - before) / 1e6
 
 
-def report(folder: Path, rounds: int) -> None:
+def report(data: Any, rounds: int) -> None:
+    folder = data["bridge"]
     with tempfile.TemporaryDirectory() as scratch:
         raw, output = raw_episodes(folder, Path(scratch)), Path(scratch) / "output"
         files, frames = in_turn(raw, EPISODES), EPISODES * len(np.load(raw[0]))

@@ -1,8 +1,19 @@
+import struct
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
-from factories import OPENVLA, assert_same, encode, gap, noise, numbered_episode, write_records
+from factories import (
+    OPENVLA,
+    assert_same,
+    encode,
+    gap,
+    in_graph,
+    noise,
+    numbered_episode,
+    write_records,
+)
 
 import dlimp as dl
 from dlimp import transforms as T
@@ -163,3 +174,16 @@ def test_padding_takes_the_size_of_the_datasets_first_image(image):
     episodes = dl.DLataset.from_episodes([{"image": [b"", encode(image)]}])
     decoded = next(episodes.frame_map(T.decode_images).iterator())["image"]
     assert_same(decoded, np.stack([0 * image, image]).reshape(2, 6, 8, -1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("PNG", "over 2.27 pixels"), ("JPEG", "decode_image")]
+)
+def test_an_image_of_absurd_size_is_refused_before_decoding(kind, message):
+    image = bytearray(encode(noise(8, 8, 3), kind))
+    if kind == "PNG":
+        image[16:24] = struct.pack(">II", 20_000, 20_000)
+    else:
+        struct.pack_into(">HH", image, image.index(b"\xff\xc0") + 5, 20_000, 20_000)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        in_graph(lambda string: T.decode_images({"image": string}), bytes(image))

@@ -1,12 +1,8 @@
 """`dlimp demo`: streams augmented batches and reports their speed."""
 
-import time
-from typing import Any
-
-import tensorflow as tf
-
 from dlimp import _native, transforms
 from dlimp._cli import reaching
+from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
 from dlimp._core import trees
 from dlimp._formats.rlds_fields import list_fields
 from dlimp._formats.rlds_metadata import read_metadata
@@ -14,14 +10,6 @@ from dlimp.dataset import DLataset
 
 _BATCH = 64
 _SIZE = (224, 224)
-_OPENVLA_OPS = {
-    "random_resized_crop": {"scale": [0.9, 0.9], "ratio": [1.0, 1.0]},
-    "random_brightness": [0.2],
-    "random_contrast": [0.8, 1.2],
-    "random_saturation": [0.8, 1.2],
-    "random_hue": [0.05],
-}
-OPENVLA_AUGMENTATION: dict[str, Any] = {**_OPENVLA_OPS, "augment_order": list(_OPENVLA_OPS)}
 
 
 def run(path: str | None, split: str, seconds: float) -> None:
@@ -44,18 +32,5 @@ def run(path: str | None, split: str, seconds: float) -> None:
             )
         )
     work = f", as {_SIZE[0]}x{_SIZE[1]} with OpenVLA's augmentation" if cameras else ""
-    rate = frames_per_second(frames.batch(_BATCH), _BATCH, seconds)
+    rate = frames_per_second(frames.batch(_BATCH).iterator(prefetch=2), _BATCH, seconds)
     print(f"Speed:         {rate:,.0f} frames/s in batches of {_BATCH}{work}")
-
-
-def frames_per_second(batches: tf.data.Dataset, batch_size: int, seconds: float) -> float:
-    """Takes batches for about `seconds`, after the first few have filled the pipeline."""
-    iterator = batches.prefetch(2).as_numpy_iterator()
-    for _ in range(4):
-        if next(iterator, None) is None:
-            raise ValueError("The dataset has no frames.")
-    start, count = time.perf_counter(), 0
-    while not count or time.perf_counter() - start < seconds:
-        next(iterator)
-        count += 1
-    return count * batch_size / (time.perf_counter() - start)

@@ -1,6 +1,7 @@
 """One leaf of an RLDS dataset's features: how it is stored, parsed and decoded."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,13 @@ class Field:
     @property
     def encoding(self) -> Encoding | None:
         if not isinstance(self.feature, tfds.features.Image):
-            return None
+            # How write_rlds declares a camera that is missing in places.
+            pattern = r"Encoded (uint8|uint16|float32) images of shape \[(\d+), (\d+), (\d+)\]"
+            found = re.match(pattern, self.feature.doc.desc or "")
+            if not found:
+                return None
+            height, width, channels = map(int, found.groups()[1:])
+            return Encoding(tf.as_dtype(found[1]), height, width, channels)
         return Encoding(self.feature.tf_dtype, *self.feature.shape)
 
     def parse_specs(self) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core.encodings import Encoding, encoding_of
-from dlimp._core.graph import checked, without_autograph
+from dlimp._core.graph import checked, first_where, without_autograph
 from dlimp._core.vectorize import map_rows
 
 _PNG = b"\x89PNG"
 _SIGNATURES = (b"\xff\xd8\xff", _PNG, b"GIF8", b"BM", b"RIFF")
-# A PNG states its bit depth and colour type at a fixed place.
-_BIT_DEPTH, _COLOUR_TYPE, _RGBA = 24, 25, 6
+# A PNG states its size, bit depth and colour type at a fixed place.
+_SIDES, _BIT_DEPTH, _COLOUR_TYPE, _RGBA = 16, 24, 25, 6
+_MAX_PIXELS = 2**27
 _HEADER_SIZE = 26
 
 
@@ -55,28 +56,37 @@ def find_encoding(encoded: tf.Tensor, key: str, dtype: Any = None) -> Encoding |
 @without_autograph
 def require_images(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor:
     """Returns `encoded` once each string is padding, or an image that `encoding` can hold."""
-    header = tf.io.decode_raw(
-        tf.strings.substr(encoded, 0, _HEADER_SIZE), tf.uint8, fixed_length=_HEADER_SIZE
-    )
+    starts = tf.strings.substr(encoded, 0, 2)
+    # Most images are JPEG, which TensorFlow limits in size itself, and are spared the checks.
+    is_plain = tf.reduce_all((starts == _SIGNATURES[0][:2]) | (starts == ""))
+    fault = tf.cond(is_plain, lambda: tf.constant(""), lambda: _fault(encoded, key, encoding))
+    return checked(encoded, fault == "", fault)
+
+
+def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor:
+    """What is wrong with any of the strings, or `""`."""
+    strings = tf.strings.substr(tf.reshape(encoded, [-1]), 0, _HEADER_SIZE)
+    header = tf.io.decode_raw(strings, tf.uint8, fixed_length=_HEADER_SIZE)
     signatures = [list(signature[:2]) for signature in _SIGNATURES]
-    is_image = tf.reduce_any(tf.reduce_all(header[..., None, :2] == signatures, -1), -1)
-    encoded = checked(
-        encoded,
-        tf.reduce_all(is_image | (tf.strings.length(encoded) == 0)),
-        f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
-        "or after lazy=True, call fetch() first.",
-    )
-    if encoding is not None and encoding.dtype != tf.uint8:
-        return encoded
-    is_depth = header[..., _BIT_DEPTH] == 16
+    is_image = tf.reduce_any(tf.reduce_all(header[:, None, :2] == signatures, -1), -1)
+    is_png = header[:, 0] == _PNG[0]
+    digits = tf.cast(tf.reshape(header[:, _SIDES:_BIT_DEPTH], [-1, 2, 4]), tf.float64)
+    pixels = tf.reduce_prod(tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], -1), -1)
+    is_depth = header[:, _BIT_DEPTH] == 16
     if encoding is None and _is_depth(key):
-        is_depth |= header[..., _COLOUR_TYPE] == _RGBA
-    return checked(
-        encoded,
-        ~tf.reduce_any(is_depth & (header[..., 0] == _PNG[0])),
-        f"Key {key} holds a PNG with more than 8 bits of depth. Decode it with "
-        "decode_images(x, match, dtype=tf.uint16), or tf.float32 for a float image from TFDS.",
-    )
+        is_depth |= header[:, _COLOUR_TYPE] == _RGBA
+    faults = {
+        f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
+        "or after lazy=True, call fetch() first.": ~is_image & (strings != ""),
+        f"Key {key} holds a PNG that states over 2^27 pixels, which is the limit. It is most "
+        "likely damaged: find it with `dlimp verify`.": is_png & (pixels > _MAX_PIXELS),
+    }
+    if encoding is None or encoding.dtype == tf.uint8:
+        faults[
+            f"Key {key} holds a PNG with more than 8 bits of depth. Decode it with decode_images"
+            "(x, match, dtype=tf.uint16), or tf.float32 for a float image from TFDS."
+        ] = is_png & is_depth
+    return first_where([*map(tf.reduce_any, faults.values()), True], [*faults, ""])
 
 
 @without_autograph

@@ -23,7 +23,7 @@ _PIXEL_DTYPES = (tf.uint8, tf.uint16, tf.float16, tf.bfloat16, tf.float32, tf.fl
 
 @without_autograph
 def decode_images(
-    x: Mapping[str, Any], match: str | Iterable[str] = "image", *, dtype: Any = None
+    x: Mapping[str, Any], match: _matching.Match = "image", *, dtype: Any = None
 ) -> dict[str, Any]:
     """Decodes the strings whose path contains `match`. `""` is padding, and gives zeros.
 

@@ -1,0 +1,27 @@
+"""measure a dataset's frames per second and memory, and name what limits them"""
+
+import argparse
+
+from dlimp._cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_dataset(parser, "train")
+    parser.add_argument("--keys", nargs="+", metavar="GLOB", help="the keys to load (default: all)")
+    parser.add_argument("--table", action="store_true", help="read from a frame table")
+    parser.add_argument(
+        "--size",
+        type=options.whole_number(1, 4096),
+        default=224,
+        help="side to resize to (default: 224)",
+    )
+    parser.add_argument("--seconds", type=float, default=5, help="for each stage (default: 5)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from dlimp._cli import bottleneck
+    from dlimp._viewing.opening import open_dataset
+
+    stored, split, keys = open_dataset(arguments.dataset), arguments.split, arguments.keys
+    bottleneck.run(stored, split, keys, arguments.table, arguments.size, arguments.seconds)
+    return 0
