@@ -78,7 +78,7 @@ def _episode(shape: Shape, images: list[bytes], number: int) -> dict[str, Any]:
     return {
         "observation": {**cameras, "state": state},
         "action": action,
-        "language_instruction": "put the carrot on the plate",
+        **({"language_instruction": "put the carrot on the plate"} if cameras else {}),
         "reward": (np.arange(shape.steps) == shape.steps - 1).astype(np.float32),
         "discount": np.float32(1),
         "traj_metadata": {"episode_metadata": {"episode_id": np.int32(number)}},

@@ -128,7 +128,10 @@ def test_stored_text_cannot_name_another_file(tmp_path, kernels):
 
     for episodes in (load(False), load(True), load(True).fetch(), load(True).concatenate(victim)):
         assert everything(episodes.fetch())[0]["image"][0] == stolen
-    assert load(True).to_table()[0]["image"] == load(False).to_table()[0]["image"] == stolen
+    assert load(True).to_table()[0]["image"] == stolen
+    for foreign in (load(False), dl.DLataset.range(1).flat_map(lambda _: victim)):
+        with pytest.raises(ValueError, match="'image' holds references that no lazy loader"):
+            foreign.to_table()
     beyond = stolen[:24] + b"f" * 12 + stolen[36:]
     assert everything(victim.map(lambda _: beyond).fetch())[0] == beyond
 

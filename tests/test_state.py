@@ -59,6 +59,7 @@ def assert_resumes_at_every_step(make, **options):
         (True, lambda frames: augmented(frames).prefetch(9).batch(4, num_parallel_calls=2).take(4)),
         (False, lambda frames: frames.take(20).batch(2).map(lambda b: b, None).batch(2, True)),
         (True, lambda frames: frames.filter(lambda f: f["_frame_index"] != 1).batch(5)),
+        (False, lambda frames: frames.subsample(0.9).tap(first=0).batch(6)),
         (False, lambda frames: frames.skip(3).frame_map(lambda b: b, batch_size=3).batch(7)),
     ],
 )
@@ -140,6 +141,11 @@ def test_states_from_elsewhere_are_refused(tmp_path):
         from_tables([table, table], [2, 1], seed=0),
         from_tables(table, seed=0).filter(lambda _: True),
         from_tables(table, seed=0, shard=(0, 2)).filter(lambda _: True),
+        from_tables(table, seed=0).batch(2).unbatch(),
+        from_tables(table, seed=0).batch(3).unbatch(),
+        from_tables(table, seed=0, window={"x": [0, 1]}).filter(lambda _: True),
+        counting(5, 5).map(lambda t: {"a": t["x"]}),
+        counting(5, 5).map(lambda t: {"b": t["x"]}),
         counting(5, 5),
         counting(5, 4),
         counting(5, 5, seed=1),
@@ -179,6 +185,10 @@ def symbolic(dataset):
         (lambda: dl.DLataset.sample_from_datasets([counting(3)] * 2), "sample_from_datasets"),
         (lambda: counting(3).map(lambda _: tf.random.uniform([])), "RandomUniform.*stateless"),
         (lambda: dl.DLataset.from_generator(lambda: [1], tf.int32), "PyFunc is stateful"),
+        (
+            lambda: from_tables(table_of(3), seed=0).filter(lambda _: tf.random.uniform([]) < 2),
+            "filter has",
+        ),
         (lambda: symbolic(counting(3)), "symbolic"),
     ],
 )
@@ -202,6 +212,13 @@ def test_random_ops_of_the_user_and_errors():
     next(iterator)
     with pytest.raises(ValueError, match="after an error"):
         iterator.state_dict()
+
+
+def test_a_loop_over_epochs_is_warned():
+    episodes = counting(3)
+    list(episodes.iterator())
+    with pytest.warns(UserWarning, match="each epoch"):
+        episodes.iterator().state_dict()
 
 
 def stored_pipelines():

@@ -12,6 +12,7 @@ from factories import assert_same, copy_of, counting, flip_byte, table_of, witho
 
 import dlimp as dl
 from dlimp import transforms as T
+from dlimp._core import notices
 from dlimp._table import store
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -166,6 +167,9 @@ def test_what_cannot_be_a_table(make, message):
 def test_a_random_order_is_pointed_out(builder):
     with pytest.warns(UserWarning, match="shuffle=False"):
         dl.DLataset.from_rlds(builder, "val").repeat().take(2).to_table()
+    notices._warn.cache_clear()
+    with pytest.warns(UserWarning, match="and a seed"):
+        counting(*[1] * 50, seed=None).subsample(0.9).to_table()
 
 
 @pytest.mark.parametrize("small_section", [0, 2**20])

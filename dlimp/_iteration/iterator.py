@@ -52,6 +52,7 @@ class Iterator(tf.data.NumpyIterator):
         self._failed_at: int | None = None
         self._pipeline, self._prefetch = dataset, prefetch
         self._positions = Positions.of(dataset)
+        self._is_later_pass, self._was_moved = state.is_later_pass(dataset), False
         self._is_symbolic = not self._positions and snapshots.is_symbolic(dataset)
         self._spec = dataset.element_spec
         self._pending: collections.deque[Fetch] = collections.deque()
@@ -101,6 +102,8 @@ class Iterator(tf.data.NumpyIterator):
         """
         self._require_open()
         identity = self._identity
+        if self._is_later_pass and not self._is_endless:
+            state.warn_of_later_passes()
         if not self._positions:
             return state.sealed({"step": self.step, "tf_data": self._snapshot()}, identity)
         if self._failed_at is not None and self.step > self._failed_at:
@@ -118,6 +121,7 @@ class Iterator(tf.data.NumpyIterator):
             super().__init__(self._prepared(dataset))
             self.step, remaining = step, int(dataset.cardinality())
             self.length = step + remaining if remaining >= 0 else None
+            self._was_moved = True
         else:
             try:
                 self._restore_from_tensors(snapshots.from_text(state_dict["tf_data"]))
@@ -195,6 +199,8 @@ class Iterator(tf.data.NumpyIterator):
     def _serialize_to_tensors(self) -> dict[str, Any]:
         """Elements that were taken from tf.data but not delivered are saved beside its state."""
         self._require_open()
+        if self._was_moved and not self._is_endless:
+            raise ValueError("After load_state_dict, save this iterator with state_dict too.")
         ahead = [fetch for fetch in self._pending if not fetch.is_end]
         for fetch in ahead:
             if fetch.error is not None:

@@ -7,32 +7,31 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage
+from dlimp._core import lineage, subclass
 
 # Stages that hold on to their input after it has ended, and so keep its count of passes in a state.
 _KEEPING = ("AssertCardinality", "Interleave", "Map", "Options", "Prefetch", "Repeat")
 # Stages that tf.data can save by where they are, without the elements that they have buffered.
 _SYMBOLIC = (
-    "Batch",
-    "Filter",
-    "Map",
-    "Options",
-    "Prefetch",
-    "Restructured",
-    "Skip",
-    "Take",
-    "Unbatch",
+    *("Batch", "Filter", "Map", "Options", "Prefetch", "Range", "Restructured"),
+    *("Scan", "Skip", "Take", "Unbatch", "Zip"),
 )
+_COUNTER = tf.TensorSpec([], tf.int64)
 _UNSAVABLE = {"Snapshot": "snapshot()", "DataService": "distribute()"}
 _DTYPES = {"_STATE": tf.variant, "dlimp": tf.string}
 
 
 def is_symbolic(dataset: tf.data.Dataset) -> bool:
     """Whether to ask for the small kind of state. With files as the source, that can hang."""
-    return all(
-        origin.frames if (origin := lineage.origin_of(stage)) else lineage.kind(stage) in _SYMBOLIC
-        for stage in lineage.stages(dataset)
-    )
+
+    def allows(stage: tf.data.Dataset) -> bool:
+        if origin := lineage.origin_of(stage):
+            return origin.frames is not None
+        # `enumerate` counts with a range that shows only as a variant.
+        is_counter = lineage.kind(stage) == "Variant" and stage.element_spec == _COUNTER
+        return is_counter or lineage.kind(stage) in _SYMBOLIC
+
+    return bool(lineage.origins(dataset)) and all(map(allows, lineage.stages(dataset)))
 
 
 def obstacle(dataset: tf.data.Dataset) -> str | None:
@@ -46,6 +45,8 @@ def obstacle(dataset: tf.data.Dataset) -> str | None:
         for kind, name in _UNSAVABLE.items():
             if lineage.kind(stage).startswith(kind):
                 return f"tf.data cannot save the place in {name}"
+        if lineage.kind(stage) == "Filter" and (op := stateful_draw(stage)):
+            return f"its filter has a {op} op. Use subsample, or stateless ops seeded with `_seed`"
         if lineage.kind(stage) == "Random" and _is_unseeded(stage):
             return "it draws without a seed. Pass seed= to sample_from_datasets"
         if lineage.kind(stage) == "Repeat" and (reason := _obstacle_under_repeat(stage, None)):
@@ -60,12 +61,18 @@ def _obstacle_under_repeat(stage: tf.data.Dataset, dropper: str | None) -> str |
         return "it repeats a shuffle that has no seed. Pass seed= to shuffle"
     if dropper and (origin.varies if origin else is_random):
         return (
-            f"it has a {dropper} stage before repeat(), through which tf.data loses count of the "
-            "passes. Call repeat() straight after the loader"
+            f"it has a {dropper} stage before repeat(), behind which tf.data loses count of the "
+            "passes. Call repeat() straight after the loader, before any filter, shuffle, batch, "
+            "take or segment, and leave out cache()"
         )
     dropper = dropper or (None if kind in _KEEPING else kind.lower())
     reasons = (_obstacle_under_repeat(source, dropper) for source in lineage.inputs(stage))
     return next(filter(None, reasons), None)
+
+
+def stateful_draw(stage: tf.data.Dataset) -> str | None:
+    ops = [] if lineage.origin_of(stage) else sorted(lineage.op_types(stage))
+    return next((op for op in ops if op.startswith(("Random", "Multinomial", "Truncated"))), None)
 
 
 def _is_unseeded(stage: tf.data.Dataset) -> bool:
@@ -83,7 +90,8 @@ def identity(dataset: tf.data.Dataset) -> Any:
     stages = lineage.stages(dataset)
     described = [describe(stage) for stage in stages if not _is_tuning(stage)]
     specs = tf.nest.flatten(dataset.element_spec, expand_composites=True)
-    return [described, [spec.dtype.name for spec in specs]]
+    kinds = [[spec.dtype.name, spec.shape.rank and spec.shape.as_list()] for spec in specs]
+    return [described, subclass.keys_of(dataset), kinds]
 
 
 def _is_tuning(stage: tf.data.Dataset) -> bool:

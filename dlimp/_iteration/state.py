@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ import tensorflow as tf
 
 from dlimp._core import lineage
 from dlimp._core.notices import warn_once
+from dlimp._iteration.snapshots import stateful_draw
 
 VERSION = 1
+_iterated: weakref.WeakSet[lineage.Origin] = weakref.WeakSet()
 
 
 def sealed(state: Mapping[str, Any], identity: Any) -> dict[str, Any]:
@@ -38,15 +41,31 @@ def refusal(reason: str) -> ValueError:
 
 def warn_of_own_draws(dataset: tf.data.Dataset) -> None:
     for stage in lineage.stages(dataset):
-        ops = [] if lineage.origin_of(stage) else sorted(lineage.op_types(stage))
-        if drawing := [op for op in ops if op.startswith(("Random", "Multinomial", "Truncated"))]:
+        if op := stateful_draw(stage):
             warn_once(
-                f"This pipeline has a {drawing[0]} op, whose draws no state holds. It resumes "
+                f"This pipeline has a {op} op, whose draws no state holds. It resumes "
                 "with other random numbers. To keep them, use stateless ops seeded with `_seed`."
             )
 
 
+def is_later_pass(dataset: tf.data.Dataset) -> bool:
+    """Notes a new iterator, and tells whether an earlier one took a pass of a loader's."""
+    varying = {origin for origin in lineage.origins(dataset) if origin.varies}
+    is_later = any(origin in _iterated for origin in varying)
+    _iterated.update(varying)
+    return is_later
+
+
+def warn_of_later_passes() -> None:
+    warn_once(
+        "A state resumes one iterator. In a loop that makes one for each epoch, the epochs after "
+        "a resume may repeat earlier orders. Use one iterator, over a loader with repeat()."
+    )
+
+
 def _digest(value: Any) -> str:
     # `default` reads the NumPy integers that some checkpointers give back.
-    text = json.dumps(value, sort_keys=True, default=int)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    encoder, digest = json.JSONEncoder(sort_keys=True, default=int), hashlib.sha256()
+    for part in encoder.iterencode(value):
+        digest.update(part.encode())
+    return digest.hexdigest()[:16]

@@ -22,6 +22,7 @@ from dlimp._core.encodings import Encoding
 from dlimp._core.notices import warn_once
 from dlimp._lazy import references
 from dlimp._lazy.fetch import unfetched_shards
+from dlimp._lazy.references import Shards
 from dlimp._table import store
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.frame_table import FILE_NAME, FrameTable, local_folder
@@ -30,10 +31,10 @@ from dlimp._table.frame_table import FILE_NAME, FrameTable, local_folder
 def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: Any) -> FrameTable:
     if lineage.is_endless(dataset):
         raise ValueError("to_table needs a dataset that ends. Call it before repeat().")
-    if any(origin.is_shuffled and not origin.is_seeded for origin in lineage.origins(dataset)):
+    if _is_random(dataset):
         warn_once(
-            "to_table was given episodes in a random order, so each run and host would build "
-            "another table. Load them with shuffle=False: from_tables does the shuffling."
+            "to_table was given a pipeline that shuffles or draws with no seed, so each run and "
+            "host may build another table. Give the loader shuffle=False and a seed."
         )
     columns = _columns(dataset.element_spec, known)
     if path is not None:
@@ -46,6 +47,13 @@ def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: 
         raise
     weakref.finalize(table, _remove, folder, os.getpid())
     return table
+
+
+def _is_random(dataset: tf.data.Dataset) -> bool:
+    unseeded = [origin for origin in lineage.origins(dataset) if not origin.is_seeded]
+    later = [stage for stage in lineage.stages(dataset) if not lineage.origin_of(stage)]
+    draws = (op for stage in later for op in lineage.op_types(stage) if "Random" in op)
+    return bool(unseeded) and (any(origin.is_shuffled for origin in unseeded) or any(draws))
 
 
 def _remove(folder: Path, owner: int) -> None:
@@ -79,7 +87,7 @@ def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> 
         # Files without names, which not even a kill leaves behind.
         sections: Any = {n: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for n in names}
         description = {
-            "columns": [c.to_json() for c in _write_sections(dataset, columns, sections)],
+            "columns": [c.to_json() for c in _write_sections(dataset, columns, sections, shards)],
             "shards": dict(sorted(shards.items())),
         }
         with filelock.FileLock(folder / f".{FILE_NAME}.lock"):
@@ -101,7 +109,10 @@ def _is_same(draft: Path, existing: Path) -> bool:
 
 
 def _write_sections(
-    dataset: tf.data.Dataset, columns: list[Column], sections: Mapping[str, BinaryIO]
+    dataset: tf.data.Dataset,
+    columns: list[Column],
+    sections: Mapping[str, BinaryIO],
+    shards: Shards,
 ) -> list[Column]:
     """Returns the columns with their shapes, and with which of them hold references."""
     starts, shapes, with_references = array("q", [0]), dict[str, Any](), set()
@@ -118,7 +129,7 @@ def _write_sections(
             )
             if column.dtype == tf.string:
                 strings = value.ravel().tolist()
-                if any(map(references.is_reference, strings)):
+                if _has_references(strings, shards, column):
                     with_references.add(column.section)
                 value = _stored_strings(strings, places, sections[STRINGS])
             sections[column.section].write(value.tobytes())
@@ -130,6 +141,20 @@ def _write_sections(
         dataclasses.replace(c, shape=shapes[c.section], has_references=c.section in with_references)
         for c in columns
     ]
+
+
+def _has_references(strings: list[bytes], shards: Shards, column: Column) -> bool:
+    start = len(references.PREFIX)
+    ids = {
+        string[start : start + 16].decode() for string in filter(references.is_reference, strings)
+    }
+    if not ids <= shards.keys():
+        raise ValueError(
+            f"Key {trees.join(column.path)!r} holds references that no lazy loader of this "
+            "pipeline made. If they come from one inside flat_map or interleave, join the "
+            "datasets with concatenate. If they are stored text, load with lazy=True."
+        )
+    return bool(ids)
 
 
 def _require_shape(column: Column, value: np.ndarray, shape: tuple[int, ...], number: int) -> None:

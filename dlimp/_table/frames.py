@@ -73,7 +73,9 @@ class Frames:
         options.experimental_distribute.auto_shard_policy = (
             policies.DATA if is_same else policies.OFF
         )
-        where = (self.sequence.seed, self.start, self.sequence.host, self.sequence.hosts)
+        # A state of tf.data's own holds offsets into gathers and batches, so their sizes count too.
+        sequence, sizes = self.sequence, (limit, size, self.batch_size, self.drop_remainder)
+        where = (sequence.seed, self.start, sequence.end, sequence.host, sequence.hosts, *sizes)
         origin = lineage.Origin(lambda: [self.identity(), *where], self.is_seeded, frames=self)
         return lineage.with_origin(dataset.with_options(options), origin)
 
