@@ -7,7 +7,8 @@ file, and a file that is cut short raises none, so this is how the caller learns
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,22 +20,65 @@ from dlimp._formats.span import Span
 Reader = Callable[[Span, tf.Tensor], tf.data.Dataset]
 
 _ARRAY_RECORDS_PER_READ = 4
+_MOST_LOST = 2**16
 
 
 def reader_for(file_format: str, *, salvage: bool) -> Reader:
     """With `salvage`, reading goes on past a damaged record where it can."""
-    if file_format == "tfrecord":
-        return _salvaging_tfrecord_reader() if salvage else read_tfrecord
+    require_format(file_format)
     if file_format == "array_record":
         return _array_record_reader()
-    raise ValueError(
-        f"Shards in the format {file_format!r} cannot be read. "
-        "Prepare the dataset with file_format='tfrecord' or 'array_record'."
-    )
+    return _salvaging_tfrecord_reader() if salvage else read_tfrecord
+
+
+def require_format(file_format: str) -> None:
+    if file_format not in ("tfrecord", "array_record"):
+        raise ValueError(
+            f"Shards in the format {file_format!r} cannot be read. "
+            "Prepare the dataset with file_format='tfrecord' or 'array_record'."
+        )
 
 
 def read_tfrecord(span: Span, count: tf.Tensor) -> tf.data.Dataset:
     return _padded(_open(span, 0).skip(span.start), count)
+
+
+def read_record(path: str, file_format: str, number: int, offset: int | None) -> tf.Tensor:
+    """One record, or `""` if it is lost.
+
+    In a TFRecord file it starts at `offset`, which is None if a scan did not reach it.
+    """
+    span, one = Span(path, number, number + 1, number + 1), tf.constant(1, tf.int64)
+    if file_format != "tfrecord":
+        return reader_for(file_format, salvage=False)(span, one).get_single_element()[1]
+    return tf.constant("") if offset is None else _at(span, offset).get_single_element()[1]
+
+
+def count_records(path: str, file_format: str) -> int:
+    """How many whole records the file itself shows. A missing file has none."""
+    if not tf.io.gfile.exists(path):
+        return 0
+    if file_format == "tfrecord":
+        return framing.scan(path).whole_records
+    reader = _array_record_class()(path)
+    return reader.num_records() if reader.ok() else 0
+
+
+def require_credible(spans: Iterable[Span], file_format: str) -> None:
+    """Skipping takes time for each lost record, so an absurd count would take for ever."""
+    for span in spans:
+        if (
+            span.stop > _MOST_LOST
+            and span.stop - count_records(span.path, file_format) > _MOST_LOST
+        ):
+            raise ValueError(
+                f"{span.path} lacks more than {_MOST_LOST:,} of the {span.records_in_file:,} "
+                "records that its metadata counts, which is too many to skip. Restore both."
+            )
+
+
+def _at(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
+    return _padded(_open(span, offset), tf.constant(1, tf.int64))
 
 
 def _open(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
@@ -70,7 +114,7 @@ def _salvaging_tfrecord_reader() -> Reader:
             found = scan(path.decode())
         except (OSError, tf.errors.OpError):
             return np.int64(-1)
-        is_whole = not found.compression and number < len(found.boundaries) - 1
+        is_whole = not found.compression and number < found.whole_records
         return np.int64(found.boundaries[number] if is_whole else -1)
 
     def read(span: Span, count: tf.Tensor) -> tf.data.Dataset:
@@ -85,7 +129,7 @@ def _salvaging_tfrecord_reader() -> Reader:
             return tf.cond(
                 offset < 0,
                 lambda: tf.data.Dataset.from_tensors((np.int64(0), record)),
-                lambda: _padded(_open(span, offset), tf.constant(1, tf.int64)),
+                lambda: _at(span, offset),
             )
 
         return read_tfrecord(span, count).enumerate(span.start).flat_map(try_alone)
@@ -93,14 +137,19 @@ def _salvaging_tfrecord_reader() -> Reader:
     return read
 
 
-def _array_record_reader() -> Reader:
+def _array_record_class() -> Any:
     try:
         from array_record.python.array_record_module import ArrayRecordReader
     except ImportError as error:
         raise ImportError("ArrayRecord shards need the package array-record.") from error
+    return ArrayRecordReader
+
+
+def _array_record_reader() -> Reader:
+    open_file = _array_record_class()
 
     def fetch(path: bytes, numbers: np.ndarray) -> np.ndarray:
-        reader = ArrayRecordReader(path.decode(), "readahead_buffer_size:0")
+        reader = open_file(path.decode(), "readahead_buffer_size:0")
         try:
             stored = [number for number in numbers.tolist() if number < reader.num_records()]
             records = reader.read(stored) if stored else []

@@ -1,5 +1,6 @@
 """The framing of a TFRecord file: where its records lie, and their checksums."""
 
+import functools
 import gzip
 import itertools
 import struct
@@ -11,6 +12,7 @@ from typing import Any
 import google_crc32c
 import tensorflow as tf
 
+from dlimp._core.limits import MAX_RECORD_BYTES
 from dlimp._formats.paths import open_binary
 
 _HEADER = struct.Struct("<QI")  # the contents' length, and a checksum of that length
@@ -26,11 +28,18 @@ class Framing:
     checksums: list[int]
     # Whether something follows that is not a whole record.
     is_damaged: bool
+    # Whether that is a sound header with a length over the limit. TensorFlow's reader must not
+    # reach one, since it crashes if it cannot allocate that much.
+    is_oversized: bool = False
 
     @property
     def record_count(self) -> int:
         """Damage counts as one record, so that reading reaches it and reports it."""
-        return len(self.boundaries) - 1 + self.is_damaged
+        return self.whole_records + self.is_damaged
+
+    @property
+    def whole_records(self) -> int:
+        return len(self.checksums)
 
 
 def scan(path: str) -> Framing:
@@ -40,8 +49,8 @@ def scan(path: str) -> Framing:
         file.seek(0)
         # A record's length can begin with the same bytes as a gzip file.
         if header.startswith(_GZIP_MAGIC) and _length(header) is None:
-            return Framing("GZIP", *_walk(gzip.GzipFile(fileobj=file, mode="rb")))
-        return Framing("", *_walk(file))
+            return _walk(gzip.GzipFile(fileobj=file, mode="rb"), "GZIP")
+        return _walk(file, "")
 
 
 def contents(file: Any, found: Framing) -> Iterator[tuple[int, bytes]]:
@@ -59,31 +68,31 @@ def framed(record: bytes) -> bytes:
     return b"".join([header, record, _FOOTER.pack(_masked_crc32c(record))])
 
 
-def _walk(file: Any) -> tuple[list[int], list[int], bool]:
+def _walk(file: Any, compression: str) -> Framing:
     boundaries, checksums = [0], list[int]()
+    found = functools.partial(Framing, compression, boundaries, checksums)
     try:
         while header := file.read(_HEADER.size):
             length = _length(header)
-            if length is None:
-                return boundaries, checksums, True
+            if length is None or length > MAX_RECORD_BYTES:
+                return found(is_damaged=True, is_oversized=length is not None)
             end = boundaries[-1] + _HEADER.size + length + _FOOTER.size
             file.seek(end - _FOOTER.size)
             footer = file.read(_FOOTER.size)
             if len(footer) < _FOOTER.size:
-                return boundaries, checksums, True
+                return found(is_damaged=True)
             boundaries.append(end)
             checksums.extend(_FOOTER.unpack(footer))
     except (tf.errors.OutOfRangeError, EOFError, gzip.BadGzipFile, zlib.error):
-        return boundaries, checksums, True
-    return boundaries, checksums, False
+        return found(is_damaged=True)
+    return found(is_damaged=False)
 
 
 def _length(header: bytes) -> int | None:
     if len(header) < _HEADER.size:
         return None
     length, checksum = _HEADER.unpack(header)
-    # A protocol buffer cannot reach 2 GiB.
-    return length if checksum == _masked_crc32c(header[:8]) and length < 2**31 else None
+    return length if checksum == _masked_crc32c(header[:8]) else None
 
 
 def _masked_crc32c(data: bytes) -> int:

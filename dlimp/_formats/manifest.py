@@ -5,6 +5,8 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from dlimp._core.limits import MAX_SHARD_EPISODES
+
 VERSION = 1
 NAME = "dlimp-manifest.json"
 # The files of a folder that `from_tfrecords` reads, and so those that a writer replaces.
@@ -48,8 +50,16 @@ def parse(contents: bytes, path: str) -> Manifest:
                 Shard(str(s["name"]), int(s["episodes"]), int(s["frames"]), int(s["bytes"]))
                 for s in stored["shards"]
             ]
+            for shard in shards:
+                # A file that is counted as empty would never be opened.
+                if (
+                    not min(shard.bytes, 1)
+                    <= shard.episodes
+                    <= min(shard.bytes, MAX_SHARD_EPISODES)
+                ):
+                    raise ValueError(f"{shard.episodes} episodes in {shard.bytes} bytes")
             return Manifest(shards, stored["fields"], stored["skipped"], stored["finished"])
-    except (KeyError, OverflowError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{path} is damaged ({error!r}). Copy it again, or delete it to go on without it."
         ) from None

@@ -43,7 +43,7 @@ def read_json(*path_parts: str) -> Any:
     with tf.io.gfile.GFile(path, "rb") as file:
         try:
             return json.loads(file.read())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 

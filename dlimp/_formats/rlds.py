@@ -10,7 +10,7 @@ from dlimp._core import trajectories, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.trajectories import METADATA, RESERVED
 from dlimp._core.trees import Tree
-from dlimp._formats import examples, stream
+from dlimp._formats import containers, examples, stream
 from dlimp._formats.rlds_fields import Field, list_fields
 from dlimp._formats.rlds_metadata import read_metadata, require_shards
 
@@ -32,7 +32,9 @@ def load(
     """The trajectories, and what the images under each key decode to."""
     metadata = read_metadata(builder_or_path)
     spans = metadata.spans(split)
-    if not options.skips:
+    if options.skips:
+        containers.require_credible(spans, metadata.file_format)
+    else:
         require_shards(spans)
 
     fields = list_fields(metadata.features)

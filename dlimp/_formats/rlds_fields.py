@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from dlimp._core import trees
+from dlimp._core import limits, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.trajectories import METADATA
 from dlimp._core.vectorize import parallel_vmap
@@ -49,6 +49,20 @@ class Field:
             height, width, channels = map(int, found.groups()[1:])
             return Encoding(tf.as_dtype(found[1]), height, width, channels)
         return Encoding(self.feature.tf_dtype, *self.feature.shape)
+
+    def require_within_limits(self) -> None:
+        """TensorFlow allocates what a shape declares before it looks at a record."""
+        limits.require_nesting(self.stored_path[self.is_step :])
+        if self.encoding:
+            limits.require_pixels(self.encoding.height or 1, self.encoding.width or 1)
+        shapes = [info.shape for _, info in trees.leaves({"": self.stored})]
+        for shape in [*shapes, self.feature.shape] if self.packing else shapes:
+            sides = [side for side in shape if side is not None]
+            if min(sides, default=0) < 0 or math.prod(filter(None, sides)) > limits.MAX_VALUES:
+                raise ValueError(
+                    f"Key {trees.join(self.path)!r} has the shape {shape}, which is negative or "
+                    f"over the limit of {limits.MAX_VALUES:,} values."
+                )
 
     def parse_specs(self) -> dict[str, Any]:
         specs = {}

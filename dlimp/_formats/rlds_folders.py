@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -28,7 +29,7 @@ def find_version_folder(path: str) -> str:
         )
     if not folders:
         raise FileNotFoundError(f"There is no RLDS dataset at {path}. {_nearby(path)}")
-    infos = {folder: read_json(folder, INFO_FILE) for folder in folders}
+    infos = {folder: read_info(folder) for folder in folders}
     default = _default_config(path)
     folders = [f for f in folders if infos[f].get("configName", "") == default] or folders
     versions = {folder: natural_key(infos[folder].get("version", "")) for folder in folders}
@@ -37,6 +38,21 @@ def find_version_folder(path: str) -> str:
     if len(identities) > 1 or len(newest) > 1:
         raise ValueError(f"{path} holds several datasets. Pass one of:{_listing(list(infos))}")
     return newest[0]
+
+
+def read_info(folder: str) -> dict[str, Any]:
+    """The folder's `INFO_FILE`, in which whatever names the dataset or a split is text."""
+    info = read_json(folder, INFO_FILE)
+    try:
+        names = [info.get(key) or "" for key in ("name", "configName")] + [info.get("version", "")]
+        names += [split["name"] for split in info.get("splits", [])]
+        if all(isinstance(name, str) for name in names):
+            return info
+    except (AttributeError, KeyError, TypeError):
+        pass
+    raise ValueError(
+        f"{os.path.join(folder, INFO_FILE)} does not describe a TFDS dataset. Copy it again."
+    )
 
 
 def _search(folder: str, depth: int) -> Iterator[str | None]:
@@ -72,7 +88,8 @@ def _default_config(folder: str) -> str | None:
     name = os.path.join(".config", "metadata.json")
     if not tf.io.gfile.exists(os.path.join(folder, name)):
         return None
-    return read_json(folder, name).get("default_config_name")
+    stored = read_json(folder, name)
+    return stored.get("default_config_name") if isinstance(stored, dict) else None
 
 
 def _nearby(path: str) -> str:
@@ -87,6 +104,6 @@ def _nearby(path: str) -> str:
 
 def _listing(folders: list[str]) -> str:
     def splits(folder: str) -> str:
-        return ", ".join(split["name"] for split in read_json(folder, INFO_FILE).get("splits", []))
+        return ", ".join(split["name"] for split in read_info(folder).get("splits", []))
 
     return "".join(f"\n  {folder} (splits: {splits(folder)})" for folder in folders)

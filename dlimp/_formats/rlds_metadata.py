@@ -11,8 +11,11 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
+from dlimp._core.limits import MAX_SHARD_EPISODES
+from dlimp._formats import containers
 from dlimp._formats.paths import as_path, entries, is_path, read_json
-from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder
+from dlimp._formats.rlds_fields import list_fields
+from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder, read_info
 from dlimp._formats.span import Span
 
 
@@ -84,8 +87,17 @@ def require_shards(spans: list[Span]) -> None:
 
 def _from_folder(folder: str) -> Metadata:
     """Not builder_from_directory, which takes few URL schemes and imports what a file names."""
-    info, features = read_json(folder, INFO_FILE), read_json(folder, "features.json")
-    for class_name in _class_names(features):
+    info, features = read_info(folder), read_json(folder, "features.json")
+    file_format = info.get("fileFormat", "tfrecord")
+    with _blaming(folder, INFO_FILE):
+        containers.require_format(file_format)
+        splits = [_split_info(split, info["name"], file_format) for split in info.get("splits", [])]
+        for split in splits:
+            _require_counts(split, folder, file_format)
+        by_name = tfds.core.SplitDict(splits)
+    with _blaming(folder, "features.json"):
+        class_names = list(_class_names(features))
+    for class_name in class_names:
         module = class_name.rpartition(".")[0]
         if (
             not module.startswith("tensorflow_datasets.core.features.")
@@ -95,13 +107,35 @@ def _from_folder(folder: str) -> Metadata:
                 f"features.json in {folder} names the class {class_name}. "
                 f"If you trust it, import {module} before loading the dataset."
             )
-    file_format = info.get("fileFormat", "tfrecord")
-    try:
-        splits = [_split_info(split, info["name"], file_format) for split in info.get("splits", [])]
+    with _blaming(folder, "features.json"):
         connector = tfds.features.FeatureConnector.from_json(features)
+        if not isinstance(connector, tfds.features.FeaturesDict):
+            raise ValueError("it holds no dict of features.")
+        for field in list_fields(connector):
+            field.require_within_limits()
+    return Metadata(folder, connector, by_name, file_format, is_relative=True)
+
+
+@contextlib.contextmanager
+def _blaming(folder: str, name: str) -> Iterator[None]:
+    """TFDS meets a bad file with errors of every type."""
+    try:
+        yield
+    except ImportError:
+        raise
     except Exception as error:
-        raise ValueError(f"The metadata in {folder} is not valid: {error!r}") from error
-    return Metadata(folder, connector, tfds.core.SplitDict(splits), file_format, is_relative=True)
+        cause = str(error) if type(error) is ValueError else repr(error)
+        raise ValueError(f"The metadata in {folder} is not valid: {name}: {cause}") from error
+
+
+def _require_counts(split: Any, folder: str, file_format: str) -> None:
+    if not split.shard_lengths:
+        return
+    for name, count in zip(split.filenames, split.shard_lengths, strict=True):
+        # A shard that is counted as empty would never be opened.
+        is_hidden = not count and containers.count_records(os.path.join(folder, name), file_format)
+        if is_hidden or not 0 <= count <= MAX_SHARD_EPISODES:
+            raise ValueError(f"it counts {count} episodes in {name}, which cannot be right.")
 
 
 def _split_info(split: dict[str, Any], dataset_name: str, file_format: str) -> Any:

@@ -37,6 +37,11 @@ def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
     if listed and listed.bytes == size:
         return Span(path, 0, listed.episodes, listed.episodes)
     found = framing.scan(path)
+    if found.is_oversized:
+        raise ValueError(
+            f"Record {found.whole_records} of {path} claims more than the 2 GiB that a record can "
+            "hold. Restore the file, or leave it out."
+        )
     count = found.record_count
     if listed:
         warn_once(f"{path} has {size} bytes, but was written with {listed.bytes}. Copy it again.")

@@ -21,6 +21,8 @@ def load(
 ) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
     """The trajectories, and what the images under each key decode to."""
     spans, total_bytes = list_spans(dir_or_paths)
+    if options.skips:
+        containers.require_credible(spans, "tfrecord")
     samples = _sample_fields(spans, options.skips)
     first_path, fields = next(samples, ("", {}))
     if not fields:

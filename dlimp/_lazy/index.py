@@ -28,6 +28,7 @@ from dlimp._lazy.slim import MalformedRecordError, Slimmer
 VERSION = 1
 ORIGINAL_SIZE = struct.Struct("<q")
 _SHARDS_AT_ONCE = 4
+_NOT_A_NOTE = (ValueError, KeyError, TypeError, RecursionError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,9 @@ class Index:
             facts = note["facts"]
             if note["digest"] != _digest(facts) or records.stat().st_size != facts["index_size"]:
                 return None
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            if framing.scan(str(records)).is_damaged:
+                return None
+        except (FileNotFoundError, NotADirectoryError, *_NOT_A_NOTE):
             return None
         shard = Shard(path, facts["size"])
         return Indexed(facts["id"], shard, str(records), facts["count"], facts["damaged"])

@@ -5,6 +5,7 @@ It walks the wire format, since a parser would copy every image and not say wher
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 
 from dlimp._lazy import references
 
@@ -52,9 +53,9 @@ class Slimmer:
         return self._within(_INNER, self._bytes_list, start, stop)
 
     def _bytes_list(self, start: int, stop: int) -> bytes:
-        return self._within(
-            _INNER, self._value if self._holds_tensors else self._string, start, stop
-        )
+        # The loader unpacks a tensor only if it is alone, and fetching sees into no other.
+        is_alone = self._holds_tensors and len(list(islice(self._fields(start, stop), 2))) == 1
+        return self._within(_INNER, self._value if is_alone else self._string, start, stop)
 
     def _value(self, start: int, stop: int) -> bytes:
         if self._record.startswith(_STRING_TENSOR, start, stop):

@@ -1,5 +1,6 @@
 """One key of a frame table. Its numbers are a section, and its strings lie in a shared one."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,10 @@ class Column:
         places = store.rows(self.section, np.int64, (*self.shape, 2), rows)
         strings = store.strings(STRINGS, *places.reshape(-1, 2).T)
         return np.array(strings, object).reshape(places.shape[:-1])
+
+    @property
+    def bytes_per_frame(self) -> int:
+        return math.prod(self.shape) * (16 if self.dtype == tf.string else self.dtype.size)
 
     def to_json(self) -> dict[str, Any]:
         encoding = self.encoding and {**vars(self.encoding), "dtype": self.encoding.dtype.name}

@@ -16,8 +16,8 @@ from dlimp._core.trees import Tree
 from dlimp._formats.paths import as_path, is_remote
 from dlimp._lazy import references
 from dlimp._lazy.references import Shard, Shards
-from dlimp._table.columns import STARTS, Column
-from dlimp._table.store import Store
+from dlimp._table.columns import STARTS, STRINGS, Column
+from dlimp._table.store import MISFITS, Store
 
 FILE_NAME = "frames.table"
 # Dataset, config, version and split: how far above the shards a new root may be.
@@ -34,8 +34,14 @@ class FrameTable:
     def __init__(self, store: Store, shards: Shards) -> None:
         """Use `DLataset.to_table` or `FrameTable.open`."""
         self._store, self._shards = store, shards
-        self._columns = [Column.from_json(stored) for stored in store.description["columns"]]
-        self._starts = store.whole(STARTS, np.int64)
+        try:
+            self._columns = [Column.from_json(stored) for stored in store.description["columns"]]
+            self._starts = store.whole(STARTS, np.int64)
+            is_consistent = self._is_consistent()
+        except MISFITS:
+            is_consistent = False
+        if not is_consistent:
+            raise store.damaged()
         self._digest: str = store.description["digest"]
 
     @staticmethod
@@ -48,7 +54,7 @@ class FrameTable:
         if not file.is_file():
             raise FileNotFoundError(f"{file.parent} has no frame table. Build one with to_table.")
         store = Store(file)
-        shards: Shards = {k: Shard(*shard) for k, shard in store.description["shards"].items()}
+        shards = _listed_shards(store)
         if root is not None and shards:
             shards = _moved(shards, as_path(root))
         _require_unchanged(shards, file)
@@ -90,11 +96,28 @@ class FrameTable:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._store.path, self._shards, self._digest)
 
+    def _is_consistent(self) -> bool:
+        store, starts = self._store, self._starts
+        if starts[0] != 0 or not len(self) or (starts[1:] < starts[:-1]).any():
+            return False
+        sizes = {column.section: len(self) * column.bytes_per_frame for column in self._columns}
+        return STRINGS in store.description["sections"] and all(
+            store.size(name) == sizes[name] for name in sizes
+        )
+
 
 def local_folder(path: Any) -> Path:
     if is_remote(folder := as_path(path)):
         raise ValueError(f"A table is mapped into memory, and needs a local folder. Got {folder}.")
     return Path(folder)
+
+
+def _listed_shards(store: Store) -> Shards:
+    try:
+        listed = store.description["shards"].items()
+        return {key: Shard(os.fspath(path), operator.index(size)) for key, (path, size) in listed}
+    except MISFITS:
+        raise store.damaged() from None
 
 
 def _reopen(file: Path, shards: Shards, digest: str) -> FrameTable:

@@ -7,6 +7,7 @@ description; and last that description's length and CRC-32C, and `_MAGIC`.
 import hashlib
 import json
 import mmap
+import operator
 import os
 import struct
 from array import array
@@ -23,6 +24,8 @@ _ENDING = struct.Struct(f"<II{len(_MAGIC)}s")
 _BLOCK = 4096
 # A section up to this size is checked whole on first use, which spares tracking its blocks.
 _SMALL_SECTION = 8 * 2**20
+# What a description can raise if it has the right checksum but the wrong contents.
+MISFITS = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 def write(file: BinaryIO, sections: Mapping[str, BinaryIO], description: Mapping[str, Any]) -> None:
@@ -35,11 +38,17 @@ def write(file: BinaryIO, sections: Mapping[str, BinaryIO], description: Mapping
             block = block.ljust(_BLOCK, b"\0")
             checksums.append(google_crc32c.value(block))
             file.write(block)
-    digest = hashlib.sha256(checksums.tobytes() + json.dumps(description["columns"]).encode())
+    digest = _digest(checksums, description["columns"])
     own = {"format_version": VERSION, "sections": places, "blocks": len(checksums)}
-    text = json.dumps({**description, **own, "digest": digest.hexdigest()[:16]}).encode()
+    text = json.dumps({**description, **own, "digest": digest}).encode()
     file.write(checksums.tobytes() + text)
     file.write(_ENDING.pack(len(text), google_crc32c.value(text), _MAGIC))
+
+
+def _digest(checksums: Any, columns: Any) -> str:
+    digest = hashlib.sha256(checksums)
+    digest.update(json.dumps(columns).encode())
+    return digest.hexdigest()[:16]
 
 
 class Store:
@@ -47,11 +56,15 @@ class Store:
         self.path = path
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size < _ENDING.size:
-                raise self._damaged()
+                raise self.damaged()
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.description = self._read_description()
         blocks = self.description["blocks"]
         self._checksums = np.frombuffer(self._map, "<u4", blocks, blocks * _BLOCK)
+        if self.description.get("digest") != _digest(
+            self._checksums, self.description.get("columns")
+        ):
+            raise self.damaged()
         self._is_checked = np.zeros(blocks, bool)
         self._checked_sections: set[str] = set()
 
@@ -72,13 +85,17 @@ class Store:
         return self._view(section, dtype).reshape(-1, *shape).take(rows, axis=0)
 
     def strings(self, section: str, starts: np.ndarray, sizes: np.ndarray) -> list[bytes]:
+        if ((starts < 0) | (sizes < 0) | (sizes > self.size(section) - starts)).any():
+            raise self.damaged()
         if not self._is_sound(section):
             self._check_ranges(section, starts, sizes)
         starts, data = starts + self.description["sections"][section][0], self._map
         return [data[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
 
     def check(self, section: str) -> None:
-        self._check_ranges(section, np.zeros(1, np.int64), self.size(section))
+        size = self.size(section)
+        for start in range(0, size, _SMALL_SECTION):
+            self._check_ranges(section, np.array([start]), min(_SMALL_SECTION, size - start))
         self._checked_sections.add(section)
 
     def _view(self, section: str, dtype: Any) -> np.ndarray:
@@ -102,23 +119,38 @@ class Store:
             self._map.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, _BLOCK)
         found = [google_crc32c.value(self._map[b * _BLOCK : (b + 1) * _BLOCK]) for b in unchecked]
         if found != self._checksums[unchecked].tolist():
-            raise self._damaged()
+            raise self.damaged()
         self._is_checked[unchecked] = True
 
     def _read_description(self) -> dict[str, Any]:
         length, checksum, magic = _ENDING.unpack(self._map[-_ENDING.size :])
         text = self._map[-_ENDING.size - length : -_ENDING.size]
         if magic != _MAGIC or not text or google_crc32c.value(text) != checksum:
-            raise self._damaged()
-        description: dict[str, Any] = json.loads(text)
-        if description["format_version"] != VERSION:
+            raise self.damaged()
+        try:
+            description: dict[str, Any] = json.loads(text)
+            version = description["format_version"]
+            fits = version == VERSION and self._fits(description, length)
+        except MISFITS:
+            raise self.damaged() from None
+        if version != VERSION:
             raise ValueError(
-                f"{self.path} is a frame table of version {description['format_version']}, and "
-                f"this dlimp reads version {VERSION}. Upgrade dlimp, or build the table again."
+                f"{self.path} is a frame table of version {version}, and this dlimp reads "
+                f"version {VERSION}. Upgrade dlimp, or build the table again."
             )
-        if len(self._map) != description["blocks"] * (_BLOCK + 4) + length + _ENDING.size:
-            raise self._damaged()
+        if not fits:
+            raise self.damaged()
         return description
 
-    def _damaged(self) -> ValueError:
+    def _fits(self, description: dict[str, Any], length: int) -> bool:
+        """Whether the sections lie end to end, and with what follows them fill the file."""
+        blocks = 0
+        for start, size in description["sections"].values():
+            if type(size) is not int or size < 0 or operator.index(start) != blocks * _BLOCK:
+                return False
+            blocks += -(-size // _BLOCK)
+        fills_file = len(self._map) == blocks * (_BLOCK + 4) + length + _ENDING.size
+        return fills_file and blocks == operator.index(description["blocks"])
+
+    def damaged(self) -> ValueError:
         return ValueError(f"{self.path} is damaged, or no frame table. Build it with to_table.")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -9,7 +10,7 @@ import tensorflow as tf
 from dlimp._formats import framing, manifest
 from dlimp._formats.manifest import SHARD_NAME, Shard
 from dlimp._formats.paths import entries, natural_key
-from dlimp._formats.span import Span, episode_count
+from dlimp._formats.span import Span, episode_count, numbered
 from dlimp._formats.tfrecord_files import list_files
 from dlimp._viewing.faults import Fault
 from dlimp._viewing.opening import RLDS, StoredDataset
@@ -30,7 +31,10 @@ class Inventory:
             self._read_manifest(stored.path, manifest.name_for_split(name))
         else:
             files = [file for path in stored.record_paths(name) for file in self._files(path)]
-            self.split = tfrecord_split(name, map(self._expected_span, files))
+            found = [self._survey(file, "tfrecord")[0] for file in files]
+            whole = [span._replace(stop=span.records_in_file) for span in found]
+            expected = numbered(map(self._expected_span, found))
+            self.split = replace(tfrecord_split(name, whole), spans=expected)
         # The parts of the split that its files really hold.
         self.present = [self._check(span) for span in self.split.spans]
         if not self.split.episode_count and not self.faults:
@@ -72,9 +76,8 @@ class Inventory:
                 self.faults.append(Fault(file, "the file is not in the folder's manifest."))
         return sorted([*files, *listed - set(map(_as_written, files))], key=natural_key)
 
-    def _expected_span(self, path: str) -> Span:
-        found, _ = self._survey(path, "tfrecord")
-        shard = self.listed.get(_as_written(path))
+    def _expected_span(self, found: Span) -> Span:
+        shard = self.listed.get(_as_written(found.path))
         count = shard.episodes if shard else found.stop
         return found._replace(stop=max(count, found.stop), records_in_file=count)
 
@@ -111,7 +114,7 @@ def _survey(path: str, file_format: str) -> tuple[Span, str | None]:
 
 def _survey_plain(path: str) -> tuple[Span, str | None]:
     found = framing.scan(path)
-    span = Span(path, 0, found.record_count, len(found.boundaries) - 1, found.compression)
+    span = Span(path, 0, found.record_count, found.whole_records, found.compression)
     problem = (
         f"nothing can be read from byte {found.boundaries[-1]:,} on: the file is cut short, a "
         "record's header fails its checksum (CRC), or this is no TFRecord file."

@@ -14,16 +14,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="keys in which NaN and infinity are no fault, such as '*depth*' (repeatable)",
     )
+    parser.add_argument(
+        "--root", help="if DATASET is a frame table whose shards have moved, their new folder"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from dlimp._viewing.opening import open_dataset
+    from dlimp._viewing.table_verification import TableVerification, table_folder
     from dlimp._viewing.verification import Verification
     from dlimp._viewing.wording import counted
 
-    verification = Verification(open_dataset(arguments.dataset), arguments.allow_nan)
+    verification: Verification | TableVerification
+    if folder := table_folder(arguments.dataset):
+        verification = TableVerification(folder, arguments.root)
+    elif arguments.root is not None:
+        raise ValueError(f"--root is for frame tables, and {arguments.dataset} holds none.")
+    else:
+        verification = Verification(open_dataset(arguments.dataset), arguments.allow_nan)
     faults = 0
     for fault in verification.faults(arguments.split):
         faults += 1

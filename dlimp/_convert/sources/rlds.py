@@ -26,6 +26,7 @@ def find(root: str, options: Options) -> Splits:
     splits = {}
     for split in [name for name, info in metadata.splits.items() if info.num_examples]:
         spans = metadata.spans(split)
+        containers.require_credible(spans, metadata.file_format)
         absent = [span.path for span in spans if not tf.io.gfile.exists(span.path)]
         report_missing("shards", absent, "leave out their episodes", skip=options.skip_missing)
         splits[split] = [h for s in spans if s.path not in absent for h in _records(s, metadata)]
@@ -38,7 +39,9 @@ def read(handle: Handle) -> Fields:
 
     @functools.cache
     def parsed() -> dict[str, tf.Tensor]:
-        record = _record(handle.path, file_format, number, offset)
+        record = containers.read_record(handle.path, file_format, number, offset)
+        if not tf.strings.length(record):
+            raise ValueError("The record is damaged or cut off. Copy the shard again.")
         specs = {key: spec for field in fields for key, spec in _specs(field).items()}
         return examples.parse(record, specs, tf.constant(str(handle)))
 
@@ -60,18 +63,6 @@ def _records(span: Span, metadata: Metadata) -> list[Handle]:
 def _described(folder: str) -> tuple[str, list[Field]]:
     metadata = read_metadata(folder)
     return metadata.file_format, list_fields(metadata.features)
-
-
-def _record(path: str, file_format: str, number: int, offset: int | None) -> tf.Tensor:
-    span, one = Span(path, number, number + 1, number + 1), tf.constant(1, tf.int64)
-    if offset is None:
-        pairs = containers.reader_for(file_format, salvage=False)(span, one)
-    else:
-        pairs = containers._padded(containers._open(span, offset), one)
-    _, record = pairs.get_single_element()
-    if not tf.strings.length(record):
-        raise ValueError("The record is damaged or cut off. Copy the shard again.")
-    return record
 
 
 def _specs(field: Field) -> dict[str, Any]:
