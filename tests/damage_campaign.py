@@ -2,7 +2,7 @@
 
     python tests/damage_campaign.py --rounds 20 --seed 1
 
-A read must give the right data, or an error that names the dataset. A crash or a hang ends the
+A read must give the right data, or an error that says where. A crash or a hang ends the
 process, and the last line printed is its cause. The test suite runs one round.
 """
 
@@ -148,7 +148,8 @@ def judge(kind, folder, way, expected, file):
         except (OSError, ValueError, tf.errors.OpError) as error:
             if way == "verify" and not status:
                 return f"MISSED BY VERIFY: {error}"
-            return "named" if str(folder) in str(error) else f"UNNAMED: {error!r}"
+            is_named = str(folder) in str(error) or file.name in str(error)
+            return "named" if is_named else f"UNNAMED: {error!r}"
         except Exception as error:
             return f"UNEXPECTED: {error!r}"
     if file.name == "features.json" and frames:

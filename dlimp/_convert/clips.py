@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlimp._convert.extras import require
+from dlimp._core.limits import require_pixels
 
 av = require("av", extra="video")
 
@@ -71,6 +72,7 @@ def _opened(path: str) -> Iterator[Any]:
             if not container.streams.video:
                 raise ValueError(f"{path} has no video stream.")
             stream = container.streams.video[0]
+            require_pixels(stream.codec_context.height, stream.codec_context.width)
             # Each core already has a worker.
             stream.codec_context.thread_count = 1
             yield stream

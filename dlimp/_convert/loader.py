@@ -1,13 +1,11 @@
 """A worker's job: from a handle to an episode that the writers take."""
 
 import contextlib
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from dlimp._convert import time_axis
 from dlimp._convert.kinds import KINDS, source_of
@@ -86,7 +84,7 @@ class Loader:
     def _recode(self, key: Key, frame: bytes, swaps: bool) -> bytes:
         if not (swaps or self.forces_format) or not frame.startswith(IMAGE_SIGNATURES):
             return frame
-        image = Image.open(io.BytesIO(frame))
+        image = images.opened(frame)
         stored = "png" if image.format == "PNG" else "jpeg"
         wanted = self.image_options.format if self.forces_format else stored
         is_colour = image.mode == "RGB" and (stored == "jpeg" or frame[_PNG_BIT_DEPTH] == 8)

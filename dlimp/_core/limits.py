@@ -10,11 +10,14 @@ MAX_NESTING = 32
 MAX_SHARD_EPISODES = 2**40
 
 
+class TooManyPixelsError(ValueError):
+    def __str__(self) -> str:
+        return f"an image is over the limit of {MAX_PIXELS:,} pixels. Store it at a smaller size."
+
+
 def require_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise ValueError(
-            f"an image of {height}x{width} is over the limit of {MAX_PIXELS:,} pixels."
-        )
+        raise TooManyPixelsError
 
 
 def require_nesting(path: tuple[str, ...]) -> None:

@@ -3,20 +3,17 @@
 import functools
 import gzip
 import itertools
-import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import google_crc32c
 import tensorflow as tf
 
 from dlimp._core.limits import MAX_RECORD_BYTES
 from dlimp._formats.paths import open_binary
+from dlimp._formats.record_bytes import FOOTER, HEADER, checksum
 
-_HEADER = struct.Struct("<QI")  # the contents' length, and a checksum of that length
-_FOOTER = struct.Struct("<I")  # a checksum of the contents
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -45,7 +42,7 @@ class Framing:
 def scan(path: str) -> Framing:
     """Reads only what lies between the records."""
     with open_binary(path) as file:
-        header = file.read(_HEADER.size)
+        header = file.read(HEADER.size)
         file.seek(0)
         # A record's length can begin with the same bytes as a gzip file.
         if header.startswith(_GZIP_MAGIC) and _length(header) is None:
@@ -55,46 +52,36 @@ def scan(path: str) -> Framing:
 
 def contents(file: Any, found: Framing) -> Iterator[tuple[int, bytes]]:
     """Where each record of a plain file starts, and its bytes, or none if they are damaged."""
-    for (start, stop), checksum in zip(
+    for (start, stop), expected in zip(
         itertools.pairwise(found.boundaries), found.checksums, strict=True
     ):
-        file.seek(start + _HEADER.size)
-        record = file.read(stop - start - _HEADER.size - _FOOTER.size)
-        yield start + _HEADER.size, record if _masked_crc32c(record) == checksum else b""
-
-
-def framed(record: bytes) -> bytes:
-    header = _HEADER.pack(len(record), _masked_crc32c(len(record).to_bytes(8, "little")))
-    return b"".join([header, record, _FOOTER.pack(_masked_crc32c(record))])
+        file.seek(start + HEADER.size)
+        record = file.read(stop - start - HEADER.size - FOOTER.size)
+        yield start + HEADER.size, record if checksum([record]) == expected else b""
 
 
 def _walk(file: Any, compression: str) -> Framing:
     boundaries, checksums = [0], list[int]()
     found = functools.partial(Framing, compression, boundaries, checksums)
     try:
-        while header := file.read(_HEADER.size):
+        while header := file.read(HEADER.size):
             length = _length(header)
             if length is None or length > MAX_RECORD_BYTES:
                 return found(is_damaged=True, is_oversized=length is not None)
-            end = boundaries[-1] + _HEADER.size + length + _FOOTER.size
-            file.seek(end - _FOOTER.size)
-            footer = file.read(_FOOTER.size)
-            if len(footer) < _FOOTER.size:
+            end = boundaries[-1] + HEADER.size + length + FOOTER.size
+            file.seek(end - FOOTER.size)
+            footer = file.read(FOOTER.size)
+            if len(footer) < FOOTER.size:
                 return found(is_damaged=True)
             boundaries.append(end)
-            checksums.extend(_FOOTER.unpack(footer))
+            checksums.extend(FOOTER.unpack(footer))
     except (tf.errors.OutOfRangeError, EOFError, gzip.BadGzipFile, zlib.error):
         return found(is_damaged=True)
     return found(is_damaged=False)
 
 
 def _length(header: bytes) -> int | None:
-    if len(header) < _HEADER.size:
+    if len(header) < HEADER.size:
         return None
-    length, checksum = _HEADER.unpack(header)
-    return length if checksum == _masked_crc32c(header[:8]) else None
-
-
-def _masked_crc32c(data: bytes) -> int:
-    crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    length, expected = HEADER.unpack(header)
+    return length if checksum([header[:8]]) == expected else None

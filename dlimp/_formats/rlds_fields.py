@@ -36,7 +36,7 @@ class Field:
         """Ranks fields by the work of parsing them."""
         if isinstance(self.stored, dict) or self.stored.tf_dtype == tf.string:
             return math.inf
-        return math.prod(math.inf if side is None else side for side in self.stored.shape[1:])
+        return math.prod(side or math.inf for side in self.stored.shape[1:])
 
     @property
     def encoding(self) -> Encoding | None:
@@ -131,6 +131,11 @@ def list_fields(features: Any) -> list[Field]:
 def _parse_specs(key: str, info: Any) -> dict[str, Any]:
     dtype = info.tf_dtype
     wire_dtype = dtype if dtype == tf.string else tf.float32 if dtype.is_floating else tf.int64
+    if 0 in info.shape:
+        raise ValueError(
+            f"Key {key!r} has the empty shape {info.shape} in features.json, which TensorFlow "
+            "cannot parse. Leave it out with `keys=`."
+        )
     unknown_axes = info.shape.count(None)
     if unknown_axes == 0:
         return {key: tf.io.FixedLenFeature(info.shape, wire_dtype, info.default_value)}

@@ -124,7 +124,7 @@ def _blaming(folder: str, name: str) -> Iterator[None]:
     except ImportError:
         raise
     except Exception as error:
-        cause = str(error) if type(error) is ValueError else repr(error)
+        cause = str(error) if isinstance(error, ValueError) else repr(error)
         raise ValueError(f"The metadata in {folder} is not valid: {name}: {cause}") from error
 
 

@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 
 from dlimp._formats import framing
 from dlimp._formats.paths import as_path, cache_folder, is_remote, open_binary
+from dlimp._formats.record_bytes import framed
 from dlimp._lazy.references import Shard
 from dlimp._lazy.slim import MalformedRecordError, Slimmer
 
@@ -125,7 +126,7 @@ class Index:
         draft, damaged = stem.with_name(f"draft-{socket.gethostname()}"), []
         with draft.open("wb") as file:
             for number, record in enumerate(_slimmed(path, found, Slimmer(shard_id, *self._rules))):
-                file.write(framing.framed(record))
+                file.write(framed([record]))
                 damaged += [] if record else [number]
             _flush(file)
         facts = {

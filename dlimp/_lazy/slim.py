@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
+from dlimp._formats.record_bytes import varint
 from dlimp._lazy import references
 
 _IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|RIFF.{4}WEBP", re.DOTALL)
@@ -76,7 +77,7 @@ class Slimmer:
         for number, head, low, high in self._fields(start, stop):
             if number == wanted:
                 contents = rewrite(low, high)
-                parts += (self._record[copied:head], tag, _varint(len(contents)), contents)
+                parts += (self._record[copied:head], tag, varint(len(contents)), contents)
                 copied = high
         parts.append(self._record[copied:stop])
         return b"".join(parts)
@@ -109,12 +110,3 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
         if shift > 63:
             raise MalformedRecordError
     return value | byte << shift, position + 1
-
-
-def _varint(value: int) -> bytes:
-    digits = bytearray()
-    while value >= 0x80:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    digits.append(value)
-    return bytes(digits)

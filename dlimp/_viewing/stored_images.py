@@ -4,7 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._core.encodings import Encoding
+from dlimp._core.limits import TooManyPixelsError
 from dlimp._images import decode
+from dlimp._writing import images
 
 # Signatures that no text begins with, unlike those of BMP and GIF.
 _FORMATS = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
@@ -14,18 +16,30 @@ def format_of(string: bytes) -> str | None:
     return next((name for start, name in _FORMATS.items() if string.startswith(start)), None)
 
 
+def is_too_large(string: bytes) -> bool:
+    """Goes by the header alone."""
+    try:
+        if format_of(string):
+            images.opened(string)
+    except (OSError, SyntaxError, ValueError) as error:
+        return isinstance(error, TooManyPixelsError)
+    return False
+
+
 def find_encoding(values: np.ndarray, key: str) -> Encoding | None:
     """What the images among `values` decode to, even if the first of them are damaged."""
     if values.dtype != object:
         return None
-    for string in values.flat:
-        if encoding := decode.sniff([string], key):
+    for string in dict.fromkeys(values.flat):
+        if not is_too_large(string) and (encoding := decode.sniff([string], key)):
             return encoding
     return Encoding() if any(map(format_of, values.flat)) else None
 
 
 def pixels(string: bytes, key: str, encoding: Encoding) -> np.ndarray | None:
     """`[height, width, channels]`, or None if `string` does not decode."""
+    if is_too_large(string):
+        return None
     try:
         return decode.decode(tf.constant(string), key, encoding).numpy()
     except (tf.errors.InvalidArgumentError, ValueError):

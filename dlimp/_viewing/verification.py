@@ -9,6 +9,7 @@ import numpy as np
 
 from dlimp._core import trees
 from dlimp._core.encodings import Encoding
+from dlimp._core.limits import MAX_PIXELS
 from dlimp._formats.span import episode_count
 from dlimp._viewing import records, stored_images
 from dlimp._viewing.faults import Fault
@@ -93,6 +94,8 @@ class Verification:
 
     def _in_image(self, key: str, string: bytes, encoding: Encoding) -> str | None:
         image = stored_images.pixels(string, key, encoding)
+        if image is None and stored_images.is_too_large(string):
+            return f"has an image over the limit of {MAX_PIXELS:,} pixels"
         if image is None:
             return "has an image that does not decode"
         height, width = image.shape[:2]

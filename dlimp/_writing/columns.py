@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._core.limits import require_nesting
 from dlimp._writing.fields import METADATA
 from dlimp._writing.wire import DTYPE_NUMBERS
 
@@ -59,6 +60,7 @@ def read(episode: Any, *, copy: bool = False, is_loaded: bool = False) -> Episod
 
 
 def _leaves(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    require_nesting(path)
     if isinstance(node, Mapping):
         for key, child in node.items():
             yield from _leaves(child, (*path, str(key)))

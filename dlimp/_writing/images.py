@@ -10,6 +10,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from dlimp._core.limits import TooManyPixelsError, require_pixels
 from dlimp._writing.columns import Column
 from dlimp._writing.fields import Field
 
@@ -62,7 +63,7 @@ def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
             continue
         try:
             strings[step], pixels = _encode_frame(frame, key, size, options)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        except (OSError, SyntaxError, ValueError) as error:
             raise ValueError(f"Key {key!r} has no usable image at step {step}: {error}") from None
         first = first or pixels
         if pixels != first:
@@ -76,6 +77,17 @@ def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
     return strings, Field(column.path, *first, "image", not all(strings), image_format)
 
 
+def opened(frame: bytes) -> Image.Image:
+    """The image with only its header read, if it is within the limit on pixels."""
+    try:
+        image = Image.open(io.BytesIO(frame))
+    except Image.DecompressionBombError:
+        # Pillow's own limit is the higher one.
+        raise TooManyPixelsError from None
+    require_pixels(image.height, image.width)
+    return image
+
+
 def _encode_frame(
     frame: bytes | np.ndarray, key: str, size: Size | None, options: ImageOptions
 ) -> tuple[bytes, _Pixels]:
@@ -87,6 +99,8 @@ def _encode_frame(
         raise ValueError('give JPEG or PNG bytes, a uint8 array [H, W, 3], or "" for no frame.')
     dtype, shape = pixels
     size = size or (shape[0], shape[1])
+    require_pixels(*shape[:2])
+    require_pixels(*size)
     if isinstance(frame, bytes):
         if size == shape[:2]:
             return frame, pixels
@@ -132,7 +146,7 @@ def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
         return "uint8", (height, width, 1 if colours == "Gray" else 3)
     if not frame.startswith(_PNG):
         return None
-    width, height = Image.open(io.BytesIO(frame)).size
+    width, height = opened(frame).size
     channels = _PNG_CHANNELS[frame[_COLOUR_TYPE]]
     if frame[_BIT_DEPTH] == 16:
         return "uint16", (height, width, channels)
@@ -142,7 +156,7 @@ def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
 
 
 def _decode(frame: bytes, dtype: str, channels: int) -> np.ndarray:
-    image = Image.open(io.BytesIO(frame))
+    image = opened(frame)
     if dtype == "uint8":
         mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
         return np.asarray(image if image.mode == mode else image.convert(mode))

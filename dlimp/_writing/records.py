@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._core.limits import MAX_RECORD_BYTES
+from dlimp._formats.record_bytes import framed
 from dlimp._writing import columns, images, wire
 from dlimp._writing.columns import Column, Episode
 from dlimp._writing.fields import METADATA, Field, Fields
-
-# Protobuf's limit.
-MAX_RECORD_BYTES = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Encoder:
         if wire.size(example) > MAX_RECORD_BYTES:
             largest = max(features, key=lambda key: wire.size(features[key]))
             raise _too_large(largest, wire.size(features[largest]))
-        contents = wire.framed(example)
+        contents = framed(example)
         return Record(contents, len(contents), contents[-4:].hex(), episode.length, fields)
 
 

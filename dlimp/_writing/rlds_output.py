@@ -7,7 +7,8 @@ from typing import Any
 
 from dlimp._formats import manifest
 from dlimp._formats.manifest import Manifest
-from dlimp._writing import fields, rlds_features, storage, wire
+from dlimp._formats.record_bytes import FRAME_BYTES
+from dlimp._writing import fields, rlds_features, storage
 from dlimp._writing.draft import Draft, lock
 from dlimp._writing.fields import Fields
 
@@ -88,7 +89,7 @@ class RldsOutput:
         return {
             "name": self._split,
             "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
-            "numBytes": str(sum(s.bytes - s.episodes * wire.FRAME_BYTES for s in shards)),
+            "numBytes": str(sum(s.bytes - s.episodes * FRAME_BYTES for s in shards)),
             "shardLengths": [str(shard.episodes) for shard in shards],
         }
 

@@ -1,20 +1,18 @@
-"""The bytes of a `tf.train.Example` and of its TFRecord frame.
+"""The bytes of a `tf.train.Example`.
 
 TensorFlow has all this, but takes seconds and hundreds of megabytes to import in each worker.
 A message is a list of pieces, so that nesting it copies no image.
 """
 
 import functools
-import struct
 from collections.abc import Iterable, Mapping
 
-import google_crc32c
 import numpy as np
+
+from dlimp._formats.record_bytes import varint
 
 Message = list[bytes]
 
-# The header and the checksum around each record.
-FRAME_BYTES = 16
 # Bounds the scratch memory, which is many times the values.
 _VARINTS_AT_ONCE = 2**16
 # From TensorFlow's types.proto. Strings are NumPy objects.
@@ -43,7 +41,7 @@ def int_feature(values: np.ndarray) -> Message:
 
 def tensor_feature(values: np.ndarray) -> Message:
     """One serialized TensorProto, as `dlimp.utils.tensor_feature` gives."""
-    shape = _repeated(2, (b"\x08" + _varint(side) for side in values.shape))
+    shape = _repeated(2, (b"\x08" + varint(side) for side in values.shape))
     content = _repeated(8, values.flat) if values.dtype == object else _repeated(4, [raw(values)])
     tensor = [bytes([0x08, DTYPE_NUMBERS[values.dtype.name]]), *_nested(2, shape), *content]
     return _nested(1, _nested(1, tensor))
@@ -60,16 +58,6 @@ def example(features: Mapping[str, Message]) -> Message:
     return _nested(1, entries)
 
 
-def framed(record: Message) -> bytes:
-    length = struct.pack("<Q", size(record))
-    return b"".join([length, _checksum([length]), *record, _checksum(record)])
-
-
-def _checksum(message: Message) -> bytes:
-    crc = functools.reduce(google_crc32c.extend, message, 0)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
 def _nested(number: int, message: Message) -> Message:
     return [_header(number, size(message)), *message]
 
@@ -80,23 +68,15 @@ def _repeated(number: int, values: Iterable[bytes]) -> Message:
 
 @functools.lru_cache
 def _header(number: int, length: int) -> bytes:
-    return _varint(number << 3 | 2) + _varint(length)
-
-
-def _varint(number: int) -> bytes:
-    digits = bytearray()
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*digits, number])
+    return varint(number << 3 | 2) + varint(length)
 
 
 def _varints(values: np.ndarray) -> bytes:
-    """`_varint` of each value. Negative ones wrap around, as protobuf has it."""
+    """`varint` of each value. Negative ones wrap around, as protobuf has it."""
     if values.dtype == bool:
         return (values != 0).tobytes()
     rest = values.astype(np.int64).view(np.uint64)
-    width = len(_varint(int(rest.max(initial=0))))
+    width = len(varint(int(rest.max(initial=0))))
     digits = np.empty((rest.size, width), np.uint8)
     is_used = np.ones((rest.size, width + 1), bool)
     for place in range(width):

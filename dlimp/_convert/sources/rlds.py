@@ -1,13 +1,11 @@
 """An RLDS dataset, with its splits. Colour images stay encoded."""
 
 import functools
-import io
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 
 from dlimp._convert.source import Fields, Handle, Options, Splits, report_missing
 from dlimp._core import trees
@@ -16,6 +14,7 @@ from dlimp._formats import containers, examples, framing
 from dlimp._formats.rlds_fields import Field, list_fields
 from dlimp._formats.rlds_metadata import Metadata, read_metadata
 from dlimp._formats.span import Span
+from dlimp._writing import images
 
 
 def find(root: str, options: Options) -> Splits:
@@ -82,7 +81,7 @@ def _value(field: Field, parsed: Callable[[], dict[str, tf.Tensor]]) -> Any:
         if field.encoding and field.encoding.dtype == tf.float32:
             # As PNGs these would pass for RGBA.
             pngs = tf.reshape(value, [-1]).numpy()
-            pixels = np.stack([np.asarray(Image.open(io.BytesIO(png))) for png in pngs])
+            pixels = np.stack([np.asarray(images.opened(png)) for png in pngs])
             return pixels.view("<f4").reshape(*value.shape, *pixels.shape[1:3], 1)
     except tf.errors.OpError as error:
         raise ValueError(f"The record does not fit features.json: {error.message}") from None
