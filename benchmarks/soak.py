@@ -7,6 +7,7 @@ exit status is 1 if a path fails or grows.
 """
 
 import argparse
+import csv
 import functools
 import multiprocessing
 import os
@@ -139,7 +140,8 @@ def main() -> int:
 
     if arguments.csv:
         rows = [(path, *sample) for path, samples in results.items() for sample in samples]
-        np.savetxt(arguments.csv, [("path", *Sample._fields), *rows], "%s", ",")
+        with arguments.csv.open("w", newline="") as file:
+            csv.writer(file).writerows([("path", *Sample._fields), *rows])
     print("| Path | Frames | Frames/s | Private MB | Growth | Threads | Open files | Level |")
     print("|---" * 8 + "|")
     level = [report(path, samples) for path, samples in results.items()]
