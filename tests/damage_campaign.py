@@ -42,7 +42,7 @@ from dlimp._cli import main as command
 from dlimp._core import notices, trees
 
 SECONDS = 60
-ADDED_ADDRESS_SPACE = 6 * 2**30
+ADDED_ALLOCATION = 6 * 2**30
 ADDED_RESIDENT_KB = 2**20
 
 BYTES = [cut, flip, remove]
@@ -170,8 +170,8 @@ def run(root, rounds, seed, only):
         expected[kind] = read(kind, folder, "strict")
         shutil.rmtree(folder / "cache", ignore_errors=True)
         folder.rename(root / kind)
-    cap = psutil.Process().memory_info().vms + ADDED_ADDRESS_SPACE
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    cap = psutil.Process().memory_info().data + ADDED_ALLOCATION
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     most_resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + ADDED_RESIDENT_KB
 
     for number, (kind, glob, damages, ways) in itertools.product(range(rounds), TARGETS):

@@ -24,6 +24,7 @@ _ENDING = struct.Struct(f"<II{len(_MAGIC)}s")
 _BLOCK = 4096
 # A section up to this size is checked whole on first use, which spares tracking its blocks.
 _SMALL_SECTION = 8 * 2**20
+_CHECKED_AT_ONCE = 64 * 2**20
 # What a description can raise if it has the right checksum but the wrong contents.
 MISFITS = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
@@ -94,8 +95,8 @@ class Store:
 
     def check(self, section: str) -> None:
         size = self.size(section)
-        for start in range(0, size, _SMALL_SECTION):
-            self._check_ranges(section, np.array([start]), min(_SMALL_SECTION, size - start))
+        for start in range(0, size, _CHECKED_AT_ONCE):
+            self._check_ranges(section, np.array([start]), min(_CHECKED_AT_ONCE, size - start))
         self._checked_sections.add(section)
 
     def _view(self, section: str, dtype: Any) -> np.ndarray:
