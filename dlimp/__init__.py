@@ -21,6 +21,7 @@ __all__ = [
     "compute_statistics",
     "dataset",
     "parallel_vmap",
+    "shard_for",
     "transforms",
     "utils",
     "vmap",
@@ -30,6 +31,7 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from dlimp import augmentations, dataset, transforms, utils
+    from dlimp._iteration.hosts import shard_for
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
     from dlimp._table.frame_table import FrameTable
@@ -45,6 +47,7 @@ else:
         "align_datasets": "dataset",
         "compute_statistics": "_statistics.compute",
         "parallel_vmap": "utils",
+        "shard_for": "_iteration.hosts",
         "vmap": "utils",
         "write_rlds": "_writing.writers",
         "write_tfrecords": "_writing.writers",

@@ -18,6 +18,7 @@ from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
 from dlimp._formats import tfrecords as _tfrecords
 from dlimp._formats.stream import ReadOptions
+from dlimp._iteration.hosts import require_fitting_shards
 from dlimp._iteration.iterator import Iterator
 from dlimp._lazy.fetch import fetched
 from dlimp._lazy.source import indexed
@@ -25,6 +26,7 @@ from dlimp._pipeline import frame_batches, lengths, mixing
 from dlimp._pipeline.subsample import subsample
 from dlimp._pipeline.tap import tap
 from dlimp._pipeline.unflatten import unflatten
+from dlimp._service.client import distributed
 from dlimp._table import frames as _table_frames
 from dlimp._table.build import build as _build_table
 from dlimp._table.frame_table import FrameTable
@@ -351,12 +353,25 @@ class DLataset(tf.data.Dataset):
         """
         return _holding(tap(plain(self), keys, first, every, file), self._contents)
 
+    def distribute(self, address: str, *, timeout: float = 60) -> DLataset:
+        """Runs the pipeline so far on the workers of a tf.data service, which share out its files.
+
+        Each episode arrives once per epoch, in no fixed order. Raises `ValueError`, with the
+        reason, for a pipeline that the service cannot run.
+
+        Args:
+            address: `HOST:PORT` of a `dlimp serve dispatcher`.
+            timeout: How many seconds to wait for the dispatcher to come up.
+        """
+        return _holding(distributed(plain(self), address, timeout), self._contents)
+
     def iterator(self, *, prefetch: int = tf.data.AUTOTUNE, sharding: Any = None) -> Iterator:
         """Iterates over NumPy elements, preparing up to `prefetch` ahead. 0 prepares none.
 
         With a JAX sharding or device, batches are copied there in the background. Strings stay on
         the host, a short batch is padded to full size, and `_valid` marks the real rows.
         """
+        require_fitting_shards(plain(self), sharding)
         return Iterator(plain(self), prefetch, sharding, self._contents.batch_size)
 
     def with_ram_budget(self, gb: float) -> DLataset:

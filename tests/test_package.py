@@ -27,6 +27,7 @@ LAYERS = [
     "_pipeline",
     "_table",
     "_iteration",
+    "_service",
     "dataset",
     "_statistics",
     "_writing",

@@ -26,6 +26,12 @@ class Origin:
     shards: Mapping[str, Any] = field(default_factory=dict)
     # For the frames of tables, what can make them anew at another position.
     frames: Any = None
+    # The loader's `shard=`.
+    shard: tuple[int, int] | None = None
+    # For files: a number of passes (-1 is endless) in a form that the data service can share out.
+    divisible: Callable[[int], tf.data.Dataset] | None = None
+    # The setting that makes it call Python, and what to do without it.
+    python_use: str | None = None
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -115,7 +121,11 @@ def digest_of(tensor: tf.Tensor) -> str:
 def op_types(stage: tf.data.Dataset) -> set[str]:
     """The ops in the stage's functions, and in all that those call."""
     graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
-    bodies = [g.node for g in graphs] + [f.node_def for g in graphs for f in g.library.function]
+    return {op for graph in graphs for op in ops_in(graph)}
+
+
+def ops_in(graph: tf.compat.v1.GraphDef) -> set[str]:
+    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
     return {node.op for body in bodies for node in body}
 
 

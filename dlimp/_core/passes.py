@@ -82,6 +82,19 @@ def with_new_visits(replayed: tf.data.Dataset) -> tf.data.Dataset:
     return tf.data.Dataset.zip((replayed, keys.repeat())).map(revisit)
 
 
+def first_key(seed: int | None) -> tf.Tensor:
+    """A key that leaves room to count passes from it."""
+    return tf.constant(hash(tuple(map(int, seed_pair(seed)))) % _MODULUS, tf.int64)
+
+
+@without_autograph
+def entropy() -> tf.Tensor:
+    """A new key at each call and in each process, whatever the global seed."""
+    low, high = tf.constant(0, tf.int64), tf.constant(_MODULUS, tf.int64)
+    scalar = tf.constant([], tf.int32)
+    return tf.raw_ops.RandomUniformInt(shape=scalar, minval=low, maxval=high, seed=0, seed2=0)
+
+
 def is_seeded(seed: int | None) -> bool:
     """Whether another process would get the same `seed_pair`."""
     return seed is not None or tf.compat.v1.random.get_seed(0)[0] != _NO_GLOBAL_SEED

@@ -17,7 +17,7 @@ from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
 from dlimp._formats import containers, examples
 from dlimp._formats.paths import open_binary
-from dlimp._formats.span import Span, as_columns, episode_count, numbered, share
+from dlimp._formats.span import Span, as_columns, episode_count, numbered, read_shard, share
 
 # Constants rather than functions of the machine, since they shape the order.
 _FILES_AT_ONCE = 8
@@ -111,6 +111,9 @@ def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
         visit_seed = seeds.for_visit(entry.pass_key + size, index)
         return with_reserved_keys(trajectory, length, index, visit_seed)
 
+    def divisible(count: int) -> tf.data.Dataset:
+        return _divisible_records(source, spans, options, count).map(parse, tf.data.AUTOTUNE)
+
     if options.skips:
         dataset = _parse_or_skip(records, parse, episode_count(spans))
     else:
@@ -123,7 +126,18 @@ def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
         lambda: [_identity(spans, options), bool(stand_ins)],
         is_shuffled=options.shuffle,
         shards=stand_ins.shards if stand_ins else {},
+        shard=None if options.shard is None else read_shard(options.shard),
+        divisible=divisible,
+        python_use=_python_use(source, options),
     )
+
+
+def _python_use(source: Source, options: ReadOptions) -> str | None:
+    if options.skips:
+        return 'on_error="skip". Leave that out, and find damaged files with `dlimp verify`'
+    if source.file_format == "array_record":
+        return "ArrayRecord files. Rewrite them as TFRecords with `dlimp convert`"
+    return None
 
 
 def _unreadable(path: tf.Tensor, stand_ins: StandIns | None) -> list[Any]:
@@ -150,26 +164,12 @@ def _identity(spans: Sequence[Span], options: ReadOptions) -> Any:
 
 def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.data.Dataset:
     """An `_Entry` for each record, in the order of the pass."""
-    read = containers.reader_for(source.file_format, salvage=options.skips)
-    files_at_once = resolve_parallelism(options.num_parallel_reads, _FILES_AT_ONCE)
-    cycle = max(1, min(files_at_once, len(spans))) if options.shuffle else 1
-    table = as_columns(spans)
-    stand_ins = source.stand_ins.paths if source.stand_ins else {}
-    read_paths = tf.constant([stand_ins.get(span.path, span.path) for span in spans], tf.string)
+    span_records, cycle = _span_reader(source, spans, options), _cycle_length(spans, options)
 
     @without_autograph
     def one_pass(key: tf.Tensor) -> tf.data.Dataset:
-        @without_autograph
-        def span_records(position: tf.Tensor) -> tf.data.Dataset:
-            span = Span(*(tf.gather(column, position) for column in table))
-            path = tf.gather(read_paths, position)
-            return _span_records(span, lambda _, n: read(span._replace(path=path), n), key)
-
-        order = tf.range(len(spans))
-        if options.shuffle:
-            order = tf.argsort(seeds.uniform([len(spans)], [key, -1], tf.float64), stable=True)
-        records = tf.data.Dataset.from_tensor_slices(order).interleave(
-            span_records,
+        records = tf.data.Dataset.from_tensor_slices(_span_order(spans, options, key)).interleave(
+            without_autograph(lambda position: span_records(position, key)),
             cycle_length=cycle,
             num_parallel_calls=tf.data.AUTOTUNE,
             deterministic=True,
@@ -179,6 +179,61 @@ def _records(source: Source, spans: Sequence[Span], options: ReadOptions) -> tf.
         return records
 
     return passes.keyed(one_pass, options.seed, vary=options.vary_by_pass)
+
+
+def _divisible_records(
+    source: Source, spans: Sequence[Span], options: ReadOptions, count: int
+) -> tf.data.Dataset:
+    """`count` passes, from a range with one number for each visit of a span.
+
+    The data service hands those numbers out, so a worker must need nothing else to read a span.
+    """
+    span_records = _span_reader(source, spans, options)
+    cycle, first_key = _cycle_length(spans, options), passes.first_key(options.seed)
+
+    @without_autograph
+    def visit(number: tf.Tensor) -> tf.data.Dataset:
+        key = first_key + number // len(spans) * int(options.vary_by_pass)
+        position = _span_order(spans, options, key)[number % len(spans)]
+        # Workers cannot tell one iteration from the next, so only entropy keeps `_seed` changing.
+        return span_records(position, passes.entropy() if options.vary_by_pass else key).prefetch(1)
+
+    visits = tf.data.Dataset.range(len(spans) * count if count >= 0 or not spans else 2**62)
+    # A parallel interleave would claim three times the files, and keep them from other workers.
+    records = visits.interleave(visit, cycle_length=cycle)
+    if options.shuffle:
+        return passes.shuffled(records, _shuffle_buffer(source, cycle), (0, 0), vary=False)
+    return records
+
+
+def _cycle_length(spans: Sequence[Span], options: ReadOptions) -> int:
+    files_at_once = resolve_parallelism(options.num_parallel_reads, _FILES_AT_ONCE)
+    return max(1, min(files_at_once, len(spans))) if options.shuffle else 1
+
+
+@without_autograph
+def _span_order(spans: Sequence[Span], options: ReadOptions, key: tf.Tensor) -> tf.Tensor:
+    if not options.shuffle:
+        return tf.range(len(spans))
+    return tf.argsort(seeds.uniform([len(spans)], [key, -1], tf.float64), stable=True)
+
+
+def _span_reader(
+    source: Source, spans: Sequence[Span], options: ReadOptions
+) -> Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]:
+    """A function from a position among `spans`, and a pass key, to that span's entries."""
+    read = containers.reader_for(source.file_format, salvage=options.skips)
+    table = as_columns(spans)
+    stand_ins = source.stand_ins.paths if source.stand_ins else {}
+    paths = tf.constant([stand_ins.get(span.path, span.path) for span in spans], tf.string)
+
+    @without_autograph
+    def span_records(position: tf.Tensor, key: tf.Tensor) -> tf.data.Dataset:
+        span = Span(*(tf.gather(column, position) for column in table))
+        path = tf.gather(paths, position)
+        return _span_records(span, lambda _, n: read(span._replace(path=path), n), key)
+
+    return span_records
 
 
 def _span_records(span: Span, read: containers.Reader, key: tf.Tensor) -> tf.data.Dataset:

@@ -1,0 +1,1 @@
+"""The tf.data service: its servers, and the pipelines that are sent to them."""
