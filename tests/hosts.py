@@ -1,5 +1,6 @@
 """A training job, for one JAX process or for each of two: `hosts.py FOLDER HOST PORT`."""
 
+import functools
 import json
 import pickle
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import xla_client
 
 import dlimp as dl
 
@@ -87,5 +89,8 @@ if __name__ == "__main__":
     address = f"127.0.0.1:{sys.argv[3]}"
     # The default only in later releases.
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    # Gloo would use the address of the host name, and JAX has no setting for that.
+    gloo = functools.partial(xla_client._xla.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    xla_client._xla.make_gloo_tcp_collectives = gloo
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
     main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -201,9 +201,12 @@ def _divisible_records(
     visits = tf.data.Dataset.range(len(spans) * count if count >= 0 or not spans else 2**62)
     # A parallel interleave would claim three times the files, and keep them from other workers.
     records = visits.interleave(visit, cycle_length=cycle)
-    if options.shuffle:
-        return passes.shuffled(records, _shuffle_buffer(source, cycle), (0, 0), vary=False)
-    return records
+    if not options.shuffle:
+        return records
+    # No more than the open files hold, or it would claim further files, and mix many passes.
+    in_open_files = 1 + episode_count(spans) * cycle // max(1, len(spans))
+    buffer_size = min(_shuffle_buffer(source, cycle), in_open_files)
+    return passes.shuffled(records, buffer_size, (0, 0), vary=False)
 
 
 def _cycle_length(spans: Sequence[Span], options: ReadOptions) -> int:
