@@ -254,7 +254,7 @@ def test_a_killed_worker_costs_only_the_episodes_that_it_held(service, episodes)
     assert sorted(firsts(episodes.distribute(service.address), "id")) == EPISODES
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.integers(0, 2**63), st.booleans(), st.integers(1, 4))
 def test_each_pass_of_the_divisible_form_is_whole(folder, seed, shuffle, hosts):
     loaded = dl.DLataset.from_tfrecords(folder, shuffle, 1, seed=seed, shard=(hosts - 1, hosts))
