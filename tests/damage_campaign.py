@@ -3,7 +3,7 @@
     python tests/damage_campaign.py --rounds 20 --seed 1
 
 A read must give the right data, or an error that says where. A crash or a hang ends the
-process, and the last line printed is its cause. The test suite runs one round.
+process, and the last line printed is its cause. The test suite runs part of one round.
 """
 
 import argparse

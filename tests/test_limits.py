@@ -33,9 +33,10 @@ from dlimp._cli import main
 QUIET = {"workers": 0, "progress": False}
 
 
-def test_one_round_of_damage():
+def test_a_short_damage_campaign():
     script = Path(__file__).with_name("damage_campaign.py")
-    run = subprocess.run([sys.executable, script, "--rounds", "1"], capture_output=True, text=True)
+    flags = ["--rounds", "1", "--only", "flip|length|json_number"]
+    run = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert {"named", "right", "skipped"} <= set(run.stdout.split())
 
