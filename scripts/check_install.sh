@@ -22,7 +22,8 @@ echo "From a wheel, built from the source archive, beside tensorflow-cpu"
 git clone --quiet "$checkout" source
 git/bin/python -m build source --outdir dist >/dev/null
 "$python" -m venv wheel
-wheel/bin/pip install --quiet tensorflow-cpu tensorflow-datasets dm-tree tqdm
+wheel/bin/pip install --quiet tensorflow-cpu tensorflow-datasets dm-tree tqdm cloudpickle filelock \
+  google-crc32c loky pillow simplejpeg
 wheel/bin/pip install --quiet --no-deps dist/*.whl
 expect_kernels wheel native
 
