@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 
 import dlimp as dl
+from dlimp._cli.measuring import OPENVLA_AUGMENTATION
 
 PATHS = ("stream", "lazy", "table")
 BATCH = 32
@@ -61,7 +62,9 @@ def write_dataset(folder: Path, side: int) -> str:
 def mixture(path: str, folders: list[str]) -> Any:
     window = {"action": range(8)}
     if path == "table":
-        tables = [dl.DLataset.from_rlds(f, shuffle=False, lazy=True).to_table() for f in folders]
+        tables = [
+            dl.DLataset.from_rlds(f, shuffle=False, seed=0, lazy=True).to_table() for f in folders
+        ]
         return dl.DLataset.from_tables(tables, WEIGHTS, seed=0, window=window)
     parts = [
         dl.DLataset.from_rlds(folder, seed=0, lazy=path == "lazy")
@@ -75,8 +78,6 @@ def mixture(path: str, folders: list[str]) -> Any:
 
 
 def soak(path: str, folders: list[str], seconds: float, rate: float | None) -> list[Sample]:
-    from dlimp._cli.streaming_demo import OPENVLA_AUGMENTATION
-
     frames = mixture(path, folders).frame_map(
         lambda f: dl.transforms.process_images(f, size=(224, 224), augment=OPENVLA_AUGMENTATION)
     )

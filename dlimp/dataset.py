@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import contents, seeds, subclass, trajectories
+from dlimp._core import contents, lineage, seeds, subclass, trajectories
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
 from dlimp._core.lineage import plain
@@ -400,10 +400,12 @@ class DLataset(tf.data.Dataset):
         datasets = list(datasets)
         held = subclass.mixed(datasets, "sample_from_datasets")
         mixing.require_alike([dataset.element_spec for dataset in datasets], held.leading_axes)
-        held = replace(held, is_endless=all(subclass.contents_of(d).is_endless for d in datasets))
         weights = mixing.read_weights(weights, len(datasets))
         parts = [plain(dataset) for dataset in datasets]
-        return _holding(tf.data.Dataset.sample_from_datasets(parts, weights, *args, **kwargs), held)
+        mixture = tf.data.Dataset.sample_from_datasets(parts, weights, *args, **kwargs)
+        if isinstance(weights, list) and mixture not in parts:
+            lineage.with_constant(mixture, str(weights))
+        return _holding(mixture, held)
 
     @staticmethod
     def choose_from_datasets(

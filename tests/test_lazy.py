@@ -159,6 +159,22 @@ def test_the_index_is_kept_elsewhere_and_notices_changes(tmp_path, scans):
     assert len(list((tmp_path / "i").rglob("*.records"))) == 3
 
 
+def test_a_touched_shard_leaves_a_running_job_its_index(tmp_path):
+    running = dl.DLataset.from_tfrecords(with_images(tmp_path), lazy=True)
+    os.utime(tmp_path / "0.tfrecord", (1, 1))
+    dl.DLataset.from_tfrecords(tmp_path, lazy=True)
+    assert firsts(running, "id") == [0, 0]
+
+
+def test_writers_store_images_and_never_references(tmp_path):
+    lazy = dl.DLataset.from_tfrecords(with_images(tmp_path / "data"), lazy=True)
+    images = lazy.map(lambda t: {"image": t["image"][::2]})
+    written = dl.write_tfrecords(images, tmp_path / "out", workers=0)
+    assert everything(dl.DLataset.from_tfrecords(written))[0]["image"].tolist() == IMAGES[::2]
+    with pytest.raises(ValueError, match=r"'image'.*fetch\(\)"):
+        dl.write_tfrecords(everything(images), tmp_path / "other", workers=0)
+
+
 def test_eight_at_once_scan_each_shard_once(tmp_path, scans):
     paths = [str(path) for path in with_images(tmp_path / "data", 6).iterdir()]
     with ThreadPoolExecutor(8) as pool:

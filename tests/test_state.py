@@ -153,6 +153,8 @@ def test_states_from_elsewhere_are_refused(tmp_path):
         counting(5, 5).shuffle(2, seed=1),
         counting(5, 5).subsample(0.5, seed=0),
         counting(5, 5).subsample(0.5, seed=1),
+        dl.DLataset.sample_from_datasets([counting(5), counting(4)], [1, 2], seed=0),
+        dl.DLataset.sample_from_datasets([counting(5), counting(4)], [2, 1], seed=0),
         records("a", 1),
         records("b", 2),
     ]

@@ -26,8 +26,6 @@ class Contents:
     encodings: Encodings = ()
     # The size that a short batch falls short of, if known. 1 where sizes vary on purpose.
     batch_size: int | None = None
-    # Known to repeat for ever, which tf.data forgets at the next filter or flatten.
-    is_endless: bool = False
     # How many times elements were drawn by `subsample`, so that the next draw is another.
     subsamples: int = 0
 
@@ -37,14 +35,10 @@ class Contents:
         return self.batch_axes + (not self.is_flattened)
 
     def after(self, method: str, argument: Any = None) -> "Contents":
-        """`argument` is the method's batch size or count, if it has one."""
+        """`argument` is the method's batch size, if it has one."""
         size = int(argument) if isinstance(argument, numbers.Integral) else None
-        if method == "repeat" and (argument is None or size == -1):
-            return replace(self, is_endless=True)
-        if method in ("take", "take_while"):
-            return replace(self, is_endless=False)
         if method == "apply":
-            return replace(self, is_endless=False, encodings=())
+            return replace(self, encodings=())
         if method in _BUCKETING:
             return replace(self, batch_axes=self.batch_axes + 1, batch_size=1)
         if method in _BATCHING:

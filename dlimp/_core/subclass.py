@@ -24,7 +24,7 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
             result, name = method(plain(self), *args, **kwargs), method.__name__
             if not isinstance(result, tf.data.Dataset):
                 return result
-            argument = args[0] if args else kwargs.get("batch_size", kwargs.get("count"))
+            argument = args[0] if args else kwargs.get("batch_size")
             held = contents_of(self).after(name, argument)
             if name in REWRITING:
                 held = held.fitted_to(result.element_spec)

@@ -1,5 +1,6 @@
 """Encoded strings to images, without losing depth, and with `""` as padding."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,20 +9,23 @@ import tensorflow as tf
 
 from dlimp._core.encodings import Encoding, encoding_of
 from dlimp._core.graph import checked, first_where, without_autograph
+from dlimp._core.limits import MAX_PIXELS
 from dlimp._core.vectorize import map_rows
 
 _PNG = b"\x89PNG"
 _SIGNATURES = (b"\xff\xd8\xff", _PNG, b"GIF8", b"BM", b"RIFF")
 # A PNG states its size, bit depth and colour type at a fixed place.
 _SIDES, _BIT_DEPTH, _COLOUR_TYPE, _RGBA = 16, 24, 25, 6
-_MAX_PIXELS = 2**27
 _HEADER_SIZE = 26
 
 
 def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
     """The dtype and channels of the first string that is not padding, if it is an image."""
     first = next((string for string in strings if string), b"")
-    if not first.startswith(_SIGNATURES):
+    sides = [int.from_bytes(first[at : at + 4], "big") for at in (_SIDES, _SIDES + 4)]
+    if not first.startswith(_SIGNATURES) or (
+        first.startswith(_PNG) and math.prod(sides) > MAX_PIXELS
+    ):
         return None
     try:
         height, width, channels = tf.io.decode_image(first, expand_animations=False).shape
@@ -79,7 +83,7 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
         f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
         "or after lazy=True, call fetch() first.": ~is_image & (strings != ""),
         f"Key {key} holds a PNG that states over 2^27 pixels, which is the limit. It is most "
-        "likely damaged: find it with `dlimp verify`.": is_png & (pixels > _MAX_PIXELS),
+        "likely damaged: find it with `dlimp verify`.": is_png & (pixels > MAX_PIXELS),
     }
     if encoding is None or encoding.dtype == tf.uint8:
         faults[

@@ -1,7 +1,8 @@
 """The index behind `lazy=True`: for each shard, its records with references in place of images.
 
-`NAME.records` is a TFRecord file whose records are the original's length, as 8 bytes, and then the
-slimmed record. One that was damaged is empty. `NAME.json` is written last, and marks it as whole.
+`ID.records` is a TFRecord file whose records are the original's length, as 8 bytes, and then the
+slimmed record. One that was damaged is empty. `STAMP.json` is written last, and ties it
+to one state of the shard.
 """
 
 import dataclasses
@@ -81,10 +82,10 @@ class Index:
 
     def _find(self, path: str) -> Indexed | None:
         stem = self._stem(path)
-        records = stem.with_suffix(".records")
         try:
             note = json.loads(stem.with_suffix(".json").read_bytes())
             facts = note["facts"]
+            records = stem.with_name(f"{facts['id']}.records")
             if note["digest"] != _digest(facts) or records.stat().st_size != facts["index_size"]:
                 return None
             if framing.scan(str(records)).is_damaged:
@@ -136,12 +137,13 @@ class Index:
             "damaged": damaged,
             "index_size": draft.stat().st_size,
         }
-        draft.replace(stem.with_suffix(".records"))
+        # Named by contents, so that a shard that was only touched takes no file from a running job.
+        draft.replace(stem.with_name(f"{shard_id}.records"))
         note = {"format_version": VERSION, "path": path, "facts": facts, "digest": _digest(facts)}
         draft.write_text(json.dumps(note))
         draft.replace(stem.with_suffix(".json"))
         for other in stem.parent.iterdir():
-            if other.suffix in (".records", ".json") and other.stem != stem.name:
+            if other.suffix in (".records", ".json") and other.stem not in (stem.name, shard_id):
                 other.unlink(missing_ok=True)
 
 

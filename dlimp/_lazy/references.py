@@ -6,7 +6,6 @@ the caller already knows. csrc/ranges.c reads the same layout.
 """
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,9 +15,8 @@ import numpy as np
 from tensorflow.python.lib.io._pywrap_file_io import BufferedInputStream
 
 from dlimp._formats.paths import is_remote
+from dlimp._lazy import PREFIX, REFERENCE
 
-PREFIX = b"@dlimp1:"
-_PATTERN = re.compile(PREFIX + rb"([0-9a-f]{16})([0-9a-f]{12})([0-9a-f]{8})([0-9a-f]{8})")
 # Also the most files that one call has open.
 _READS_AT_ONCE = 16
 
@@ -44,7 +42,7 @@ def make(shard_id: bytes, offset: int, contents: bytes) -> bytes:
 
 
 def is_reference(string: bytes) -> bool:
-    return _PATTERN.fullmatch(string) is not None
+    return REFERENCE.fullmatch(string) is not None
 
 
 def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
@@ -66,7 +64,7 @@ def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
 
 
 def _locate(string: bytes, shards: Shards) -> _Range | None:
-    match = _PATTERN.fullmatch(string)
+    match = REFERENCE.fullmatch(string)
     if match is None or (shard := shards.get(match[1].decode())) is None:
         return None
     offset, length, checksum = (int(match[group], 16) for group in (2, 3, 4))

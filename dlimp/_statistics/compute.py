@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._core import selection, trees
+from dlimp._core import lineage, selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import MASK, PRESENT, VALID
 from dlimp._core.trees import Path, Tree
@@ -31,7 +31,7 @@ def compute_statistics(
         progress: Whether to show a progress bar.
     """
     dataset = dataset if isinstance(dataset, DLataset) else DLataset(dataset)
-    if dataset._contents.is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if lineage.is_endless(dataset):
         raise ValueError("compute_statistics needs a dataset that ends. Call it before repeat().")
     spec, axes = dataset.element_spec, dataset._contents.leading_axes
     paths = selection.matching_any(spec, trees.read_globs(keys), "compute_statistics")

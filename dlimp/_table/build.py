@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from dlimp._core import lineage, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.notices import warn_once
-from dlimp._lazy import references
+from dlimp._lazy import REFERENCE
 from dlimp._lazy.fetch import unfetched_shards
 from dlimp._lazy.references import Shards
 from dlimp._table import store
@@ -144,10 +144,7 @@ def _write_sections(
 
 
 def _has_references(strings: list[bytes], shards: Shards, column: Column) -> bool:
-    start = len(references.PREFIX)
-    ids = {
-        string[start : start + 16].decode() for string in filter(references.is_reference, strings)
-    }
+    ids = {match[1].decode() for match in map(REFERENCE.fullmatch, strings) if match}
     if not ids <= shards.keys():
         raise ValueError(
             f"Key {trees.join(column.path)!r} holds references that no lazy loader of this "

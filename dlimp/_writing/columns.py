@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlimp._core.limits import require_nesting
+from dlimp._lazy import REFERENCE
 from dlimp._writing.fields import METADATA
 from dlimp._writing.wire import DTYPE_NUMBERS
 
@@ -34,6 +35,14 @@ class Episode:
     length: int
 
 
+def _refuse_references(rows: np.ndarray) -> None:
+    strings = (
+        (row for row in rows.flat if isinstance(row, bytes) and row) if rows.dtype == object else ()
+    )
+    if REFERENCE.fullmatch(next(iter(strings), b"")):
+        raise ValueError("it holds the references of lazy=True, not images. Call fetch() first.")
+
+
 def read(episode: Any, *, copy: bool = False, is_loaded: bool = False) -> Episode:
     """`is_loaded` says that it came from a loader, which repeats its metadata for each step."""
     if not isinstance(episode, Mapping):
@@ -53,6 +62,7 @@ def read(episode: Any, *, copy: bool = False, is_loaded: bool = False) -> Episod
             raise ValueError(f"Key {key!r} collides with another key. Rename one of them.")
         try:
             columns[key] = _column(path, _as_array(value, copy), is_loaded)
+            _refuse_references(columns[key].rows)
         except (TypeError, ValueError) as error:
             raise ValueError(f"Key {key!r} cannot be stored: {error}") from None
     ordered = [columns[key] for key in sorted(columns)]

@@ -56,7 +56,8 @@ def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
     is_loaded = hasattr(episodes, "is_flattened")
     if is_dataset:
         count = _check_dataset(tf, episodes, output)
-        episodes = _numpy_elements(tf, episodes)
+        fetched = episodes.fetch() if hasattr(episodes, "fetch") else episodes
+        episodes = _numpy_elements(tf, fetched)
     else:
         count = len(episodes) if isinstance(episodes, Sized) else None
     if not has_load:
@@ -147,11 +148,12 @@ def _require_apart(path: str, output: str) -> None:
 
 def _check_dataset(tf: Any, dataset: Any, output: str) -> int | None:
     """The number of episodes, if it is known."""
+    from dlimp._core import lineage
+
     if getattr(dataset, "is_flattened", False):
         raise ValueError("The writers take trajectories, not frames. Call unflatten() first.")
     count = int(dataset.cardinality())
-    contents = getattr(dataset, "_contents", None)
-    if count == tf.data.INFINITE_CARDINALITY or getattr(contents, "is_endless", False):
+    if lineage.is_endless(dataset):
         raise ValueError("The dataset repeats for ever. Write it before repeat(), or use take().")
     if storage.exists(output):
         # A dataset's files are named nowhere but in its graph, which some datasets cannot give.
