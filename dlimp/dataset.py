@@ -17,7 +17,7 @@ from dlimp._core.lineage import plain
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
 from dlimp._formats import tfrecords as _tfrecords
-from dlimp._formats.stream import ReadOptions
+from dlimp._formats.source import ReadOptions
 from dlimp._iteration.hosts import require_fitting_shards
 from dlimp._iteration.iterator import Iterator
 from dlimp._lazy.fetch import fetched

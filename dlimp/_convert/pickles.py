@@ -10,9 +10,10 @@ import numpy as np
 
 # NumPy's rebuilding functions are private and have moved, so they are asked of NumPy itself.
 _ALLOWED: dict[tuple[str, str], Any] = {
-    ("numpy", "ndarray"): np.ndarray,
+    # Only ever an argument of `_reconstruct`. Called, the class would take bytes for pointers.
+    ("numpy", "ndarray"): None,
     ("numpy", "dtype"): np.dtype,
-    ("numpy.core.multiarray", "_reconstruct"): np.zeros(1).__reduce__()[0],
+    ("numpy.core.multiarray", "_reconstruct"): lambda *_: np.zeros(0),
     ("numpy.core.multiarray", "scalar"): np.float64(0).__reduce__()[0],
     ("numpy.core.numeric", "_frombuffer"): np.zeros(1).__reduce_ex__(5)[0],
     ("collections", "OrderedDict"): collections.OrderedDict,

@@ -13,6 +13,7 @@ from dlimp._core.trees import Tree
 from dlimp._formats import containers, examples, stream
 from dlimp._formats.rlds_fields import Field, list_fields
 from dlimp._formats.rlds_metadata import read_metadata, require_shards
+from dlimp._formats.source import ReadOptions, Source
 
 # Fields of tfds.ReadConfig that would change the data, and that have no counterpart here.
 _UNSUPPORTED_READ_CONFIG = {
@@ -26,7 +27,7 @@ def load(
     split: Any,
     keys: str | Iterable[str] | None,
     decode_tensors: bool,
-    options: stream.ReadOptions,
+    options: ReadOptions,
     read_config: Any,
 ) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
     """The trajectories, and what the images under each key decode to."""
@@ -54,7 +55,7 @@ def load(
         return ({METADATA: {}, **trajectory} if keys is None else trajectory), length
 
     packed = [key for field in fields if field.packing for key in field.parse_specs()]
-    source = stream.Source(spans, metadata.file_format, metadata.bytes_per_episode(), parse, packed)
+    source = Source(spans, metadata.file_format, metadata.bytes_per_episode(), parse, packed)
     if read_config is None:
         dataset = stream.trajectories(source, options)
     else:
@@ -83,9 +84,7 @@ def _parse(
     return trees.nest((field.path, over_time(field)) for field in fields), length
 
 
-def _read_as_configured(
-    source: stream.Source, options: stream.ReadOptions, config: Any
-) -> tf.data.Dataset:
+def _read_as_configured(source: Source, options: ReadOptions, config: Any) -> tf.data.Dataset:
     for name, alternative in _UNSUPPORTED_READ_CONFIG.items():
         if getattr(config, name):
             raise ValueError(f"read_config.{name} is not supported: {alternative}.")

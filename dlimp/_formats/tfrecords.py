@@ -12,12 +12,13 @@ from dlimp._core.trajectories import RESERVED
 from dlimp._core.trees import Tree
 from dlimp._formats import containers, stream
 from dlimp._formats import tfrecord_schema as schema
+from dlimp._formats.source import ReadOptions, Source
 from dlimp._formats.span import Span, as_columns, episode_count
 from dlimp._formats.tfrecord_files import list_spans
 
 
 def load(
-    dir_or_paths: Any, keys: str | Iterable[str] | None, options: stream.ReadOptions
+    dir_or_paths: Any, keys: str | Iterable[str] | None, options: ReadOptions
 ) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
     """The trajectories, and what the images under each key decode to."""
     spans, total_bytes = list_spans(dir_or_paths)
@@ -50,7 +51,7 @@ def load(
         return {key: values[key] for key in sorted(selected)}, length
 
     size = total_bytes // episode_count(spans)
-    source = stream.Source(spans, "tfrecord", size, parse, holds_tensors=True)
+    source = Source(spans, "tfrecord", size, parse, holds_tensors=True)
     return stream.trajectories(source, options), encodings
 
 

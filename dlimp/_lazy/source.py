@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._formats.source import ReadOptions, Source, StandIns, own_spans
 from dlimp._formats.span import Span
-from dlimp._formats.stream import ReadOptions, Source, StandIns, own_spans
 from dlimp._lazy.index import ORIGINAL_SIZE, Index, Indexed
 
 
