@@ -59,7 +59,7 @@ def assert_resumes_at_every_step(make, **options):
         (True, lambda frames: augmented(frames).prefetch(9).batch(4, num_parallel_calls=2).take(4)),
         (False, lambda frames: frames.take(20).batch(2).map(lambda b: b, None).batch(2, True)),
         (True, lambda frames: frames.filter(lambda f: f["_frame_index"] != 1).batch(5)),
-        (False, lambda frames: frames.subsample(0.9).tap(first=0).batch(6)),
+        (False, lambda frames: frames.tap(first=0).batch(6)),
         (False, lambda frames: frames.skip(3).frame_map(lambda b: b, batch_size=3).batch(7)),
     ],
 )
@@ -94,6 +94,25 @@ def test_streams_resume_exactly(builder, stages):
 def test_a_shuffle_without_a_seed_and_a_shuffled_table(table):
     assert_resumes_at_every_step(lambda: counting(5, 6).repeat(2).flatten().shuffle(8).batch(3))
     assert_resumes_at_every_step(lambda: from_tables(table, seed=0, epochs=1).shuffle(4).batch(3))
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        lambda frames: frames.filter(lambda f: f["_frame_index"] != 1).map(lambda f: f, 4),
+        lambda frames: frames.subsample(0.9),
+    ],
+)
+def test_a_run_that_is_resumed_after_every_step(table, stages, monkeypatch):
+    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 14)
+    monkeypatch.setattr(table_frames, "_FETCH_FRAMES", 7)
+    batches, state = stages(from_tables(table, seed=0, epochs=3)).batch(4), None
+    for expected in batches.iterator():
+        resumed = batches.iterator()
+        if state:
+            resumed.load_state_dict(state)
+        assert_same(next(resumed), expected)
+        state = resumed.state_dict()
 
 
 def test_one_state_serves_any_hosts_and_batch_size():

@@ -68,7 +68,11 @@ def _opened(path: str) -> Iterator[Any]:
     try:
         # A playlist under a clip's name must not reach the network.
         options = {"protocol_whitelist": "file"}
-        with av.open(path, container_options=options, metadata_errors="ignore") as container:
+        # Before version 19, PyAV refuses a clip whose tags are not UTF-8.
+        lenient: Any = (
+            {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        )
+        with av.open(path, container_options=options, **lenient) as container:
             if not container.streams.video:
                 raise ValueError(f"{path} has no video stream.")
             stream = container.streams.video[0]

@@ -12,11 +12,9 @@ from dlimp._core import lineage, subclass
 # Stages that hold on to their input after it has ended, and so keep its count of passes in a state.
 _KEEPING = ("AssertCardinality", "Interleave", "Map", "Options", "Prefetch", "Repeat")
 # Stages that tf.data can save by where they are, without the elements that they have buffered.
-_SYMBOLIC = (
-    *("Batch", "Filter", "Map", "Options", "Prefetch", "Range", "Restructured"),
-    *("Scan", "Skip", "Take", "Unbatch", "Zip"),
-)
-_COUNTER = tf.TensorSpec([], tf.int64)
+# Not Zip, which claims to, but loses its place when a resumed iterator is saved again.
+_SYMBOLIC = {"Batch", "Filter", "Map", "Options", "Prefetch", "Restructured", "Scan", "Skip"}
+_SYMBOLIC |= {"Take", "Unbatch"}
 _UNSAVABLE = {"Snapshot": "snapshot()", "DataService": "distribute()"}
 _DTYPES = {"_STATE": tf.variant, "dlimp": tf.string}
 
@@ -27,9 +25,7 @@ def is_symbolic(dataset: tf.data.Dataset) -> bool:
     def allows(stage: tf.data.Dataset) -> bool:
         if origin := lineage.origin_of(stage):
             return origin.frames is not None
-        # `enumerate` counts with a range that shows only as a variant.
-        is_counter = lineage.kind(stage) == "Variant" and stage.element_spec == _COUNTER
-        return is_counter or lineage.kind(stage) in _SYMBOLIC
+        return lineage.kind(stage) in _SYMBOLIC
 
     return bool(lineage.origins(dataset)) and all(map(allows, lineage.stages(dataset)))
 

@@ -65,7 +65,10 @@ class Frames:
         if lazy:
             dataset = dataset.map(self._fetcher(lazy), tf.data.AUTOTUNE)
         if not self.batch_size:
-            dataset = dataset.unbatch()
+            # In TensorFlow 2.19, unbatch crashes on a value with no elements.
+            is_hollow = any(0 in spec.shape for spec in self.layout.specs.values())
+            slices = tf.data.Dataset.from_tensor_slices
+            dataset = dataset.flat_map(slices) if is_hollow else dataset.unbatch()
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(self._cardinality()))
 
         options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
