@@ -8,6 +8,7 @@ exit status is 1 if a path fails or grows.
 
 import argparse
 import csv
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -41,8 +42,22 @@ class Sample(NamedTuple):
     seconds: float
     frames: int
     private_mb: float
+    in_use_mb: float
     threads: int
     files: int
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def in_use_mb() -> float:
+    """What glibc has handed out, without the freed memory that it keeps. Only a leak raises it."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Heap
+    counts = mallinfo().counts
+    mapped, in_arenas = counts[4], counts[7]
+    return float(mapped + in_arenas) / 1e6
 
 
 def write_dataset(folder: Path, side: int) -> str:
@@ -92,7 +107,9 @@ def soak(path: str, folders: list[str], seconds: float, rate: float | None) -> l
             # Without the pages of mapped files, which the system can take back.
             private = (memory.rss - memory.shared) / 1e6
             samples.append(
-                Sample(elapsed, count, private, process.num_threads(), process.num_fds())
+                Sample(
+                    elapsed, count, private, in_use_mb(), process.num_threads(), process.num_fds()
+                )
             )
         if rate:
             time.sleep(max(0, start + count / rate - time.monotonic()))
@@ -114,6 +131,7 @@ def report(path: str, samples: list[Sample]) -> bool:
     print(
         f"| {path} | {end.frames:,} | {end.frames / max(end.seconds, 1e-3):,.0f} "
         f"| {first.private_mb:,.0f} to {last.private_mb:,.0f} | {growth:+.1%} "
+        f"| {first.in_use_mb:,.0f} to {last.in_use_mb:,.0f} "
         f"| {first.threads} to {last.threads} | {first.files} to {last.files} "
         f"| {'yes' if is_level else 'NO'} |"
     )
@@ -143,8 +161,10 @@ def main() -> int:
         rows = [(path, *sample) for path, samples in results.items() for sample in samples]
         with arguments.csv.open("w", newline="") as file:
             csv.writer(file).writerows([("path", *Sample._fields), *rows])
-    print("| Path | Frames | Frames/s | Private MB | Growth | Threads | Open files | Level |")
-    print("|---" * 8 + "|")
+    print(
+        "| Path | Frames | Frames/s | Private MB | Growth | In use | Threads | Open files | Level |"
+    )
+    print("|---" * 9 + "|")
     level = [report(path, samples) for path, samples in results.items()]
     return 0 if all(level) else 1
 
