@@ -1,3 +1,4 @@
+import functools
 import threading
 import time
 from pathlib import Path
@@ -37,6 +38,11 @@ def test_step_length_and_done(known, prefetch, on_device, sharding):
     assert seen == [(0, 1, False), (4, 2, False), (8, 3, True)]
     assert iterator.wait_seconds > 0 and next(iterator, None) is None
     assert batches.take(0).iterator().done and not batches.repeat().iterator().done
+
+
+def test_a_very_long_pipeline():
+    part = unknown_length(dl.DLataset.range(1))
+    assert len(list(functools.reduce(dl.DLataset.concatenate, [part] * 600).iterator())) == 600
 
 
 def test_close():

@@ -83,15 +83,26 @@ def stages(
 
 def is_endless(dataset: tf.data.Dataset) -> bool:
     """Whether it is known to repeat for ever, which tf.data forgets at a filter or a flatten."""
-    stage = plain(dataset)
-    cardinality = int(stage.cardinality())
-    if cardinality != tf.data.UNKNOWN_CARDINALITY or kind(stage) in ("Take", "TakeWhile"):
-        return bool(cardinality == tf.data.INFINITE_CARDINALITY)
-    sources = [is_endless(source) for source in inputs(stage)]
+    # Not by recursion, since a pipeline can concatenate a thousand datasets.
+    known: dict[int, bool] = {}
+    pending = [plain(dataset)]
+    while pending:
+        stage = pending[-1]
+        cardinality = int(stage.cardinality())
+        if cardinality != tf.data.UNKNOWN_CARDINALITY or kind(stage) in ("Take", "TakeWhile"):
+            known[id(pending.pop())] = cardinality == tf.data.INFINITE_CARDINALITY
+        elif unknown := [source for source in inputs(stage) if id(source) not in known]:
+            pending += unknown
+        else:
+            known[id(pending.pop())] = _passes_on(stage, [known[id(s)] for s in inputs(stage)])
+    return known[id(plain(dataset))]
+
+
+def _passes_on(stage: tf.data.Dataset, are_endless: list[bool]) -> bool:
     if kind(stage) == "DirectedInterleave":
-        chooser, *choices = sources
+        chooser, *choices = are_endless
         return chooser and (all if setting(stage, "stop_on_empty_dataset") else any)(choices)
-    return all(sources) if kind(stage) == "Zip" else any(sources)
+    return all(are_endless) if kind(stage) == "Zip" else any(are_endless)
 
 
 def setting(stage: tf.data.Dataset, name: str) -> Any:
