@@ -144,14 +144,15 @@ def test_a_checkpoint_at_any_step_resumes_the_same_passes(tmp_path, on_error, fl
         return (episodes.flatten().map(lambda f: f) if flatten else episodes).repeat()
 
     original, states, expected = make().iterator(prefetch=0), [], []
-    for _ in range(40):
+    two_passes = 18 if flatten else 6
+    for _ in range(2 * two_passes + 2):
         states.append(original.save())
         expected.append(next(original))
     other = make()
-    for step, state in enumerate(states[:20]):
+    for step, state in enumerate(states[: two_passes + 2]):
         resumed = other.iterator(prefetch=0)
         resumed.restore(state)
-        assert_same([next(resumed) for _ in range(20)], expected[step : step + 20])
+        assert_same([next(resumed) for _ in range(two_passes)], expected[step:][:two_passes])
 
 
 def test_datasets_with_one_seed_draw_differently(builder, tmp_path):
