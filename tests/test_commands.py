@@ -190,3 +190,14 @@ def test_a_range_of_episodes_is_a_slice_of_the_split(files, start, stop):
 
     spans = numbered(Span(n, skip, skip + take, 9) for n, (skip, take) in enumerate(files))
     assert places(records.between(spans, start, stop)) == places(spans)[start:stop]
+
+
+@pytest.mark.parametrize("flags", [[], ["--table"]])
+def test_bench_times_each_stage_and_names_one(builder, flags, capsys):
+    arguments = ["bench", str(builder.data_dir), "--seconds", "0", "--size", "8", *flags]
+    assert main([*arguments, "--keys", "observation/image", "action"]) == 0
+    output = capsys.readouterr().out
+    stages = re.findall(r"Up to (\w+): +[1-9][\d,]* frames/s", output)
+    assert stages == ["reading", "decoding", "augmenting"]
+    assert "Cameras:  observation/image\n" in output
+    assert re.findall(r"Limit: +(\w+), which takes \d+%", output)[0] in stages

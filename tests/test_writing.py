@@ -361,3 +361,11 @@ def test_datasets_that_are_not_episodes(tmp_path, change, message):
 
 def test_the_writers_copies_of_the_reserved_names():
     assert (columns.RESERVED, fields.METADATA) == (trajectories.RESERVED, trajectories.METADATA)
+
+
+def test_depth_with_missing_frames_keeps_its_dtype_in_rlds(tmp_path):
+    depth = np.full((8, 8, 1), 40_000, np.uint16)
+    episodes = [{"depth": [depth, b""], "action": np.zeros(2, np.float32)}]
+    folder = dl.write_rlds(episodes, tmp_path, name="gaps", workers=0)
+    decoded = dl.DLataset.from_rlds(folder).map(lambda t: dl.transforms.decode_images(t, "depth"))
+    np.testing.assert_array_equal(next(decoded.iterator())["depth"], [depth, 0 * depth])
