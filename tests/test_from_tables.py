@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from factories import OPENVLA, assert_same, counting, table_of, without
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlimp as dl
@@ -42,6 +42,12 @@ def test_a_true_permutation_at_every_size():
         assert np.array_equal(np.sort(permutation(size, size)), np.arange(size))
     sample = permutation(10**12 + 1, 0, np.arange(10**5))
     assert len(set(sample)) == 10**5 and 0.49 < sample.mean() / 10**12 < 0.51
+
+
+@given(st.integers(1, 10**7), st.integers(0, 2**63))
+def test_one_key_for_all_gives_the_same_permutation(size, key):
+    places = np.arange(0, size, size // 200 + 1)
+    assert_same(order.permuted(places, size, order.hashed(key, 0)), permutation(size, key, places))
 
 
 def test_permutations_are_evenly_drawn():
@@ -126,6 +132,28 @@ def test_windows_equal_those_of_trajectories(fill):
         without(head(ours, 10), "_seed", "_dataset_index"),
         without(head(streamed.flatten(num_parallel_calls=1), 10), "_seed"),
     )
+
+
+@pytest.fixture(scope="module")
+def mixed_lengths():
+    def fields(t):
+        return {**t, "pair": tf.stack([t["x"], -t["x"]], 1), "text": tf.as_string(t["x"])}
+
+    return counting(2, 40, 1, 25).traj_map(fields).to_table()
+
+
+@settings(max_examples=12)
+@given(st.integers(-9, 4), st.integers(1, 9), st.sampled_from([1, 1, 2, -1]))
+def test_windows_of_any_reach(mixed_lengths, low, count, stride):
+    shifts, stored = low + stride * np.arange(count), mixed_lengths[:]
+    frames = from_tables(mixed_lengths, seed=0, window={"pair": shifts, "text": shifts})
+    batch = head(frames, 68)
+    wanted = batch["_frame_index"][:, None] + shifts
+    steps = np.clip(wanted, 0, batch["_len"][:, None] - 1)
+    rows = (np.array([0, 2, 42, 43])[batch["_traj_index"]])[:, None] + steps
+    for key in ("pair", "text"):
+        assert_same(batch[key], stored[key][rows])
+        assert_same(batch["_mask"][key], steps == wanted)
 
 
 def test_goals_are_later_frames_drawn_on_each_visit():

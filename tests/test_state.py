@@ -258,3 +258,19 @@ def test_a_stored_state_resumes(name):
     iterator = stored_pipelines()[name].iterator()
     iterator.load_state_dict(stored["state"])
     assert [frame["x"] for frame in iterator] == stored["rest"]
+
+
+def stored_batch_pipelines():
+    batches = from_tables(table_of(30, 41), seed=0, epochs=1).batch(3)
+    return {"symbolic": batches.filter(lambda _: True), "buffered": batches.ignore_errors()}
+
+
+@pytest.mark.parametrize("name", ["symbolic", "buffered"])
+def test_a_stored_state_resumes_with_longer_gathers(name, monkeypatch):
+    """These were saved inside the second gather, when a gather had two batches."""
+    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 7)
+    file = Path(__file__).parent / "fixtures/batch-states-v1.json"
+    stored = json.loads(file.read_text())[name]
+    iterator = stored_batch_pipelines()[name].iterator()
+    iterator.load_state_dict(stored["state"])
+    assert [batch["x"].tolist() for batch in iterator] == stored["rest"]

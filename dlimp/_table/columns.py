@@ -24,11 +24,11 @@ class Column:
     encoding: Encoding | None = None
     has_references: bool = False
 
-    def take(self, store: Store, rows: np.ndarray) -> np.ndarray:
+    def take(self, store: Store, rows: np.ndarray, run: int = 0) -> np.ndarray:
         if self.dtype != tf.string:
-            return np.asarray(store.rows(self.section, self.dtype.as_numpy_dtype, self.shape, rows))
+            return store.rows(self.section, self.dtype.as_numpy_dtype, self.shape, rows, run)
         # A string is stored as its start and its size.
-        places = store.rows(self.section, np.int64, (*self.shape, 2), rows)
+        places = store.rows(self.section, np.int64, (*self.shape, 2), rows, run)
         strings = store.strings(STRINGS, *places.reshape(-1, 2).T)
         return np.array(strings, object).reshape(places.shape[:-1])
 

@@ -25,6 +25,9 @@ from dlimp._table.sequence import HORIZON, FrameSequence
 # loop. Their images are then fetched a few at a time, to keep memory small.
 _GATHER_BYTES, _GATHER_FRAMES = 8 * 2**20, 4096
 _FETCH_FRAMES = 32
+# Batches with no images cost so little that the calls dominate. A stored offset into a gather
+# holds in a longer one too, so this may grow, but never shrink.
+_STATE_GATHER_FACTOR = 4
 _GATHERS_AT_ONCE = 2
 
 
@@ -57,9 +60,11 @@ class Frames:
 
     def dataset(self) -> tf.data.Dataset:
         lazy = self.layout.lazy_paths()
-        limit = max(1, min(_GATHER_FRAMES, _GATHER_BYTES // self.layout.bytes_per_frame()))
+        fitting = max(1, _GATHER_BYTES // self.layout.bytes_per_frame())
+        limit = min(_GATHER_FRAMES, fitting)
         size = self.batch_size or (min(_FETCH_FRAMES, limit) if lazy else limit)
-        dataset = self._gathered(max(1, limit // size) * size)
+        factor = _STATE_GATHER_FACTOR if self.batch_size and not lazy else 1
+        dataset = self._gathered(max(1, min(factor * limit, fitting) // size) * size)
         if lazy or self.batch_size:
             dataset = dataset.flat_map(without_autograph(lambda many: self._split(many, size)))
         if lazy:

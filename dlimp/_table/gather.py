@@ -15,6 +15,7 @@ from dlimp._pipeline.mixing import require_alike
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.sequence import Draws, FrameSequence
+from dlimp._table.window import Window
 
 GOAL = "goal"
 _SEED, _DATASET_INDEX = ("_seed",), ("_dataset_index",)
@@ -79,17 +80,15 @@ class Layout:
         sources = dict.fromkeys(self.origins, rows)
         if self.goals:
             sources.update(dict.fromkeys(self.goals, rows + draws.goal_distances(last - rows)))
+        columns = {column.path: column for column in table._columns}
         values = {}
         for path, shifts in self.offsets.items():
-            now, low, high = (a.reshape(-1, *[1] * shifts.ndim) for a in (rows, first, last))
-            wanted = now + shifts
-            sources[path] = np.minimum(np.maximum(wanted, low), high)
-            values[_inside_of(path)] = sources[path] == wanted
-            if _mask_of(path) in sources:
-                sources[_mask_of(path)] = sources[path]
-        columns = {column.path: column for column in table._columns}
-        for path, steps in sources.items():
-            values[path] = columns[self.origins[path]].take(table._store, steps)
+            window = Window(rows, first, last, shifts)
+            values[_inside_of(path)] = window.inside
+            for key in sources.keys() & {path, _mask_of(path)}:
+                values[key] = window.take(columns[key], table._store)
+        for path in sources.keys() - values.keys():
+            values[path] = columns[self.origins[path]].take(table._store, sources[path])
         return {
             (VALID,): np.ones(len(rows), bool),
             **values,

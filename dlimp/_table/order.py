@@ -3,6 +3,7 @@
 A stored position means a place in these orders, so what they return must never change.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,6 +14,8 @@ import numpy as np
 _ROUNDS = 8
 # A Feistel network mixes poorly on fewer values than this on each side.
 _SMALLEST_SIDE = 4
+# The lists of one key take 200 bytes for each row of the grid: 2 MB for 10^8 frames.
+_LONGEST_LIST, _KEYS_KEPT = 2**16, 64
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,23 +37,45 @@ def below(hashes: np.ndarray, limits: Any) -> np.ndarray:
 
 
 def permuted(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """The value at each of `places` in the permutation of `range(size)` that its key names."""
+    """The value at each of `places` in the permutation of `range(size)` that its key names.
+
+    One key may stand for all, which is several times quicker.
+    """
     height = max(math.isqrt(size - 1) + 1, _SMALLEST_SIDE)
     width = max(-(-size // height), _SMALLEST_SIDE)
     values = _scrambled(places, height, width, keys)
     # The grid is a little larger than `size`. Following a cycle back inside keeps it one to one.
     while len(outside := np.flatnonzero(values >= size)):
-        values[outside] = _scrambled(values[outside], height, width, keys[outside])
+        their_keys = keys if len(keys) == 1 else keys[outside]
+        values[outside] = _scrambled(values[outside], height, width, their_keys)
     return values
 
 
 def _scrambled(values: np.ndarray, height: int, width: int, keys: np.ndarray) -> np.ndarray:
+    is_listed = len(keys) == 1 and height <= _LONGEST_LIST
+    listed = _listed_shifts(int(keys[0]), height, width) if is_listed else None
     left, right = np.divmod(values, width)
     for number in range(_ROUNDS):
-        left = left + below(hashed(keys, right * _ROUNDS + number), height)
-        left -= height * (left >= height)
+        if listed:
+            left += listed[number].take(right)
+        else:
+            left += _shifts(keys, number, right % width, height)
         left, right, height, width = right, left, width, height
-    return left * width + right
+    return left % height * width + right % width
+
+
+def _shifts(keys: Any, number: int, right: np.ndarray, height: int) -> np.ndarray:
+    return below(hashed(keys, right * _ROUNDS + number), height)
+
+
+@functools.lru_cache(_KEYS_KEPT)
+def _listed_shifts(key: int, height: int, width: int) -> list[np.ndarray]:
+    """Every shift of each round. The lists repeat, so that sums need no wrapping until the end."""
+    listed = []
+    for number in range(_ROUNDS):
+        listed.append(np.tile(_shifts(key, number, np.arange(width), height), (number + 3) // 2))
+        height, width = width, height
+    return listed
 
 
 def interleaved(positions: np.ndarray, weights: Sequence[Fraction]) -> tuple[Any, Any]:

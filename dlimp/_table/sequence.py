@@ -21,7 +21,7 @@ class Draws(NamedTuple):
     # Where among those positions they go.
     places: np.ndarray
     rows: np.ndarray
-    # A hash for each, which all frames of an epoch share.
+    # A hash that all frames of an epoch share: one for each, or one for all.
     epoch_keys: np.ndarray
 
     def visit_seeds(self, episodes: np.ndarray) -> np.ndarray:
@@ -62,7 +62,8 @@ class FrameSequence:
         for table in np.flatnonzero(np.bincount(tables)).tolist():
             places = np.flatnonzero(tables == table)
             epochs, rows = np.divmod(turns[places], self.sizes[table])
-            keys = order.hashed(self.seed, _ORDER, table, epochs)
+            is_one_epoch = epochs.min() == epochs.max()
+            keys = order.hashed(self.seed, _ORDER, table, epochs[:1] if is_one_epoch else epochs)
             if self.shuffle:
                 rows = order.permuted(rows, self.sizes[table], keys)
             yield Draws(table, places, rows, keys)

@@ -6,6 +6,7 @@ description; and last that description's length and CRC-32C, and `_MAGIC`.
 
 import hashlib
 import json
+import math
 import mmap
 import operator
 import os
@@ -76,14 +77,25 @@ class Store:
         self.check(section)
         return self._view(section, dtype)
 
-    def rows(self, section: str, dtype: Any, shape: tuple[int, ...], rows: np.ndarray) -> Any:
-        """A copy of `rows`, in a section of values of `shape` that lie end to end."""
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    def rows(
+        self, section: str, dtype: Any, shape: tuple[int, ...], rows: np.ndarray, run: int = 0
+    ) -> np.ndarray:
+        """A copy of `rows`, in a section of values of `shape` that lie end to end.
+
+        With `run`, each of `rows` stands for that many from it on, along a new axis.
+        """
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        taken = (*rows.shape, run, *shape) if run else rows.shape + shape
         if not size:
-            return np.zeros(rows.shape + shape, dtype)
+            return np.zeros(taken, dtype)
         if not self._is_sound(section):
-            self._check_ranges(section, rows.ravel() * size, size)
-        return self._view(section, dtype).reshape(-1, *shape).take(rows, axis=0)
+            self._check_ranges(section, rows.ravel() * size, size * (run or 1))
+        view = self._view(section, dtype)
+        if not run:
+            return view.reshape(-1, *shape).take(rows, axis=0)
+        # Overlapping items of raw bytes, which NumPy copies whole. `take` would copy them all.
+        runs = np.ndarray(view.nbytes // size - run + 1, f"V{size * run}", view, strides=[size])
+        return runs[rows].view(dtype).reshape(taken)
 
     def strings(self, section: str, starts: np.ndarray, sizes: np.ndarray) -> list[bytes]:
         if ((starts < 0) | (sizes < 0) | (sizes > self.size(section) - starts)).any():
