@@ -2,8 +2,8 @@
 
     python benchmarks/soak.py --minutes 20 --rate 200
 
-Each path mixes two generated datasets and augments their images, in a process of its own. The
-exit status is 1 if a path fails or grows.
+Each path mixes two generated datasets and augments their images, in a process of its own,
+with a pause now and then. The exit status is 1 if a path fails or grows.
 """
 
 import argparse
@@ -36,6 +36,8 @@ WARM_UP = 0.25
 MOST_GROWTH = 0.02
 # Reading ahead opens and closes files, and tf.data starts threads for each pass.
 SLACK = 8
+# Training stops now and then to evaluate or save, and buffers that tune themselves react to that.
+PAUSES, PAUSE_SHARE = 40, 0.1
 
 
 class Sample(NamedTuple):
@@ -111,6 +113,8 @@ def soak(path: str, folders: list[str], seconds: float, rate: float | None) -> l
                     elapsed, count, private, in_use_mb(), process.num_threads(), process.num_fds()
                 )
             )
+        if elapsed * PAUSES / seconds % 1 > 1 - PAUSE_SHARE:
+            time.sleep(PAUSE_SHARE * seconds / PAUSES)
         if rate:
             time.sleep(max(0, start + count / rate - time.monotonic()))
     batches.close()

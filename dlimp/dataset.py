@@ -366,7 +366,7 @@ class DLataset(tf.data.Dataset):
         return _holding(distributed(plain(self), address, timeout), self._contents)
 
     def iterator(self, *, prefetch: int = tf.data.AUTOTUNE, sharding: Any = None) -> Iterator:
-        """Iterates over NumPy elements, preparing up to `prefetch` ahead. 0 prepares none.
+        """Iterates over NumPy elements, preparing `prefetch` ahead: 4 for AUTOTUNE, or none for 0.
 
         With a JAX sharding or device, batches are copied there in the background. Strings stay on
         the host, a short batch is padded to full size, and `_valid` marks the real rows.

@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 import torch
 
+from dlimp._iteration.iterator import PREFETCH
+
 __all__ = ["IterableDataset"]
 
 
@@ -27,7 +29,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
         # A generator, so that a worker's error reaches the caller through the DataLoader.
         if torch.utils.data.get_worker_info() is not None:
             _refuse_workers()
-        for element in self._dataset.prefetch(tf.data.AUTOTUNE).as_numpy_iterator():
+        for element in self._dataset.prefetch(PREFETCH).as_numpy_iterator():
             yield tf.nest.map_structure(_to_torch, element)
 
     def __getstate__(self) -> NoReturn:

@@ -27,6 +27,24 @@ def unknown_length(dataset):
     return dataset.filter(lambda _: True)
 
 
+def test_pauses_do_not_lengthen_the_buffer():
+    made = []
+
+    def slowly():
+        while True:
+            time.sleep(0.001)
+            made.append(None)
+            yield 0
+
+    spec = tf.TensorSpec([], tf.int32)
+    with dl.DLataset.from_generator(slowly, output_signature=spec).iterator() as iterator:
+        for _ in range(5):
+            for _ in range(40):
+                next(iterator)
+            time.sleep(0.1)
+            assert len(made) - iterator.step <= 5
+
+
 @pytest.mark.parametrize("known", [False, True])
 @pytest.mark.parametrize("prefetch", [0, 3, tf.data.AUTOTUNE])
 @pytest.mark.parametrize("on_device", [False, True])

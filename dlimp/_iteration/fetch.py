@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 # Starting a thread makes a busy caller wait for the scheduler, so one is kept between quick steps.
 _IDLE_SECONDS = 0.5
 
@@ -85,3 +88,17 @@ class Worker:
                     return
                 fetch = self._queue.popleft()
             fetch.run()
+
+
+def as_numpy(element: Any) -> Any:
+    return tf.nest.map_structure(_to_numpy, element)
+
+
+def _to_numpy(value: Any) -> Any:
+    """Read-only, as in `as_numpy_iterator`, since it shares the tensor's memory."""
+    if not isinstance(value, tf.Tensor):
+        return value.numpy() if isinstance(value, tf.RaggedTensor) else value
+    array = value._numpy()
+    if isinstance(array, np.ndarray):
+        array.setflags(write=False)
+    return array

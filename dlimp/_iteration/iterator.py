@@ -10,17 +10,17 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from dlimp._core import lineage
-from dlimp._iteration import snapshots, state
-from dlimp._iteration.fetch import Fetch, Worker
+from dlimp._iteration import checkpoints, snapshots, state
+from dlimp._iteration.fetch import Fetch, Worker, as_numpy
 from dlimp._iteration.positions import Positions
 
 # One batch in transfer and one ready are enough to hide the copy.
 _BATCHES_ON_DEVICE = 2
-_OWN_STATE, _OWN_STATE_VERSION = "dlimp", 1
+# Stands in for AUTOTUNE, which doubles the buffer after every pause in training, without end.
+PREFETCH = 4
 
 
 class Iterator(tf.data.NumpyIterator):
@@ -37,13 +37,14 @@ class Iterator(tf.data.NumpyIterator):
     def __init__(
         self, dataset: tf.data.Dataset, prefetch: int, sharding: Any, batch_size: int | None
     ) -> None:
+        prefetch = PREFETCH if prefetch == tf.data.AUTOTUNE else prefetch
         self._placement = None
         self._depth = 0
         if sharding is not None:
             from dlimp._iteration.devices import Placement
 
             self._placement = Placement(sharding, dataset.element_spec, batch_size)
-            self._depth = _BATCHES_ON_DEVICE if prefetch < 0 else min(prefetch, _BATCHES_ON_DEVICE)
+            self._depth = min(prefetch, _BATCHES_ON_DEVICE)
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
         self.step = 0
@@ -150,7 +151,7 @@ class Iterator(tf.data.NumpyIterator):
     def _snapshot(self) -> dict[str, list[str]]:
         try:
             if self._pending and (before := self._pending[0].wait().before):
-                return snapshots.to_text({**before, _OWN_STATE: self._own_state([])})
+                return snapshots.to_text({**before, **self._own_state([])})
             return snapshots.to_text(self._serialize_to_tensors())
         except tf.errors.OpError as error:
             raise state.refusal(
@@ -205,30 +206,23 @@ class Iterator(tf.data.NumpyIterator):
         for fetch in ahead:
             if fetch.error is not None:
                 raise fetch.error
-        return {**super()._serialize_to_tensors(), _OWN_STATE: self._own_state(ahead)}
+        return {**super()._serialize_to_tensors(), **self._own_state(ahead)}
 
-    def _own_state(self, ahead: list[Fetch]) -> tf.Tensor:
+    def _own_state(self, ahead: list[Fetch]) -> dict[str, tf.Tensor]:
         largest_size = self._placement.largest_size if self._placement else 0
-        header = tf.constant([_OWN_STATE_VERSION, self.step, largest_size, len(ahead)], tf.int64)
-        parts = tf.nest.flatten([fetch.element for fetch in ahead], expand_composites=True)
-        return tf.stack([tf.io.serialize_tensor(part) for part in [header, *parts]])
+        return checkpoints.pack(self.step, largest_size, [fetch.element for fetch in ahead])
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
-        header, *parts = tf.unstack(restored_tensors[_OWN_STATE])
-        version, *numbers = tf.io.parse_tensor(header, tf.int64).numpy().tolist()
-        if version != _OWN_STATE_VERSION:
-            raise ValueError(f"This iterator checkpoint has version {version}. Upgrade dlimp.")
+        step, largest_size, ahead = checkpoints.unpack(restored_tensors, self._spec)
         # tf.data first, so that a state that it refuses leaves this iterator as it was.
         for fetch in self._pending:
             fetch.wait()
         restored = super()._restore_from_tensors(restored_tensors)
         self._drop_pending()
-        self.step, largest_size, count = numbers
+        self.step = step
         if self._placement:
             self._placement.largest_size = largest_size
-        specs = tf.nest.flatten([self._spec] * count, expand_composites=True)
-        tensors = [tf.io.parse_tensor(p, spec.dtype) for p, spec in zip(parts, specs, strict=True)]
-        for element in tf.nest.pack_sequence_as([self._spec] * count, tensors, True):
+        for element in ahead:
             self._pending.append(self._fetch(iter([element]).__next__).run())
         return restored
 
@@ -240,15 +234,4 @@ def _state_if_any(iterator: Any) -> Any:
 
 
 def _deliver(placement: Callable[[Any], Any] | None, element: Any) -> Any:
-    arrays = tf.nest.map_structure(_to_numpy, element)
-    return arrays if placement is None else placement(arrays)
-
-
-def _to_numpy(value: Any) -> Any:
-    """Read-only, as in `as_numpy_iterator`, since it shares the tensor's memory."""
-    if not isinstance(value, tf.Tensor):
-        return value.numpy() if isinstance(value, tf.RaggedTensor) else value
-    array = value._numpy()
-    if isinstance(array, np.ndarray):
-        array.setflags(write=False)
-    return array
+    return as_numpy(element) if placement is None else placement(as_numpy(element))

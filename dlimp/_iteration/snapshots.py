@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core import lineage, subclass
+from dlimp._iteration import checkpoints
 
 # Stages that hold on to their input after it has ended, and so keep its count of passes in a state.
 _KEEPING = ("AssertCardinality", "Interleave", "Map", "Options", "Prefetch", "Repeat")
@@ -16,7 +17,7 @@ _KEEPING = ("AssertCardinality", "Interleave", "Map", "Options", "Prefetch", "Re
 _SYMBOLIC = {"Batch", "Filter", "Map", "Options", "Prefetch", "Restructured", "Scan", "Skip"}
 _SYMBOLIC |= {"Take", "Unbatch"}
 _UNSAVABLE = {"Snapshot": "snapshot()", "DataService": "distribute()"}
-_DTYPES = {"_STATE": tf.variant, "dlimp": tf.string}
+_DTYPES = {"_STATE": tf.variant, checkpoints.NAME: tf.string}
 
 
 def is_symbolic(dataset: tf.data.Dataset) -> bool:
