@@ -13,6 +13,7 @@ import tensorflow as tf
 from dlimp._core import contents, lineage, seeds, subclass, trajectories
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
+from dlimp._core.key_names import METADATA
 from dlimp._core.lineage import plain
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
@@ -517,7 +518,7 @@ def _broadcast_metadata_rlds(i: tf.Tensor, episode: Mapping[str, Any]) -> dict[s
     """Kept for older callers: a TFDS episode with undecoded steps, in the form of `from_rlds`."""
     length = trajectories.length_under(episode, "steps")
     metadata = {key: value for key, value in episode.items() if key != "steps"}
-    repeated = {trajectories.METADATA: trajectories.repeat_in_time(metadata, length)}
+    repeated = {METADATA: trajectories.repeat_in_time(metadata, length)}
     trajectory = {**episode["steps"], **repeated}
     return trajectories.with_reserved_keys(trajectory, length, i, seeds.fresh()[0])
 

@@ -18,8 +18,8 @@ from dlimp._cli.commands import convert as command
 from dlimp._convert import kinds, sources, splitting
 from dlimp._convert.source import Handle
 from dlimp._convert.sources import numpy as numpy_source
+from dlimp._formats import storage
 from dlimp._viewing.opening import open_dataset
-from dlimp._writing import storage
 
 FORMATS = ["tfrecord", "rlds"]
 HALVES = ["--train-proportion", 0.5]

@@ -16,8 +16,7 @@ from toy_episodes import files_in, manifest_in, picture, recording
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._core import trajectories
-from dlimp._writing import columns, fields, records, wire
+from dlimp._writing import records, wire
 
 pytestmark = pytest.mark.filterwarnings("ignore:dlimp. RLDS holds float64")
 
@@ -357,10 +356,6 @@ def test_mistaken_arguments(tmp_path, arguments, message):
 def test_datasets_that_are_not_episodes(tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         dl.write_tfrecords(change(dl.DLataset.from_episodes([{"x": [1, 2]}])), tmp_path)
-
-
-def test_the_writers_copies_of_the_reserved_names():
-    assert (columns.RESERVED, fields.METADATA) == (trajectories.RESERVED, trajectories.METADATA)
 
 
 def test_depth_with_missing_frames_keeps_its_dtype_in_rlds(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from dlimp._formats.paths import INFO_FILE, cache_folder
 from dlimp._writing.rlds_output import VERSION
 from dlimp._writing.writers import write_rlds
 
@@ -23,10 +24,9 @@ _PIXELS = (np.moveaxis(np.indices((_SIDE, _SIDE)), 0, -1) + 0.5) / _SIDE
 
 def ensure_dataset() -> str:
     """The dataset's folder in the user's cache, where it is generated on first use."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    parent = os.path.join(cache, "dlimp")
+    parent = cache_folder()
     folder = os.path.join(parent, "reaching")
-    info = os.path.join(folder, VERSION, "dataset_info.json")
+    info = os.path.join(folder, VERSION, INFO_FILE)
     if not os.path.exists(info):
         print("Generating a reaching task ...", flush=True)
         # A second demo waits for the first one's dataset.

@@ -14,9 +14,11 @@ from dlimp._convert.kinds import KINDS, source_of
 from dlimp._convert.layouts import Layout, RldsLayout, TfrecordLayout
 from dlimp._convert.loader import Edits, Loader
 from dlimp._convert.source import Options, Splits, say
+from dlimp._formats import storage
 from dlimp._formats.manifest import Manifest
-from dlimp._writing import storage
+from dlimp._formats.paths import as_path, is_remote
 from dlimp._writing.images import ImageOptions, Size
+from dlimp._writing.options import output_folder
 
 _LISTED_SKIPS = 10
 
@@ -79,8 +81,8 @@ class Conversion:
     def _checked_paths(self) -> tuple[str, str]:
         if not self.input:
             raise ValueError("The input path is empty.")
-        root, output = storage.absolute(self.input), storage.absolute(self.output)
-        if storage.is_url(root) and self.kind != "rlds":
+        root, output = as_path(self.input), output_folder(self.output)
+        if is_remote(root) and self.kind != "rlds":
             raise ValueError(f"Only rlds can be read from a URL. Copy or mount {root} first.")
         if not storage.exists(root):
             raise FileNotFoundError(f"There is no file or folder {root}.")

@@ -8,13 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlimp._formats import manifest
+from dlimp._formats import manifest, storage
 from dlimp._formats.manifest import Manifest
-from dlimp._writing import storage
+from dlimp._formats.paths import INFO_FILE
 from dlimp._writing.rlds_output import RldsOutput
 from dlimp._writing.writers import write_rlds, write_tfrecords
-
-_INFO = "dataset_info.json"
 
 
 class TfrecordLayout:
@@ -65,14 +63,14 @@ class RldsLayout:
         return RldsOutput(data_dir, self._name, split).manifest_path
 
     def withdraw(self, splits: Iterable[str]) -> None:
-        storage.remove(os.path.join(self.folder, _INFO))
+        storage.remove(os.path.join(self.folder, INFO_FILE))
         shard = rf"{self._name}-.*-\d+-of-\d+"
         _remove_matches(self.folder, re.compile(f"{shard}|{manifest.name_for_split('.*')}"))
 
     def publish(self, splits: Iterable[str]) -> None:
         storage.system(self.folder).makedirs(self.folder)
         drafted = RldsOutput(self.draft_folder, self._name, "train").folder
-        _move_files([(drafted, self.folder)], last=_INFO)
+        _move_files([(drafted, self.folder)], last=INFO_FILE)
 
 
 Layout = TfrecordLayout | RldsLayout

@@ -9,14 +9,14 @@ import numpy as np
 
 from dlimp._convert import time_axis
 from dlimp._convert.kinds import KINDS, source_of
-from dlimp._convert.source import IMAGE_SIGNATURES, Handle, Key, is_selected, say
+from dlimp._convert.source import Handle, Key, is_selected, say
+from dlimp._core.image_headers import BIT_DEPTH, format_of
+from dlimp._core.key_names import METADATA
 from dlimp._writing import images
 from dlimp._writing.columns import Column
-from dlimp._writing.fields import METADATA
 
 # How many episodes are searched for the keys that globs name.
 _SEARCHED = 200
-_PNG_BIT_DEPTH = 24
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,12 @@ class Loader:
         return value
 
     def _recode(self, key: Key, frame: bytes, swaps: bool) -> bytes:
-        if not (swaps or self.forces_format) or not frame.startswith(IMAGE_SIGNATURES):
+        stored = format_of(frame)
+        if not stored or not (swaps or self.forces_format):
             return frame
         image = images.opened(frame)
-        stored = "png" if image.format == "PNG" else "jpeg"
         wanted = self.image_options.format if self.forces_format else stored
-        is_colour = image.mode == "RGB" and (stored == "jpeg" or frame[_PNG_BIT_DEPTH] == 8)
+        is_colour = image.mode == "RGB" and (stored == "jpeg" or frame[BIT_DEPTH] == 8)
         if is_colour and (swaps or wanted != stored):
             return self._encode(key, np.asarray(image), swaps, wanted)
         return frame

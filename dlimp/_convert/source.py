@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dlimp._writing.fields import METADATA
-from dlimp._writing.images import matches
+from dlimp._core import key_names
+from dlimp._core.key_names import METADATA
+from dlimp._formats.paths import natural_key
 
 Name = TypeVar("Name", str, Path)
 
 INSTRUCTION = "language_instruction"
 ORIGIN = (METADATA, "converted_from")
-IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,10 @@ def present(handles: Iterable[Handle], what: str, *, skip: bool) -> list[Handle]
 
 
 def is_selected(key: Key, globs: Iterable[str]) -> bool:
-    return any(matches("/".join(key), glob) for glob in globs)
+    return key_names.is_selected("/".join(key), globs)
 
 
 def in_natural_order(paths: Iterable[Name]) -> list[Name]:
-    # This brings TensorFlow, which workers never need.
-    from dlimp._formats.paths import natural_key
-
     return sorted(paths, key=lambda path: natural_key(str(path)))
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from dlimp._convert.layouts import Layout, visible_names
 from dlimp._convert.source import Splits, say
-from dlimp._formats import manifest
+from dlimp._formats import manifest, storage
 from dlimp._formats.manifest import Manifest
-from dlimp._writing import fields, sources, storage
+from dlimp._writing import fields, sources
 from dlimp._writing.draft import Draft
 
 _VERSION = 1
@@ -79,7 +79,7 @@ def write_splits(
         layout.publish(splits)
         storage.remove(draft.path(_PROGRESS))
         draft.clear()
-    return {split: _read_manifest(layout.manifest_path(split, is_draft=False)) for split in splits}
+    return {split: manifest.read(layout.manifest_path(split, is_draft=False)) for split in splits}
 
 
 def _digest(handles: list[Any], output: str) -> str:
@@ -103,11 +103,7 @@ def _read_progress(draft: Draft) -> _Progress | None:
 
 
 def _drafted(layout: Layout, split: str) -> Manifest:
-    return _read_manifest(layout.manifest_path(split, is_draft=True))
-
-
-def _read_manifest(path: str) -> Manifest:
-    return manifest.parse(storage.read(path), path)
+    return manifest.read(layout.manifest_path(split, is_draft=True))
 
 
 def _require_alike(manifests: Mapping[str, Manifest]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlimp._convert.source import INSTRUCTION, Key
-from dlimp._writing.fields import METADATA
+from dlimp._core.key_names import METADATA
 
 _ACTION = re.compile(r"(^|[/_.])(act|action)s?($|[/_.])", re.IGNORECASE)
 # What a step leads to. A recording that ends on an observation has one fewer of these.

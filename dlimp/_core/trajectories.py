@@ -7,16 +7,8 @@ import tensorflow as tf
 
 from dlimp._core import trees
 from dlimp._core.graph import checked, without_autograph
-from dlimp._core.trees import Path, Tree
-
-METADATA = "traj_metadata"
-RESERVED = ("_len", "_traj_index", "_frame_index", "_seed")
-# Which steps are real, which places of a window are, and which values a robot really has.
-VALID, MASK, PRESENT = "_valid", "_mask", "_present"
-
-
-def is_bookkeeping(path: Path) -> bool:
-    return path[0] in (*RESERVED, VALID, MASK, PRESENT)
+from dlimp._core.key_names import VALID
+from dlimp._core.trees import Tree
 
 
 @without_autograph

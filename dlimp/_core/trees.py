@@ -1,7 +1,6 @@
 """Nested dicts, addressed by their `/`-joined paths."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from dlimp._core.graph import without_autograph
@@ -62,22 +61,3 @@ def map_leaves(tree: Mapping[str, Any], fn: Callable[[Path, Any], Any], prefix: 
 
 def copy(tree: Mapping[str, Any]) -> Tree:
     return map_leaves(tree, lambda _, value: value)
-
-
-def read_globs(keys: str | Iterable[str] | None) -> list[str]:
-    return ["*"] if keys is None else [keys] if isinstance(keys, str) else list(keys)
-
-
-def is_selected(path: str, globs: Iterable[str]) -> bool:
-    """Whether `path` matches one of `globs`, or lies under a match."""
-    return any(
-        path == glob or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs
-    )
-
-
-def select(available: Sequence[str], globs: Sequence[str]) -> set[str]:
-    """The selected paths. There must be a glob, and each must select something."""
-    for glob in globs or [""]:
-        if not any(is_selected(path, [glob]) for path in available):
-            raise ValueError(f"keys: {glob!r} matches nothing. The keys are {sorted(available)}.")
-    return {path for path in available if is_selected(path, globs)}

@@ -9,7 +9,7 @@ import tensorflow as tf
 from dlimp._core import lineage, passes, seeds, trajectories, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
-from dlimp._core.trajectories import METADATA, RESERVED
+from dlimp._core.key_names import METADATA, RESERVED
 from dlimp._core.trees import Path, Tree
 from dlimp._images.decode import sniff
 

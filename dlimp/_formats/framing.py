@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core.limits import MAX_RECORD_BYTES
-from dlimp._formats.paths import open_binary
 from dlimp._formats.record_bytes import FOOTER, HEADER, checksum
+from dlimp._formats.storage import open_binary
 
 _GZIP_MAGIC = b"\x1f\x8b"
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dlimp._core.limits import MAX_SHARD_EPISODES
+from dlimp._formats import storage
 
 VERSION = 1
 NAME = "dlimp-manifest.json"
@@ -40,6 +41,10 @@ class Manifest:
 def name_for_split(split: str) -> str:
     """An RLDS folder has a manifest for each split."""
     return f"dlimp-manifest-{split}.json"
+
+
+def read(path: str) -> Manifest:
+    return parse(storage.read(path), path)
 
 
 def parse(contents: bytes, path: str) -> Manifest:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import trajectories, trees
+from dlimp._core import key_names, trajectories, trees
 from dlimp._core.encodings import Encoding
-from dlimp._core.trajectories import METADATA, RESERVED
+from dlimp._core.key_names import METADATA, RESERVED
 from dlimp._core.trees import Tree
 from dlimp._formats import containers, examples, stream
 from dlimp._formats.rlds_fields import Field, list_fields
@@ -43,7 +43,7 @@ def load(
     if not steps:
         raise ValueError(f"{metadata.folder} is not an RLDS dataset: it has no `steps` feature.")
     names = {trees.join(field.path): field for field in fields}
-    chosen = trees.select([*names, *RESERVED], trees.read_globs(keys))
+    chosen = key_names.select([*names, *RESERVED], key_names.read_globs(keys))
     selected = [
         field for name, field in names.items() if name in chosen and field.path[0] not in RESERVED
     ]

@@ -11,7 +11,7 @@ import tensorflow_datasets as tfds
 
 from dlimp._core import limits, trees
 from dlimp._core.encodings import Encoding
-from dlimp._core.trajectories import METADATA
+from dlimp._core.key_names import METADATA
 from dlimp._core.vectorize import parallel_vmap
 from dlimp._formats.examples import list_of
 

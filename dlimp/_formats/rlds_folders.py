@@ -9,9 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._formats.manifest import DRAFT
-from dlimp._formats.paths import entries, natural_key, read_json
-
-INFO_FILE = "dataset_info.json"
+from dlimp._formats.paths import INFO_FILE, natural_key
+from dlimp._formats.storage import names_in, read_json
 
 # Dataset, config, version.
 _DEPTH = 3
@@ -61,7 +60,7 @@ def _search(folder: str, depth: int) -> Iterator[str | None]:
         yield folder
         return
     yield None
-    for name in _names_in(folder) if depth else []:
+    for name in _readable_names(folder) if depth else []:
         # TFDS prepares a version in a folder with one of these names, and then renames it.
         if not re.search(r"^\.|\.incomplete|^incomplete\.", name):
             yield from _search(os.path.join(folder, name), depth - 1)
@@ -69,18 +68,18 @@ def _search(folder: str, depth: int) -> Iterator[str | None]:
 
 def _draft_near(path: str) -> str | None:
     """`write_rlds` keeps its draft beside the version folder."""
-    below = [os.path.join(path, name) for name in _names_in(path)[:_LISTING_LIMIT]]
+    below = [os.path.join(path, name) for name in _readable_names(path)[:_LISTING_LIMIT]]
     for folder in (path, os.path.dirname(path), *below):
-        for name in _names_in(folder):
+        for name in _readable_names(folder):
             if name.startswith(f"{DRAFT}-"):
                 return os.path.join(folder, name)
     return None
 
 
-def _names_in(folder: str) -> list[str]:
+def _readable_names(folder: str) -> list[str]:
     try:
-        return entries(folder) if tf.io.gfile.isdir(folder) else []
-    except tf.errors.PermissionDeniedError:
+        return names_in(folder) if tf.io.gfile.isdir(folder) else []
+    except (PermissionError, tf.errors.PermissionDeniedError):
         return []
 
 

@@ -13,10 +13,11 @@ import tensorflow_datasets as tfds
 
 from dlimp._core.limits import MAX_SHARD_EPISODES
 from dlimp._formats import containers
-from dlimp._formats.paths import as_path, entries, is_path, read_json
+from dlimp._formats.paths import FEATURES_FILE, INFO_FILE, as_path, is_path
 from dlimp._formats.rlds_fields import list_fields
-from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder, read_info
+from dlimp._formats.rlds_folders import find_version_folder, read_info
 from dlimp._formats.span import Span
+from dlimp._formats.storage import names_in, read_json
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def require_shards(spans: list[Span]) -> None:
         os.path.join(folder, name)
         for folder in {os.path.dirname(span.path) for span in spans}
         if tf.io.gfile.isdir(folder)
-        for name in entries(folder)
+        for name in names_in(folder)
     }
     missing = sorted({span.path for span in spans} - present)
     if missing:
@@ -87,7 +88,7 @@ def require_shards(spans: list[Span]) -> None:
 
 def _from_folder(folder: str) -> Metadata:
     """Not builder_from_directory, which takes few URL schemes and imports what a file names."""
-    info, features = read_info(folder), read_json(folder, "features.json")
+    info, features = read_info(folder), read_json(folder, FEATURES_FILE)
     file_format = info.get("fileFormat", "tfrecord")
     with _blaming(folder, INFO_FILE):
         containers.require_format(file_format)
@@ -95,7 +96,7 @@ def _from_folder(folder: str) -> Metadata:
         for split in splits:
             _require_counts(split, folder, file_format)
         by_name = tfds.core.SplitDict(splits)
-    with _blaming(folder, "features.json"):
+    with _blaming(folder, FEATURES_FILE):
         class_names = list(_class_names(features))
     for class_name in class_names:
         module = class_name.rpartition(".")[0]
@@ -107,7 +108,7 @@ def _from_folder(folder: str) -> Metadata:
                 f"features.json in {folder} names the class {class_name}. "
                 f"If you trust it, import {module} before loading the dataset."
             )
-    with _blaming(folder, "features.json"):
+    with _blaming(folder, FEATURES_FILE):
         connector = tfds.features.FeatureConnector.from_json(features)
         if not isinstance(connector, tfds.features.FeaturesDict):
             raise ValueError("it holds no dict of features.")

@@ -53,6 +53,11 @@ def share(spans: Sequence[Span], shard: tuple[int, int] | None) -> list[Span]:
     low, high = total * index // count, total * (index + 1) // count
     if low == high:
         warn_once(f"Shard {index} of {count} is empty, since there are only {total} episodes.")
+    return between(spans, low, high)
+
+
+def between(spans: Iterable[Span], low: int, high: int) -> list[Span]:
+    """The parts of numbered spans that hold episodes `low` to `high`."""
     parts = []
     for span in spans:
         offset = span.start - span.traj_index

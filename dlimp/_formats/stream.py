@@ -16,9 +16,9 @@ from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
 from dlimp._formats import entries, examples
 from dlimp._formats.entries import Entry
-from dlimp._formats.paths import open_binary
 from dlimp._formats.source import ReadOptions, Source, StandIns, own_spans
 from dlimp._formats.span import Span, episode_count, read_shard
+from dlimp._formats.storage import open_binary
 
 _UNREADABLE = "cannot be read: the file is damaged, cut short or out of reach"
 

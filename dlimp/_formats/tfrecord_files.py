@@ -12,8 +12,9 @@ import tensorflow as tf
 from dlimp._core.notices import warn_once
 from dlimp._formats import framing, manifest
 from dlimp._formats.manifest import SHARD_NAME, Shard
-from dlimp._formats.paths import as_path, entries, is_path
+from dlimp._formats.paths import FEATURES_FILE, INFO_FILE, as_path, is_path
 from dlimp._formats.span import Span
+from dlimp._formats.storage import names_in
 
 # Enough to hide the latency of an object store.
 _CONCURRENT_FILES = 16
@@ -55,8 +56,7 @@ def _listed_shards(folder: str) -> dict[str, Shard]:
     path = os.path.join(folder, manifest.NAME)
     if not tf.io.gfile.exists(path):
         return {}
-    with tf.io.gfile.GFile(path, "rb") as file:
-        contents = manifest.parse(file.read(), path)
+    contents = manifest.read(path)
     if not contents.finished:
         raise _unfinished(folder)
     return {shard.name: shard for shard in contents.shards}
@@ -94,14 +94,14 @@ def _matches(pattern: str) -> list[str]:
         os.path.join(folder, entry)
         for folder in _matches(parent)
         if tf.io.gfile.isdir(folder)
-        for entry in entries(folder)
+        for entry in names_in(folder)
         if fnmatchcase(entry, name) and not entry.startswith(".")
     ]
 
 
 def _files_in(folder: str) -> list[str]:
-    names = entries(folder)
-    if "dataset_info.json" in names and "features.json" in names:
+    names = names_in(folder)
+    if INFO_FILE in names and FEATURES_FILE in names:
         raise ValueError(f"{folder} is a TFDS dataset. Read it with from_rlds.")
     shards = [name for name in names if SHARD_NAME.fullmatch(name)]
     _require_listed(folder, shards)

@@ -10,6 +10,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from dlimp._core import trajectories
 from dlimp._core.encodings import Encoding
 from dlimp._core.graph import checked, first_where
+from dlimp._core.key_names import RESERVED
 from dlimp._core.trees import Tree
 from dlimp._formats import examples
 from dlimp._images.decode import sniff
@@ -46,7 +47,7 @@ def describe(record: bytes, path: str) -> dict[str, Field]:
         features = tf.train.Example.FromString(record).features.feature
     except DecodeError:
         raise ValueError(f"The first record of {path} is not a tf.train.Example.") from None
-    keys = sorted(key for key in features if key not in trajectories.RESERVED)
+    keys = sorted(key for key in features if key not in RESERVED)
     return {key: _describe_feature(features[key]) for key in keys}
 
 
@@ -130,7 +131,7 @@ def _require_keys(
     record = checked(record, ~tf.reduce_any(missing), *message)
     if not refuse_others:
         return record
-    extra = ~tf.reduce_any(tf.equal(stored[:, None], [*keys, *trajectories.RESERVED]), 1)
+    extra = ~tf.reduce_any(tf.equal(stored[:, None], [*keys, *RESERVED]), 1)
     message = (where, " has the extra key ", first_where(extra, stored), f". {_SAME_FIELDS}")
     return checked(record, ~tf.reduce_any(extra), *message)
 

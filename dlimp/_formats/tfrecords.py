@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import trees
+from dlimp._core import key_names
 from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
-from dlimp._core.trajectories import RESERVED
+from dlimp._core.key_names import RESERVED
 from dlimp._core.trees import Tree
 from dlimp._formats import containers, stream
 from dlimp._formats import tfrecord_schema as schema
@@ -29,8 +29,8 @@ def load(
     if not fields:
         paths = ", ".join(span.path for span in spans[:5])
         raise ValueError(f"No record with fields can be read from {paths}.")
-    globs = trees.read_globs(keys)
-    selected = trees.select([*fields, *RESERVED], globs) - set(RESERVED)
+    globs = key_names.read_globs(keys)
+    selected = key_names.select([*fields, *RESERVED], globs) - set(RESERVED)
     parsed = {
         key: fields[key] for key in sorted({*selected, *schema.timing_keys(fields, selected)})
     }
@@ -38,7 +38,7 @@ def load(
     encodings = {key: fields[key].encoding(key) for key in selected}
     for path, others in samples:
         others = {
-            key: others[key] for key in others if key in parsed or trees.is_selected(key, globs)
+            key: others[key] for key in others if key in parsed or key_names.is_selected(key, globs)
         }
         if not options.skips:
             schema.require_same(others, path, parsed, first_path)

@@ -9,32 +9,31 @@ import tensorflow as tf
 
 from dlimp._core.encodings import Encoding, encoding_of
 from dlimp._core.graph import checked, first_where, without_autograph
+from dlimp._core.image_headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, SIDES
+from dlimp._core.key_names import is_depth
 from dlimp._core.limits import MAX_PIXELS
 from dlimp._core.vectorize import map_rows
 
-_PNG = b"\x89PNG"
-_SIGNATURES = (b"\xff\xd8\xff", _PNG, b"GIF8", b"BM", b"RIFF")
-# A PNG states its size, bit depth and colour type at a fixed place.
-_SIDES, _BIT_DEPTH, _COLOUR_TYPE, _RGBA = 16, 24, 25, 6
+_SIGNATURES = (JPEG, PNG, b"GIF8", b"BM", b"RIFF")
+_RGBA = 6
 _HEADER_SIZE = 26
 
 
 def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
     """The dtype and channels of the first string that is not padding, if it is an image."""
     first = next((string for string in strings if string), b"")
-    sides = [int.from_bytes(first[at : at + 4], "big") for at in (_SIDES, _SIDES + 4)]
+    sides = [int.from_bytes(first[at : at + 4], "big") for at in (SIDES, SIDES + 4)]
     if not first.startswith(_SIGNATURES) or (
-        first.startswith(_PNG) and math.prod(sides) > MAX_PIXELS
+        first.startswith(PNG) and math.prod(sides) > MAX_PIXELS
     ):
         return None
     try:
         height, width, channels = tf.io.decode_image(first, expand_animations=False).shape
     except tf.errors.InvalidArgumentError:
         return None
-    if first.startswith(_PNG) and first[_BIT_DEPTH] == 16:
+    if first.startswith(PNG) and first[BIT_DEPTH] == 16:
         return Encoding(tf.uint16, channels=channels, sample_shape=(height, width, channels))
-    # TFDS stores a float32 image as the RGBA of its bytes, and only the name tells them apart.
-    if first.startswith(_PNG) and first[_COLOUR_TYPE] == _RGBA and _is_depth(key):
+    if first.startswith(PNG) and first[COLOUR_TYPE] == _RGBA and is_depth(key):
         return Encoding(tf.float32, channels=1, sample_shape=(height, width, 1))
     # Forcing later images to grey would lose their colour.
     return Encoding(
@@ -62,7 +61,7 @@ def require_images(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> t
     """Returns `encoded` once each string is padding, or an image that `encoding` can hold."""
     starts = tf.strings.substr(encoded, 0, 2)
     # Most images are JPEG, which TensorFlow limits in size itself, and are spared the checks.
-    is_plain = tf.reduce_all((starts == _SIGNATURES[0][:2]) | (starts == ""))
+    is_plain = tf.reduce_all((starts == JPEG[:2]) | (starts == ""))
     fault = tf.cond(is_plain, lambda: tf.constant(""), lambda: _fault(encoded, key, encoding))
     return checked(encoded, fault == "", fault)
 
@@ -73,12 +72,12 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
     header = tf.io.decode_raw(strings, tf.uint8, fixed_length=_HEADER_SIZE)
     signatures = [list(signature[:2]) for signature in _SIGNATURES]
     is_image = tf.reduce_any(tf.reduce_all(header[:, None, :2] == signatures, -1), -1)
-    is_png = header[:, 0] == _PNG[0]
-    digits = tf.cast(tf.reshape(header[:, _SIDES:_BIT_DEPTH], [-1, 2, 4]), tf.float64)
+    is_png = header[:, 0] == PNG[0]
+    digits = tf.cast(tf.reshape(header[:, SIDES:BIT_DEPTH], [-1, 2, 4]), tf.float64)
     pixels = tf.reduce_prod(tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], -1), -1)
-    is_depth = header[:, _BIT_DEPTH] == 16
-    if encoding is None and _is_depth(key):
-        is_depth |= header[:, _COLOUR_TYPE] == _RGBA
+    is_depth = header[:, BIT_DEPTH] == 16
+    if encoding is None and is_depth(key):
+        is_depth |= header[:, COLOUR_TYPE] == _RGBA
     faults = {
         f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
         "or after lazy=True, call fetch() first.": ~is_image & (strings != ""),
@@ -174,7 +173,3 @@ def _as_declared(image: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
     )
     image.set_shape(encoding.shape)
     return image
-
-
-def _is_depth(key: str) -> bool:
-    return "depth" in key.lower()

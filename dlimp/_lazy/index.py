@@ -22,8 +22,9 @@ import tensorflow as tf
 from tqdm.auto import tqdm
 
 from dlimp._formats import framing
-from dlimp._formats.paths import as_path, cache_folder, is_remote, open_binary
+from dlimp._formats.paths import as_path, cache_folder, is_remote
 from dlimp._formats.record_bytes import framed
+from dlimp._formats.storage import open_binary
 from dlimp._lazy.references import Shard
 from dlimp._lazy.slim import MalformedRecordError, Slimmer
 

@@ -10,7 +10,7 @@ import tree
 
 from dlimp._core import encodings, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.trajectories import PRESENT, is_bookkeeping
+from dlimp._core.key_names import PRESENT, is_bookkeeping
 from dlimp._core.trees import Path, Tree
 
 

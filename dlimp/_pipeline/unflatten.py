@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from dlimp._core import trajectories
 from dlimp._core.graph import checked, without_autograph
+from dlimp._core.key_names import VALID
 from dlimp._core.trees import Tree
 
 # A run of frames that ends early was filtered or interleaved. This many such runs are remembered,
@@ -35,8 +36,8 @@ def unflatten(frames: tf.data.Dataset) -> tf.data.Dataset:
         key in spec and spec[key].shape == () for key in needed
     ):
         raise ValueError(f"unflatten needs single frames that still have the keys {needed}.")
-    if trajectories.VALID in spec:
-        frames = frames.filter(without_autograph(lambda frame: frame[trajectories.VALID]))
+    if VALID in spec:
+        frames = frames.filter(without_autograph(lambda frame: frame[VALID]))
 
     zero = tf.constant(0, tf.int64)
     start = _Run(tf.fill([2], zero - 1), zero, zero, zero, zero, tf.zeros([0, 3], tf.int64))

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._core import lineage, selection, trees
+from dlimp._core import key_names, lineage, selection, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.trajectories import MASK, PRESENT, VALID
+from dlimp._core.key_names import MASK, PRESENT, VALID
 from dlimp._core.trees import Path, Tree
 from dlimp._statistics.scaling import require_finite
 from dlimp._statistics.statistics import Statistics, from_summaries
@@ -34,7 +34,7 @@ def compute_statistics(
     if lineage.is_endless(dataset):
         raise ValueError("compute_statistics needs a dataset that ends. Call it before repeat().")
     spec, axes = dataset.element_spec, dataset._contents.leading_axes
-    paths = selection.matching_any(spec, trees.read_globs(keys), "compute_statistics")
+    paths = selection.matching_any(spec, key_names.read_globs(keys), "compute_statistics")
     summaries = {trees.join(path): Summary.empty(_frame_shape(spec, path, axes)) for path in paths}
     first_key = trees.join(paths[0])
     wanted = {*summaries, VALID, "_len", "_traj_index", "_frame_index"}

@@ -2,14 +2,14 @@
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dlimp._formats.paths import as_path, read_json
+from dlimp._formats import storage
+from dlimp._formats.paths import as_path
+from dlimp._formats.storage import read_json
 
 COUNTS = ("num_transitions", "num_trajectories")
 _VERSION_KEY, _VERSION = "format_version", 1
@@ -20,12 +20,9 @@ _OCTO_NAMES = {"p01": "q01", "p99": "q99"}
 def write(path: Any, entries: Mapping[str, Any]) -> None:
     path = as_path(path)
     text = json.dumps({**entries, _VERSION_KEY: _VERSION}, indent=2, default=np.ndarray.tolist)
-    tf.io.gfile.makedirs(os.path.dirname(path) or ".")
-    # Renamed into place, so that another host never reads half a file.
-    draft = f"{path}.{uuid.uuid4().hex}.tmp"
-    with tf.io.gfile.GFile(draft, "w") as file:
-        file.write(text + "\n")
-    tf.io.gfile.rename(draft, path, overwrite=True)
+    storage.system(path).makedirs(os.path.dirname(path))
+    with storage.creating(path) as file:
+        file.write(f"{text}\n".encode())
 
 
 def read(path: Any, dataset: str | None) -> dict[str, Any]:

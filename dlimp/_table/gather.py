@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import encodings, selection, trees, windows
+from dlimp._core import encodings, key_names, selection, trees, windows
+from dlimp._core.key_names import MASK, VALID
 from dlimp._core.padding import NO_EPISODE
-from dlimp._core.trajectories import MASK, VALID
 from dlimp._core.trees import Path, Tree
 from dlimp._pipeline.mixing import require_alike
 from dlimp._table.columns import STRINGS
@@ -114,7 +114,7 @@ def read_layout(
     if goal and GOAL in frame:
         raise ValueError(f"goal= adds the key {GOAL!r}, which the table has. Rename that one.")
 
-    for path in selection.matching_any(frame, trees.read_globs(goal), "goal") if goal else ():
+    for path in selection.matching_any(frame, key_names.read_globs(goal), "goal") if goal else ():
         origins[(GOAL, *path)], specs[(GOAL, *path)] = path, specs[path]
     chosen = selection.per_leaf(frame, window or {}, "window")
     offsets = {path: windows.read_offsets(one, trees.join(path)) for path, one in chosen.items()}

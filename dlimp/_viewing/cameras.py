@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._core.encodings import Encoding
+from dlimp._core.key_names import is_depth
 from dlimp._core.notices import warn_once
 from dlimp._viewing import stored_images
 from dlimp._viewing.splits import Column, Episode
@@ -31,7 +32,7 @@ class Camera:
         image = self._pixels(step)
         if image is None:
             return None
-        if _is_depth(image):
+        if _holds_depth(image):
             image = self._coloured(image[..., 0])
         elif image.dtype != np.uint8:
             is_unit = image.dtype.kind == "f" and np.nanmax(image) <= 1
@@ -94,11 +95,11 @@ def _holds_pixels(key: str, values: np.ndarray) -> bool:
     if values.dtype.kind not in "biuf" or len(shape) < 2 or min(shape[:2]) < _LEAST_SIDE:
         return False
     if len(shape) == 2:
-        return values.dtype in (np.uint8, np.uint16) or "depth" in key.lower()
+        return values.dtype in (np.uint8, np.uint16) or is_depth(key)
     return shape[2:] in [(1,), (3,), (4,)]
 
 
-def _is_depth(image: np.ndarray) -> bool:
+def _holds_depth(image: np.ndarray) -> bool:
     return image.shape[-1] == 1 and image.dtype != np.uint8
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import trees
+from dlimp._core import key_names
 from dlimp._formats.paths import as_path
 from dlimp._statistics.compute import compute_statistics
 from dlimp._statistics.files import COUNTS
@@ -27,8 +27,8 @@ def compute(
     if not columns:
         raise ValueError(f"No episode of the split {split!r} can be read. Try `dlimp verify`.")
     numeric = [column.key for column in columns if column.dtype != tf.string]
-    keys = [key for key in numeric if trees.is_selected(key, globs or ACTION_GLOBS)]
-    unmatched = [g for g in globs or () if not any(trees.is_selected(key, [g]) for key in keys)]
+    keys = [key for key in numeric if key_names.is_selected(key, globs or ACTION_GLOBS)]
+    unmatched = [g for g in globs or () if not any(key_names.is_selected(key, [g]) for key in keys)]
     if unmatched or not keys:
         raise ValueError(
             f"No numeric key matches {(unmatched or ACTION_GLOBS)[0]!r}. "

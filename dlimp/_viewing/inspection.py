@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from dlimp._core.image_headers import format_of
 from dlimp._viewing import stored_images
 from dlimp._viewing.opening import RLDS, StoredDataset
 from dlimp._viewing.splits import Column, Episode, Split, open_split, split_names
@@ -98,7 +99,7 @@ def _first_image(values: np.ndarray, column: Column) -> tuple[str, str, tuple[in
     image = stored_images.pixels(first, column.key, encoding) if encoding else None
     if image is None:
         return None
-    return stored_images.format_of(first) or "other", image.dtype.name, image.shape
+    return format_of(first) or "other", image.dtype.name, image.shape
 
 
 def as_text(report: dict[str, Any]) -> str:

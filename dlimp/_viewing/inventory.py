@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from dlimp._formats import framing, manifest
+from dlimp._formats import framing, manifest, storage
 from dlimp._formats.manifest import SHARD_NAME, Shard
-from dlimp._formats.paths import entries, natural_key
+from dlimp._formats.paths import natural_key
 from dlimp._formats.span import Span, episode_count, numbered
+from dlimp._formats.storage import names_in
 from dlimp._formats.tfrecord_files import list_files
 from dlimp._viewing.faults import Fault
 from dlimp._viewing.opening import RLDS, StoredDataset
@@ -46,8 +47,7 @@ class Inventory:
         if not tf.io.gfile.exists(path):
             return []
         try:
-            with tf.io.gfile.GFile(path, "rb") as file:
-                contents = manifest.parse(file.read(), "the manifest")
+            contents = manifest.parse(storage.read(path), "the manifest")
         except ValueError as error:
             self.faults.append(Fault(path, str(error)))
             return []
@@ -64,7 +64,7 @@ class Inventory:
             for folder in sorted({os.path.dirname(file) for file in files}):
                 self._read_manifest(folder)
             return files
-        files = [os.path.join(path, name) for name in entries(path) if SHARD_NAME.fullmatch(name)]
+        files = [os.path.join(path, name) for name in names_in(path) if SHARD_NAME.fullmatch(name)]
         listed = set(self._read_manifest(path))
         if not tf.io.gfile.exists(os.path.join(path, manifest.NAME)):
             try:

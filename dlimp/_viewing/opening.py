@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from dlimp._core.notices import warn_once
 from dlimp._formats import manifest
-from dlimp._formats.paths import as_path, entries
-from dlimp._formats.rlds_folders import INFO_FILE, find_version_folder
+from dlimp._formats.paths import FEATURES_FILE, INFO_FILE, as_path
+from dlimp._formats.rlds_folders import find_version_folder
+from dlimp._formats.storage import names_in
 from dlimp.dataset import DLataset
 
 RLDS, TFRECORD = "rlds", "tfrecord"
@@ -67,7 +68,7 @@ def open_dataset(path: Any) -> StoredDataset:
         return _open_files(path)
     if _is_rlds_version(path):
         return _open_rlds(path)
-    splits = tuple(name for name in entries(path) if _is_split(path, name))
+    splits = tuple(name for name in names_in(path) if _is_split(path, name))
     if _holds_records(path):
         if splits:
             warn_once(f"Only the files in {path} itself are read, not those in {list(splits)}.")
@@ -91,7 +92,7 @@ def _open_rlds(path: str) -> StoredDataset:
         if _unfinished_splits(path):
             raise
         raise FileNotFoundError(
-            f"There is no dataset in {path}, which holds {entries(path)[:10]}. Pass a folder of "
+            f"There is no dataset in {path}, which holds {names_in(path)[:10]}. Pass a folder of "
             f".tfrecord files or one with {INFO_FILE}, or make one with `dlimp convert`."
         ) from None
     # Importing TFDS takes seconds.
@@ -109,18 +110,18 @@ def _open_rlds(path: str) -> StoredDataset:
 def _unfinished_splits(folder: str) -> list[str]:
     """`write_rlds` keeps each draft beside the version folder."""
     prefix = f"{manifest.DRAFT}-"
-    return [name.removeprefix(prefix) for name in entries(folder) if name.startswith(prefix)]
+    return [name.removeprefix(prefix) for name in names_in(folder) if name.startswith(prefix)]
 
 
 def _is_rlds_version(folder: str) -> bool:
-    found = [tf.io.gfile.exists(os.path.join(folder, n)) for n in (INFO_FILE, "features.json")]
+    found = [tf.io.gfile.exists(os.path.join(folder, n)) for n in (INFO_FILE, FEATURES_FILE)]
     # With one of the two lost, the shards' names still tell.
-    return all(found) or (any(found) and any("-of-" in name for name in entries(folder)))
+    return all(found) or (any(found) and any("-of-" in name for name in names_in(folder)))
 
 
 def _holds_records(folder: str) -> bool:
     # An unfinished write counts, so that its split is refused and not overlooked.
-    return any(_RECORD_FILE.fullmatch(name) or name in _WRITERS_FILES for name in entries(folder))
+    return any(_RECORD_FILE.fullmatch(name) or name in _WRITERS_FILES for name in names_in(folder))
 
 
 def _is_split(parent: str, name: str) -> bool:

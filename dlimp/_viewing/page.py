@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import trees
+from dlimp._core import key_names
 from dlimp._viewing.cameras import Camera, spread
 from dlimp._viewing.figures import ACTION_GLOBS
 from dlimp._viewing.scenes import Scene
@@ -44,7 +44,7 @@ def _asset(name: str) -> str:
 
 
 def _is_action(key: str) -> bool:
-    return trees.is_selected(key, ACTION_GLOBS)
+    return key_names.is_selected(key, ACTION_GLOBS)
 
 
 def _episode(scene: Scene, size: int, max_frames: int) -> dict[str, Any]:

@@ -44,18 +44,6 @@ def read(spans: Sequence[Span], file_format: str) -> Iterator[Record]:
             yield Record(span.path, number, span.traj_index + number - span.start, data)
 
 
-def between(spans: Iterable[Span], start: int, stop: int) -> list[Span]:
-    """The parts of numbered spans that hold episodes `start` to `stop`."""
-    parts = []
-    for span in spans:
-        before = max(0, start - span.traj_index)
-        count = min(span.stop - span.start, stop - span.traj_index)
-        if before < count:
-            first, last = span.start + before, span.start + count
-            parts.append(span._replace(start=first, stop=last, traj_index=span.traj_index + before))
-    return parts
-
-
 def with_progress(items: Iterable[Item], label: str, total: int) -> Iterable[Item]:
     """Shows a bar on a terminal only, and clears it at the end."""
     return tqdm(items, label, total, leave=False, unit=" episodes", disable=None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dlimp._core.trajectories import METADATA
+from dlimp._core.key_names import METADATA, is_depth
 from dlimp._viewing.cameras import Camera, find_cameras
 from dlimp._viewing.splits import Column, Episode
 
@@ -51,7 +51,7 @@ def arrange(episode: Episode, columns: Iterable[Column]) -> Scene:
         else:
             scene.notes[key] = [(0, np.array2string(values[0], precision=5))]
     # Colour first, since the first camera stands for the episode.
-    scene.cameras.sort(key=lambda camera: "depth" in camera.name.lower())
+    scene.cameras.sort(key=lambda camera: is_depth(camera.name))
     return scene
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from dlimp._core import trajectories, trees
 from dlimp._core.encodings import Encoding
 from dlimp._formats import examples, tfrecord_schema
-from dlimp._formats.span import Span, episode_count, numbered
+from dlimp._formats.span import Span, between, episode_count, numbered
 from dlimp._formats.tfrecord_files import list_spans
 from dlimp._viewing import records
 from dlimp._viewing.opening import RLDS, StoredDataset
@@ -73,7 +73,7 @@ class Split:
 
     def episodes(self, start: int, count: int) -> Iterator[Episode]:
         """Up to `count` from `start` on. A fault is an error."""
-        spans = records.between(self.spans, start, start + count)
+        spans = between(self.spans, start, start + count)
         found = records.read(spans, self.file_format)
         for record in records.with_progress(found, self.name, episode_count(spans)):
             try:

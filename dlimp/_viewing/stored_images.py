@@ -4,16 +4,10 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._core.encodings import Encoding
+from dlimp._core.image_headers import format_of
 from dlimp._core.limits import TooManyPixelsError
 from dlimp._images import decode
 from dlimp._writing import images
-
-# Signatures that no text begins with, unlike those of BMP and GIF.
-_FORMATS = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
-
-
-def format_of(string: bytes) -> str | None:
-    return next((name for start, name in _FORMATS.items() if string.startswith(start)), None)
 
 
 def is_too_large(string: bytes) -> bool:

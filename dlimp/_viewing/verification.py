@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from dlimp._core import trees
+from dlimp._core import key_names
 from dlimp._core.encodings import Encoding
 from dlimp._core.limits import MAX_PIXELS
 from dlimp._formats.span import episode_count
@@ -105,7 +105,7 @@ class Verification:
         return "has NaN or infinity" if self._not_finite(key, image) else None
 
     def _not_finite(self, key: str, values: np.ndarray) -> list[int]:
-        if values.dtype.kind in "biu" or trees.is_selected(key, self._allow_nan):
+        if values.dtype.kind in "biu" or key_names.is_selected(key, self._allow_nan):
             return []
         return np.flatnonzero(~np.isfinite(values).all(tuple(range(1, values.ndim)))).tolist()
 

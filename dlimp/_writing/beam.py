@@ -15,7 +15,8 @@ from dataclasses import asdict
 
 from tqdm.auto import tqdm
 
-from dlimp._writing import beam_pipelines, fields, storage, worker
+from dlimp._formats import storage
+from dlimp._writing import beam_pipelines, fields, worker
 from dlimp._writing.draft import Draft
 from dlimp._writing.ledger import Ledger
 from dlimp._writing.options import Options

@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._core.key_names import METADATA, RESERVED
 from dlimp._core.limits import require_nesting
 from dlimp._lazy import REFERENCE
-from dlimp._writing.fields import METADATA
 from dlimp._writing.wire import DTYPE_NUMBERS
-
-# As in dlimp._core.trajectories, which imports TensorFlow.
-RESERVED = ("_len", "_traj_index", "_frame_index", "_seed")
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from typing import Any
 
 import filelock
 
+from dlimp._formats import storage
 from dlimp._formats.manifest import Shard
-from dlimp._writing import storage
+from dlimp._formats.paths import is_remote
 from dlimp._writing.sources import Source, Task
 
 VERSION = 1
@@ -153,4 +154,4 @@ class Draft:
 
 def lock(path: str, timeout: float = -1) -> contextlib.AbstractContextManager[Any]:
     """Object stores have no locks."""
-    return contextlib.nullcontext() if storage.is_url(path) else filelock.FileLock(path, timeout)
+    return contextlib.nullcontext() if is_remote(path) else filelock.FileLock(path, timeout)

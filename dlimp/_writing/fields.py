@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-METADATA = "traj_metadata"
-
 
 @dataclass(frozen=True)
 class Field:

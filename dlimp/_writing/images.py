@@ -4,12 +4,13 @@ import functools
 import io
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
+from dlimp._core.image_headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, format_of
+from dlimp._core.key_names import is_depth, is_selected
 from dlimp._core.limits import TooManyPixelsError, require_pixels
 from dlimp._writing.columns import Column
 from dlimp._writing.fields import Field
@@ -18,8 +19,6 @@ Size = tuple[int, int]
 # The dtype and shape of a frame's pixels.
 _Pixels = tuple[str, tuple[int, ...]]
 
-_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
-_BIT_DEPTH, _COLOUR_TYPE = 24, 25
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 # Pixels that are measurements or labels, which neither JPEG nor a filter may blend.
 _EXACT_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
@@ -36,20 +35,14 @@ class ImageOptions:
     sizes: dict[str, Size]
 
     def glob_for(self, key: str) -> str | None:
-        return next((glob for glob in self.sizes if matches(key, glob)), None)
-
-
-def matches(key: str, glob: str) -> bool:
-    return key == glob or fnmatchcase(key, glob) or fnmatchcase(key, f"{glob}/*")
+        return next((glob for glob in self.sizes if is_selected(key, [glob])), None)
 
 
 def holds_images(column: Column) -> bool:
     rows = column.rows
     if rows.dtype != object:
         return _array_pixels(rows.dtype, rows.shape[1:], column.key) is not None
-    return rows.ndim == 1 and any(
-        isinstance(row, np.ndarray) or row.startswith((_JPEG, _PNG)) for row in rows
-    )
+    return rows.ndim == 1 and any(isinstance(row, np.ndarray) or format_of(row) for row in rows)
 
 
 def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
@@ -72,7 +65,7 @@ def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
                 f"{first[0]} {list(first[1])} before. Resize or convert the images alike."
             )
     assert first is not None
-    formats = {"png" if string.startswith(_PNG) else "jpeg" for string in strings if string}
+    formats = {format_of(string) or "" for string in strings if string}
     image_format = formats.pop() if len(formats) == 1 else ""
     return strings, Field(column.path, *first, "image", not all(strings), image_format)
 
@@ -121,36 +114,30 @@ def _encode_frame(
 
 @functools.lru_cache
 def _array_pixels(dtype: np.dtype, shape: tuple[int, ...], key: str) -> _Pixels | None:
-    is_depth = _is_depth(key)
-    if len(shape) == 2 and is_depth:
+    if len(shape) == 2 and is_depth(key):
         shape = (*shape, 1)
     if len(shape) != 3 or 0 in shape:
         return None
-    # Readers tell a float image from an RGBA one by its key.
     allowed = [
         ("uint8", 1),
         ("uint8", 3),
         ("uint16", 1),
-        ("float32", 1) if is_depth else ("uint8", 4),
+        ("float32", 1) if is_depth(key) else ("uint8", 4),
     ]
     return (dtype.name, shape) if (dtype.name, shape[2]) in allowed else None
 
 
-def _is_depth(key: str) -> bool:
-    return "depth" in key.lower()
-
-
 def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
-    if frame.startswith(_JPEG):
+    if frame.startswith(JPEG):
         height, width, colours, _ = simplejpeg.decode_jpeg_header(frame, strict=False)
         return "uint8", (height, width, 1 if colours == "Gray" else 3)
-    if not frame.startswith(_PNG):
+    if not frame.startswith(PNG):
         return None
     width, height = opened(frame).size
-    channels = _PNG_CHANNELS[frame[_COLOUR_TYPE]]
-    if frame[_BIT_DEPTH] == 16:
+    channels = _PNG_CHANNELS[frame[COLOUR_TYPE]]
+    if frame[BIT_DEPTH] == 16:
         return "uint16", (height, width, channels)
-    if channels == 4 and _is_depth(key):
+    if channels == 4 and is_depth(key):
         return "float32", (height, width, 1)
     return "uint8", (height, width, channels)
 

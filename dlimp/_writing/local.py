@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from dlimp._writing import storage, worker
+from dlimp._formats import storage
+from dlimp._writing import worker
 from dlimp._writing.draft import Draft
 from dlimp._writing.ledger import Ledger
 from dlimp._writing.records import Encoder, Outcome, Record

@@ -1,12 +1,14 @@
 """Checks the writers' arguments before any work is done."""
 
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import loky
 
+from dlimp._formats.paths import as_path
 from dlimp._writing.images import ImageOptions, Size
 
 # The longest side that libjpeg takes.
@@ -64,6 +66,12 @@ class Options:
             int(self.jpeg_quality),
             {str(glob): _as_size(size) for glob, size in sizes.items()},
         )
+
+
+def output_folder(path: Any) -> str:
+    if not os.fsdecode(path):
+        raise ValueError("The output path is empty. Name a folder.")
+    return as_path(path)
 
 
 def _as_size(size: Any) -> Size:

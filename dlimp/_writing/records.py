@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._core.key_names import METADATA, is_selected
 from dlimp._core.limits import MAX_RECORD_BYTES
 from dlimp._formats.record_bytes import framed
 from dlimp._writing import columns, images, wire
 from dlimp._writing.columns import Column, Episode
-from dlimp._writing.fields import METADATA, Field, Fields
+from dlimp._writing.fields import Field, Fields
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _too_large(key: str, size: int) -> ValueError:
 def _require_matches(globs: Iterable[str], fields: Fields) -> None:
     cameras = [key for key, field in fields.items() if field.kind in ("image", "blank")]
     for glob in globs:
-        if not any(images.matches(key, glob) for key in cameras):
+        if not any(is_selected(key, [glob]) for key in cameras):
             raise ValueError(f"resize: {glob!r} matches no image. The images are {cameras}.")
 
 

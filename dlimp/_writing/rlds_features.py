@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dlimp._writing.fields import METADATA, Field, Fields
+from dlimp._core.key_names import METADATA
+from dlimp._writing.fields import Field, Fields
 
 
 def describe(fields: Fields) -> dict[str, Any]:

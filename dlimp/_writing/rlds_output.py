@@ -5,10 +5,11 @@ import os
 import re
 from typing import Any
 
-from dlimp._formats import manifest
+from dlimp._formats import manifest, storage
 from dlimp._formats.manifest import Manifest
+from dlimp._formats.paths import FEATURES_FILE, INFO_FILE
 from dlimp._formats.record_bytes import FRAME_BYTES
-from dlimp._writing import fields, rlds_features, storage
+from dlimp._writing import fields, rlds_features
 from dlimp._writing.draft import Draft, lock
 from dlimp._writing.fields import Fields
 
@@ -34,7 +35,7 @@ class RldsOutput:
         self.folder = os.path.join(data_dir, name, VERSION)
         self.draft_folder = os.path.join(data_dir, name, f"{manifest.DRAFT}-{split}")
         self.manifest_path = self._path(manifest.name_for_split(split))
-        self._info_path = self._path("dataset_info.json")
+        self._info_path = self._path(INFO_FILE)
 
     def __str__(self) -> str:
         return f"Split {self._split!r} of {self.folder}"
@@ -52,7 +53,7 @@ class RldsOutput:
                     f"{self.folder} has a split {split['name']!r} that write_rlds did not write, "
                     "so none can be added. Choose another name or folder."
                 )
-            stored = fields.from_json(manifest.parse(storage.read(path), path).fields)
+            stored = fields.from_json(manifest.read(path).fields)
             expected = fields.merge(expected, stored, "the dataset's other splits")
         return expected
 
@@ -79,7 +80,7 @@ class RldsOutput:
                     storage.remove(self._path(name))
             draft.move_out(self.folder, contents.shards)
             storage.write_json(self.manifest_path, contents.to_json())
-            storage.write_json(self._path("features.json"), features)
+            storage.write_json(self._path(FEATURES_FILE), features)
             splits = sorted([*others, self._split_info(contents)], key=lambda split: split["name"])
             identity = {"name": self._name, "version": VERSION, "fileFormat": "tfrecord"}
             storage.write_json(self._info_path, {**info, **identity, "splits": splits})

@@ -14,7 +14,9 @@ import cloudpickle
 import google_crc32c
 import numpy as np
 
-from dlimp._writing import columns, storage
+from dlimp._formats import storage
+from dlimp._formats.paths import is_remote
+from dlimp._writing import columns
 from dlimp._writing.records import Failure
 
 _LABEL_LENGTH = 200
@@ -134,7 +136,7 @@ class _Fingerprinter(cloudpickle.Pickler):
         is_path = isinstance(value, str) and (value is self._handle or os.sep in value)
         if is_path or isinstance(value, os.PathLike):
             path = os.fsdecode(value)
-            if storage.is_url(path) or os.path.exists(path):
+            if is_remote(path) or os.path.exists(path):
                 self.paths.append(path)
             if os.path.isfile(path):
                 return path, os.path.getsize(path), os.path.getmtime(path)

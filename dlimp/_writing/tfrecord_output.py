@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 
-from dlimp._formats import manifest
+from dlimp._formats import manifest, storage
 from dlimp._formats.manifest import SHARD_NAME, Manifest
-from dlimp._writing import storage
+from dlimp._formats.paths import INFO_FILE
 from dlimp._writing.draft import Draft
 from dlimp._writing.fields import Fields
 
@@ -26,12 +26,12 @@ class TfrecordOutput:
         if manifest.NAME not in names:
             return any(not name.startswith(".") for name in names)
         try:
-            return manifest.parse(storage.read(self.manifest_path), self.manifest_path).finished
+            return manifest.read(self.manifest_path).finished
         except ValueError:
             return True
 
     def expected_fields(self) -> Fields:
-        if storage.exists(os.path.join(self.folder, "dataset_info.json")):
+        if storage.exists(os.path.join(self.folder, INFO_FILE)):
             raise FileExistsError(f"{self.folder} is a TFDS dataset. Write to another folder.")
         return {}
 

@@ -8,7 +8,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from dlimp._formats.manifest import Manifest, Shard
-from dlimp._writing import fields, sources, storage
+from dlimp._formats.paths import is_remote
+from dlimp._writing import fields, sources
 from dlimp._writing.beam import BeamRunner
 from dlimp._writing.draft import Draft
 from dlimp._writing.ledger import Ledger, Rules
@@ -82,7 +83,7 @@ def _warn_of_surprises(output: Output, ledger: Ledger) -> None:
 
 
 def _require_free(output: Output, overwrite: bool) -> None:
-    if not storage.is_url(output.folder) and os.path.isfile(output.folder):
+    if not is_remote(output.folder) and os.path.isfile(output.folder):
         raise FileExistsError(f"{output.folder} is a file. Name a folder to write to.")
     if not overwrite and output.is_taken():
         raise FileExistsError(f"{output} already exists. Ask to overwrite it, or write elsewhere.")

@@ -7,8 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dlimp._writing import storage
-from dlimp._writing.options import Options
+from dlimp._writing.options import Options, output_folder
 from dlimp._writing.rlds_output import RldsOutput
 from dlimp._writing.tfrecord_output import TfrecordOutput
 from dlimp._writing.write import write
@@ -58,7 +57,7 @@ def write_tfrecords(
         load, workers, overwrite, on_error, image_format, jpeg_quality, resize,
         shard_bytes, shard_episodes, runner, pipeline_options, progress,
     )  # fmt: skip
-    return write(episodes, TfrecordOutput(storage.absolute(path)), options)
+    return write(episodes, TfrecordOutput(output_folder(path)), options)
 
 
 def write_rlds(
@@ -90,4 +89,4 @@ def write_rlds(
         load, workers, overwrite, on_error, image_format, jpeg_quality, resize,
         shard_bytes, shard_episodes, runner, pipeline_options, progress,
     )  # fmt: skip
-    return write(episodes, RldsOutput(storage.absolute(path), name, str(split)), options)
+    return write(episodes, RldsOutput(output_folder(path), name, str(split)), options)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.trajectories import MASK, PRESENT, is_bookkeeping
+from dlimp._core.key_names import MASK, PRESENT, is_bookkeeping
 from dlimp._core.trees import Path
 
 

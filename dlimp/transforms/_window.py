@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from dlimp._core import selection, trajectories, trees, windows
 from dlimp._core.graph import checked, without_autograph
+from dlimp._core.key_names import MASK, VALID
 from dlimp._core.padding import as_tensor
-from dlimp._core.trajectories import MASK, VALID
 from dlimp.transforms import _matching
 
 

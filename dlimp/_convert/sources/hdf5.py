@@ -11,7 +11,6 @@ import numpy as np
 
 from dlimp._convert.extras import require
 from dlimp._convert.source import (
-    IMAGE_SIGNATURES,
     INSTRUCTION,
     ORIGIN,
     Fields,
@@ -22,7 +21,8 @@ from dlimp._convert.source import (
     files_under,
     in_natural_order,
 )
-from dlimp._writing.fields import METADATA
+from dlimp._core.image_headers import format_of
+from dlimp._core.key_names import METADATA
 
 h5py = require("h5py", extra="hdf5")
 
@@ -159,7 +159,7 @@ def _values(dataset: Any, rows: Any = ()) -> Any:
     is_ragged = h5py.check_vlen_dtype(dataset.dtype) == np.uint8 and values.ndim == 1
     if is_padded or is_ragged:
         first = next((row for row in values if row.any()), values[0])
-        if first.tobytes().startswith(IMAGE_SIGNATURES):
+        if format_of(first.tobytes()):
             # Neither a JPEG nor a PNG ends in a zero.
             return [row.tobytes().rstrip(b"\0") for row in values]
     return values

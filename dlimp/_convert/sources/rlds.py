@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dlimp._convert.source import Fields, Handle, Options, Splits, report_missing
 from dlimp._core import trees
-from dlimp._core.trajectories import RESERVED
+from dlimp._core.key_names import RESERVED
 from dlimp._formats import containers, examples, framing
 from dlimp._formats.rlds_fields import Field, list_fields
 from dlimp._formats.rlds_metadata import Metadata, read_metadata

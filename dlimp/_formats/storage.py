@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from dlimp._formats.paths import is_remote, natural_key
+
 _PARTIAL_NAME = re.compile(r"\..+\.[0-9a-f]{32}\.partial")
+# Also spares a local file the 512 kB that GFile reads ahead at every seek.
 _LOCAL = SimpleNamespace(
     GFile=open,
     exists=os.path.exists,
@@ -24,20 +27,9 @@ _LOCAL = SimpleNamespace(
 )
 
 
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
-def absolute(path: Any) -> str:
-    path = os.fsdecode(path)
-    if not path:
-        raise ValueError("The output path is empty. Name a folder.")
-    return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
-
-
 def system(path: str) -> Any:
-    """The part of `tf.io.gfile` that the writers use."""
-    if not is_url(path):
+    """The part of `tf.io.gfile` that this module uses."""
+    if not is_remote(path):
         return _LOCAL
     import tensorflow as tf
 
@@ -53,8 +45,9 @@ def size(path: str) -> int | None:
 
 
 def names_in(folder: str) -> list[str]:
+    """In natural order. Object stores end the names of folders in a slash."""
     names = system(folder).listdir(folder) if exists(folder) else []
-    return sorted(name.rstrip("/") for name in names)
+    return sorted((name.rstrip("/") for name in names), key=natural_key)
 
 
 def move(old: str, new: str) -> None:
@@ -73,16 +66,30 @@ def remove_partials(folder: str) -> None:
         remove(os.path.join(folder, name))
 
 
+def open_binary(path: str) -> Any:
+    return system(path).GFile(path, "rb")
+
+
 def read(path: str) -> bytes:
-    with system(path).GFile(path, "rb") as file:
+    with open_binary(path) as file:
         return file.read()
+
+
+def read_json(*path_parts: str) -> Any:
+    path = os.path.join(*path_parts)
+    if not exists(path):
+        raise FileNotFoundError(f"{path} is missing.")
+    try:
+        return json.loads(read(path))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 @contextlib.contextmanager
 def creating(path: str) -> Iterator[Any]:
     """A file to write, which appears under `path` only once it is whole."""
     folder, name = os.path.split(path)
-    # Beam may run one task twice at once.
+    # Unique, since several hosts, or two tries of a Beam task, may write one file at once.
     partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.partial")
     try:
         with system(path).GFile(partial, "wb") as file:

@@ -1,0 +1,10 @@
+"""How encoded images begin. Writers' workers need this without TensorFlow."""
+
+JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
+# Where a PNG states its width and height, its bit depth and its colour type.
+SIDES, BIT_DEPTH, COLOUR_TYPE = 16, 24, 25
+
+
+def format_of(string: bytes) -> str | None:
+    """Only those whose signatures no text begins with, unlike those of BMP and GIF."""
+    return "jpeg" if string.startswith(JPEG) else "png" if string.startswith(PNG) else None
