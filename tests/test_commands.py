@@ -25,8 +25,7 @@ from hypothesis import strategies as st
 import dlimp as dl
 from dlimp._cli import main
 from dlimp._cli.commands import demo
-from dlimp._formats.span import Span, numbered
-from dlimp._viewing import records
+from dlimp._formats.span import Span, between, numbered
 
 
 @pytest.fixture
@@ -189,7 +188,7 @@ def test_a_range_of_episodes_is_a_slice_of_the_split(files, start, stop):
         ]
 
     spans = numbered(Span(n, skip, skip + take, 9) for n, (skip, take) in enumerate(files))
-    assert places(records.between(spans, start, stop)) == places(spans)[start:stop]
+    assert places(between(spans, start, stop)) == places(spans)[start:stop]
 
 
 @pytest.mark.parametrize("flags", [[], ["--table"]])

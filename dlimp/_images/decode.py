@@ -75,9 +75,9 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
     is_png = header[:, 0] == PNG[0]
     digits = tf.cast(tf.reshape(header[:, SIDES:BIT_DEPTH], [-1, 2, 4]), tf.float64)
     pixels = tf.reduce_prod(tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], -1), -1)
-    is_depth = header[:, BIT_DEPTH] == 16
+    is_deep = header[:, BIT_DEPTH] == 16
     if encoding is None and is_depth(key):
-        is_depth |= header[:, COLOUR_TYPE] == _RGBA
+        is_deep |= header[:, COLOUR_TYPE] == _RGBA
     faults = {
         f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
         "or after lazy=True, call fetch() first.": ~is_image & (strings != ""),
@@ -88,7 +88,7 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
         faults[
             f"Key {key} holds a PNG with more than 8 bits of depth. Decode it with decode_images"
             "(x, match, dtype=tf.uint16), or tf.float32 for a float image from TFDS."
-        ] = is_png & is_depth
+        ] = is_png & is_deep
     return first_where([*map(tf.reduce_any, faults.values()), True], [*faults, ""])
 
 
