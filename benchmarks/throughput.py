@@ -1,10 +1,11 @@
 """Times every side of every workload in alternating rounds, and writes tables and the plot."""
 
+import functools
 import gc
-import json
+import multiprocessing
 import os
-import subprocess
-import sys
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,53 +16,69 @@ from workloads import FLOOR, STOCK, WORKLOADS, Workload
 from dlimp._cli.measuring import frames_per_second
 
 SECONDS = 3
+CONDITION_ROUNDS = 3
 PLOT = Path(__file__).parents[1] / "docs/performance.svg"
 Rates = dict[str, list[float]]
+# What another process needs to build a workload: its number, and the arguments of `Datasets`.
+Which = tuple[int, Path, Path]
 
 
-def measure(workload: Workload, rounds: int, cold: bool = False) -> Rates:
-    rates: Rates = {name: [] for name in workload.sides}
+@functools.lru_cache(1)
+def _workload(number: int, photos: Path, folder: Path) -> Workload:
+    return WORKLOADS[number](Datasets(photos, folder))
+
+
+def rate(which: Which, side: str, cold: bool = False) -> float:
+    workload = _workload(*which)
+    for folder in workload.folders:
+        (photo_dataset.evict if cold else photo_dataset.warm)(folder)
+    result = frames_per_second(workload.sides[side](), workload.batch_size, SECONDS)
+    # Stops the side's threads and workers before the next starts.
+    gc.collect()
+    return result
+
+
+def alternated(sides: Mapping[str, Callable[[], float]], rounds: int) -> Rates:
+    rates: Rates = {name: [] for name in sides}
     for number in range(rounds):
         for name in reversed(rates) if number % 2 else rates:
-            for folder in workload.folders:
-                (photo_dataset.evict if cold else photo_dataset.warm)(folder)
-            rates[name].append(
-                frames_per_second(workload.sides[name](), workload.batch_size, SECONDS)
-            )
-            # Stops the side's threads and workers before the next starts.
-            gc.collect()
+            rates[name].append(sides[name]())
     return rates
 
 
-def on_one_core(data: Datasets, rounds: int) -> dict[str, Rates]:
-    """In a new process, since TensorFlow counts its cores once."""
-    command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, __file__]
-    output = subprocess.check_output([*command, data.photos, data.folder, str(rounds)])
-    return dict(json.loads(output.splitlines()[-1]))
+def _conditions(which: Which, side: str, rounds: int, one_core: Executor) -> list[str]:
+    """A cold cache over a warm one, and all cores over one. Measured in turn, as machines drift."""
+    runs = {
+        "cold": lambda: rate(which, side, cold=True),
+        "warm": lambda: rate(which, side),
+        "single": lambda: one_core.submit(rate, which, side).result(),
+    }
+    cold, warm, single = alternated(runs, rounds).values()
+    return [_ratio(cold, warm, ".2f"), _ratio(warm, single, ".2f")]
 
 
 def report(data: Datasets, rounds: int) -> None:
-    # The further columns are there to show a trend, and get fewer rounds.
-    few = -(-rounds // 3)
-    single = on_one_core(data, few)
-    for number, build in enumerate(WORKLOADS):
-        workload = build(data)
-        cold = measure(workload, few, cold=True)
-        warm = measure(workload, rounds)
-        print(f"\n### {workload.title}\n")
-        print(
-            "| | Frames/s | Times stock | Of the floor | Cold cache | One core |",
-            "|---" * 6 + "|",
-            sep="\n",
-        )
-        for name, rates in warm.items():
-            others = (cold[name], single[workload.title][name])
-            cells = [_ratio(rates, warm.get(STOCK), ".2f"), _ratio(rates, warm.get(FLOOR), ".0%")]
-            cells += [f"{np.median(column):,.0f}" for column in others]
-            print(f"| {name} | {np.median(rates):,.0f} | {' | '.join(cells)} |", flush=True)
-        if number == 0:
-            _compare_with_peers(warm)
-            _plot(workload.title, warm)
+    # A process of its own, since TensorFlow counts its cores once.
+    pinning = (0, {min(os.sched_getaffinity(0))})
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, os.sched_setaffinity, pinning) as one_core:
+        for number in range(len(WORKLOADS)):
+            _report_one((number, data.photos, data.folder), rounds, one_core)
+
+
+def _report_one(which: Which, rounds: int, one_core: Executor) -> None:
+    workload = _workload(*which)
+    rates = alternated({s: functools.partial(rate, which, s) for s in workload.sides}, rounds)
+    print(f"\n### {workload.title}\n")
+    print("| | Frames/s | Times stock | Of the floor | Cold over warm | Over one core |")
+    print("|---" * 6 + "|")
+    for side, ours in rates.items():
+        cells = [_ratio(ours, rates.get(STOCK), ".2f"), _ratio(ours, rates.get(FLOOR), ".0%")]
+        cells += _conditions(which, side, min(rounds, CONDITION_ROUNDS), one_core)
+        print(f"| {side} | {np.median(ours):,.0f} | {' | '.join(cells)} |", flush=True)
+    if which[0] == 0:
+        _compare_with_peers(rates)
+        _plot(workload.title, rates)
 
 
 def _ratio(ours: list[float], theirs: list[float] | None, form: str) -> str:
@@ -101,9 +118,3 @@ def _plot(title: str, rates: Rates) -> None:
     axes.spines[:].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "dlimp"}):
         figure.savefig(PLOT, metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    datasets = Datasets(Path(sys.argv[1]), Path(sys.argv[2]))
-    built = (build(datasets) for build in WORKLOADS)
-    print(json.dumps({workload.title: measure(workload, int(sys.argv[3])) for workload in built}))

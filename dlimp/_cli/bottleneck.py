@@ -1,9 +1,10 @@
 """`dlimp bench`: times a dataset's pipeline stage by stage, to show which stage limits it."""
 
 import itertools
-import os
 import resource
 import sys
+
+import loky
 
 from dlimp import _native, transforms
 from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
@@ -36,7 +37,7 @@ def run(
         frames = episodes.flatten().repeat()
     print(f"Dataset:  {stored.path}, {'from a frame table' if use_table else 'streamed'}")
     print(f"Cameras:  {', '.join(cameras) or 'none'}")
-    print(f"Machine:  {os.cpu_count()} cores, {_native.reason_unused() or 'native kernels'}\n")
+    print(f"Machine:  {loky.cpu_count()} cores, {_native.reason_unused() or 'native kernels'}\n")
 
     def is_camera(key: str, _: object) -> bool:
         return key in cameras

@@ -1,10 +1,10 @@
 """Reads every record of a dataset, and yields each fault with its place."""
 
 import collections
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import loky
 import numpy as np
 
 from dlimp._core import key_names
@@ -31,7 +31,7 @@ class Verification:
         self.checked = collections.Counter(episode=0, frame=0, image=0)
 
     def faults(self, split: str | None) -> Iterator[Fault]:
-        with ThreadPoolExecutor(os.cpu_count()) as self._decoders:
+        with ThreadPoolExecutor(loky.cpu_count()) as self._decoders:
             for name in split_names(self._stored, split):
                 yield from self._in_split(Inventory(self._stored, name))
 
