@@ -102,3 +102,22 @@ def test_what_would_be_windowed_wrongly_raises():
         T.window({"x": np.arange(3), "y": np.arange(3)}, {"x": [0]}, fill={"y": 0})
     with pytest.raises(ValueError, match="cannot be filled with nan"):
         T.window({"x": np.arange(3)}, {"x": [0]}, fill=np.nan)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda t: T.window(t, {"x": [0, 1]}),
+        lambda t: T.add_next_obs(t, key="x"),
+        lambda t: T.add_next_obs(t, pad=False, key="x"),
+        lambda t: T.goal_relabeling.uniform(t, 0.5, key="x"),
+    ],
+)
+def test_a_batch_of_frames_is_no_trajectory(transform):
+    batches = counting(3, 3).flatten().batch(6)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="several episodes"):
+        next(batches.map(transform).iterator())
+    with pytest.raises(ValueError, match="several episodes"):
+        transform(next(batches.iterator()))
+    with_zeros = counting(2, 3, 4).padded_batch(3).unbatch()
+    assert len(list(with_zeros.map(transform).iterator())) == 3

@@ -10,6 +10,8 @@ from dlimp._core.graph import checked, without_autograph
 from dlimp._core.key_names import VALID
 from dlimp._core.trees import Tree
 
+_TOO_LATE = "Call it before flatten() and to_table(), or give from_tables a window= or a goal=."
+
 
 @without_autograph
 def length_of(value: Any) -> tf.Tensor:
@@ -51,9 +53,25 @@ def shared_length(trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
     lengths = {}
     for path, value in trees.leaves(trajectory):
         if not isinstance(value, tf.RaggedTensor) and tf.convert_to_tensor(value).shape.rank == 0:
-            raise ValueError(f"{caller} needs a time axis, but key {trees.join(path)!r} has none.")
+            raise ValueError(
+                f"{caller} needs a time axis, but key {trees.join(path)!r} has none. {_TOO_LATE}"
+            )
         lengths[trees.join(path)] = length_of(value)
     return common_length(lengths, caller, "Cut or pad every key alike.")
+
+
+def in_one_episode(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
+    """Returns `length` once the rows are of one episode. A batch of frames has the same shapes."""
+    if "_traj_index" not in trajectory or "_len" not in trajectory:
+        return length
+    # Padding that the caller added has no length.
+    is_real = tf.reshape(trajectory["_len"], [-1]) > 0
+    episodes = tf.gather(tf.reshape(trajectory["_traj_index"], [-1]), tf.where(is_real))
+    return checked(
+        length,
+        tf.reduce_all(episodes == episodes[:1]),
+        f"{caller} takes one trajectory, but was given frames of several episodes. {_TOO_LATE}",
+    )
 
 
 def with_len(trajectory: Tree) -> Tree:

@@ -27,6 +27,7 @@ def window(
             these for the last axis. `{glob: fill}` sets it per key. Strings take `""` for a number.
     """
     length = trajectories.shared_length(traj, "window")
+    length = trajectories.in_one_episode(length, traj, "window")
     first, last = _real_steps(traj, length)
     values, masks = dict(trees.leaves(traj)), dict(traj.get(MASK, {}))
     chosen, windowed = selection.per_leaf(traj, offsets, "window"), {}

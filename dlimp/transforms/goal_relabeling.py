@@ -90,7 +90,7 @@ def _relabel(
 ) -> dict[str, Any]:
     _require_proportion("reached_proportion", reached_proportion)
     key = key or ("next_obs" if "next_obs" in traj else "next_observations")
-    length = trajectories.length_under(traj, key)
+    length = trajectories.in_one_episode(trajectories.length_under(traj, key), traj, "Relabeling")
     seed = trajectories.first_step(traj["_seed"]) if "_seed" in traj else seeds.fresh()
     draws = seeds.uniform([2, length], seeds.salted(seed, f"relabel {goal_key}"), tf.float64)
 
