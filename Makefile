@@ -7,7 +7,7 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_native/csrc/*)
 
 export NO_GCE_CHECK := true
-export TF_CPP_MIN_LOG_LEVEL ?= 2
+export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-all test-oldest lint bench
 

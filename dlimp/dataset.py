@@ -232,7 +232,7 @@ class DLataset(tf.data.Dataset):
     ) -> DLataset:
         """Applies `fn` to each trajectory, in parallel and in order."""
         if self.is_flattened:
-            raise ValueError("traj_map needs trajectories. Call it before flatten().")
+            raise ValueError("traj_map needs trajectories. Call it before flatten() or to_table().")
         return self.map(fn, num_parallel_calls, **kwargs)
 
     def frame_map(

@@ -1,4 +1,4 @@
-"""Trains a small policy by behaviour cloning, on the demo's reaching task or any RLDS dataset.
+"""Trains a small policy by behaviour cloning, on the demo's reaching task or an RLDS dataset.
 
 python examples/train_jax.py [DATASET] [--checkpoints FOLDER]
 
@@ -23,6 +23,7 @@ import dlimp as dl
 from dlimp import transforms as T
 
 DEMO_DATASET = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dlimp", "reaching")
+KEYS = {"observation": ["observation", "observations", "obs"], "action": ["action", "actions"]}
 IMAGE_SIZE = (48, 48)
 AUGMENTATION = {
     "random_resized_crop": {"scale": [0.9, 1.0], "ratio": [0.95, 1.05]},
@@ -53,8 +54,8 @@ def find_camera(episodes: dl.DLataset) -> str | None:
 
 def load_batches(path: str, split: str, batch_size: int, seed: int, folder: Path | None) -> Any:
     episodes = dl.DLataset.from_rlds(
-        path, split, shuffle=False, keys=["observation", "action"], decode_tensors=True, lazy=True
-    )
+        path, split, shuffle=False, keys=["obs*", "action*"], decode_tensors=True, lazy=True
+    ).traj_map(lambda traj: T.rename_keys(traj, KEYS, keep=False))
     camera = find_camera(episodes)
     print(f"{len(episodes)} episodes; the policy sees {camera or 'the numeric observations'}")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from factories import copy_of, firsts, numbered_records, stored_ids, write_records
+from factories import copy_of, firsts, numbered_records, stored_ids, table_of, write_records
 
 from dlimp._viewing.opening import open_dataset
 
@@ -64,3 +64,9 @@ def test_a_wrong_path_is_explained(builder, converted):
         open_dataset(converted / "notes")
     with pytest.raises(ValueError, match="part of an RLDS dataset"):
         open_dataset(next(Path(builder.data_dir).glob("*.tfrecord*")))
+
+
+def test_a_frame_table_is_named_as_one(tmp_path):
+    table_of(2, path=tmp_path)
+    with pytest.raises(ValueError, match="is a frame table"):
+        open_dataset(tmp_path)

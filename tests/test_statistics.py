@@ -196,3 +196,10 @@ def test_a_renamed_key_warns_and_a_bounded_repeat_is_accepted():
     assert statistics["num_transitions"] == 6
     with pytest.warns(UserWarning, match=r"\['y'\] go unused"):
         counting(3).traj_map(statistics.normalize)
+
+
+@pytest.mark.parametrize("packed", [np.array([b"12345678"], object), tf.constant(["12345678"])])
+def test_normalising_an_encoded_tensor_names_the_fix(packed):
+    statistics = dl.Statistics({"action": {"mean": np.zeros(1), "std": np.ones(1)}})
+    with pytest.raises(ValueError, match=r"'action' holds strings.*decode_tensors"):
+        statistics.normalize({"action": packed})

@@ -32,7 +32,10 @@ def compute_statistics(
     """
     dataset = dataset if isinstance(dataset, DLataset) else DLataset(dataset)
     if lineage.is_endless(dataset):
-        raise ValueError("compute_statistics needs a dataset that ends. Call it before repeat().")
+        raise ValueError(
+            "compute_statistics needs a dataset that ends. Call it before repeat(), or give "
+            "from_tables epochs=1."
+        )
     spec, axes = dataset.element_spec, dataset._contents.leading_axes
     paths = selection.matching_any(spec, key_names.read_globs(keys), "compute_statistics")
     summaries = {trees.join(path): Summary.empty(_frame_shape(spec, path, axes)) for path in paths}

@@ -56,11 +56,18 @@ class Scaling:
 
     def _as_float(self, value: Any) -> tuple[Any, type]:
         """float64 stays, and everything else becomes float32."""
+        is_text = value.dtype == tf.string if tf.is_tensor(value) else value.dtype.kind in "OSU"
+        if is_text:
+            raise ValueError(
+                f"Key {self.key!r} holds strings. If it is an encoded tensor, load the dataset "
+                "with decode_tensors=True."
+            )
         shape, expected = tf.TensorShape(value.shape), self.centre.shape
         if expected and not shape[-len(expected) :].is_compatible_with(expected):
             raise ValueError(
                 f"Key {self.key!r} has shape {shape}, which does not end in {expected} as its "
-                "statistics do. Normalise before padding or slicing its dimensions."
+                "statistics do. Normalise before padding or slicing its dimensions, and cut "
+                "padding off before unnormalising."
             )
         dtype = np.float64 if value.dtype == np.float64 else np.float32
         return (tf.cast(value, dtype) if tf.is_tensor(value) else value.astype(dtype)), dtype
@@ -69,7 +76,8 @@ class Scaling:
 def require_finite(value: Any, key: str, episodes: Any) -> Any:
     """Checks NumPy and TensorFlow values. Doing so for JAX's would stall its device."""
     advice = "Repair it, or drop it with filter()."
-    if isinstance(value, np.ndarray | np.generic) and not np.isfinite(value).all():
+    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU"
+    if is_numpy and not np.isfinite(value).all():
         place = np.argwhere(~np.isfinite(np.atleast_1d(value)))[0]
         episode = (
             None if episodes is None else np.asarray(episodes)[tuple(place[: np.ndim(episodes)])]

@@ -17,6 +17,7 @@ from dlimp._formats import manifest
 from dlimp._formats.paths import FEATURES_FILE, INFO_FILE, as_path
 from dlimp._formats.rlds_folders import find_version_folder
 from dlimp._formats.storage import names_in
+from dlimp._table.frame_table import FILE_NAME
 from dlimp.dataset import DLataset
 
 RLDS, TFRECORD = "rlds", "tfrecord"
@@ -91,6 +92,10 @@ def _open_rlds(path: str) -> StoredDataset:
     except FileNotFoundError:
         if _unfinished_splits(path):
             raise
+        if FILE_NAME in names_in(path):
+            raise ValueError(
+                f"{path} is a frame table. Pass the dataset that it is from."
+            ) from None
         raise FileNotFoundError(
             f"There is no dataset in {path}, which holds {names_in(path)[:10]}. Pass a folder of "
             f".tfrecord files or one with {INFO_FILE}, or make one with `dlimp convert`."
