@@ -46,7 +46,7 @@ def test_a_true_permutation_at_every_size():
 
 @given(st.integers(1, 10**7), st.integers(0, 2**63))
 def test_one_key_for_all_gives_the_same_permutation(size, key):
-    places = np.arange(0, size, size // 200 + 1)
+    places = np.linspace(0, size - 1, 300, dtype=np.int64)
     assert_same(order.permuted(places, size, order.hashed(key, 0)), permutation(size, key, places))
 
 

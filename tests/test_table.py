@@ -13,6 +13,7 @@ from factories import assert_same, copy_of, counting, flip_byte, table_of, witho
 import dlimp as dl
 from dlimp import transforms as T
 from dlimp._core import notices
+from dlimp._table import frames as table_frames
 from dlimp._table import store
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -193,6 +194,24 @@ def test_damage_gives_an_error_or_the_right_data(tmp_path, monkeypatch, small_se
             except ValueError as error:
                 errors += f"{file} is damaged" in str(error)
     assert errors == 2 * (60 + 79)
+
+
+def test_a_window_checks_every_block_that_it_reaches(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_SMALL_SECTION", 0)
+    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 2)
+    x = np.arange(2000) + 10**15
+    dl.DLataset.from_episodes([{"x": x}], seed=0).to_table(tmp_path)
+    file = tmp_path / "frames.table"
+    flip_byte(file, file.read_bytes().index(x[600].tobytes()))
+
+    def first_window(length):
+        table = dl.FrameTable.open(tmp_path)
+        frames = dl.DLataset.from_tables(table, shuffle=False, window={"x": range(length)})
+        return next(frames.iterator())["x"]
+
+    assert_same(first_window(400), x[:400])
+    with pytest.raises(tf.errors.OpError, match="is damaged"):
+        first_window(700)
 
 
 def test_a_stored_table_opens():

@@ -16,6 +16,7 @@ _ROUNDS = 8
 _SMALLEST_SIDE = 4
 # The lists of one key take 200 bytes for each row of the grid: 2 MB for 10^8 frames.
 _LONGEST_LIST, _KEYS_KEPT = 2**16, 64
+_FEWEST_LISTED = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -43,17 +44,20 @@ def permuted(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     """
     height = max(math.isqrt(size - 1) + 1, _SMALLEST_SIDE)
     width = max(-(-size // height), _SMALLEST_SIDE)
-    values = _scrambled(places, height, width, keys)
+    # Few places mean a mixture of many tables, whose lists would crowd each other out.
+    is_listed = len(keys) == 1 and len(places) >= _FEWEST_LISTED and height <= _LONGEST_LIST
+    listed = _listed_shifts(int(keys[0]), height, width) if is_listed else []
+    values = _scrambled(places, height, width, keys, listed)
     # The grid is a little larger than `size`. Following a cycle back inside keeps it one to one.
     while len(outside := np.flatnonzero(values >= size)):
         their_keys = keys if len(keys) == 1 else keys[outside]
-        values[outside] = _scrambled(values[outside], height, width, their_keys)
+        values[outside] = _scrambled(values[outside], height, width, their_keys, listed)
     return values
 
 
-def _scrambled(values: np.ndarray, height: int, width: int, keys: np.ndarray) -> np.ndarray:
-    is_listed = len(keys) == 1 and height <= _LONGEST_LIST
-    listed = _listed_shifts(int(keys[0]), height, width) if is_listed else None
+def _scrambled(
+    values: np.ndarray, height: int, width: int, keys: np.ndarray, listed: list[np.ndarray]
+) -> np.ndarray:
     left, right = np.divmod(values, width)
     for number in range(_ROUNDS):
         if listed:

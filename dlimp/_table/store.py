@@ -121,7 +121,8 @@ class Store:
         return section in self._checked_sections
 
     def _check_ranges(self, section: str, starts: np.ndarray, sizes: Any) -> None:
-        starts = starts + self.description["sections"][section][0]
+        origin, size = self.description["sections"][section]
+        starts = starts + origin
         first = starts // _BLOCK
         counts = (starts + sizes + _BLOCK - 1) // _BLOCK - first
         blocks = np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
@@ -134,6 +135,8 @@ class Store:
         if found != self._checksums[unchecked].tolist():
             raise self.damaged()
         self._is_checked[unchecked] = True
+        if unchecked and self._is_checked[origin // _BLOCK : -(-(origin + size) // _BLOCK)].all():
+            self._checked_sections.add(section)
 
     def _read_description(self) -> dict[str, Any]:
         length, checksum, magic = _ENDING.unpack(self._map[-_ENDING.size :])
