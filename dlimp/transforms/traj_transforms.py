@@ -29,5 +29,5 @@ def add_next_obs(
         return trees.copy({**traj, next_key: trajectories.rows(traj[key], following)})
     trajectories.shared_length(traj, "add_next_obs")
     shortened = trees.map_leaves(traj, lambda _, value: value[:-1])
-    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:length], traj[key])
+    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:], traj[key])
     return trajectories.with_len(shortened)
