@@ -54,7 +54,10 @@ class _Heap(ctypes.Structure):
 
 
 def in_use_mb() -> float:
-    """What glibc has handed out, without the freed memory that it keeps. Only a leak raises it."""
+    """What glibc has handed out, without the freed memory that it keeps.
+
+    With oneDNN on, TensorFlow pools freed tensors itself, and the whole pool counts as in use.
+    """
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = _Heap
     counts = mallinfo().counts
