@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from dlimp._core.limits import MAX_SHARD_EPISODES
@@ -35,7 +35,16 @@ class Manifest:
     finished: bool = True
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": VERSION, **asdict(self)}
+        return {
+            "version": VERSION,
+            "shards": [
+                {"name": s.name, "episodes": s.episodes, "frames": s.frames, "bytes": s.bytes}
+                for s in self.shards
+            ],
+            "fields": self.fields,
+            "skipped": self.skipped,
+            "finished": self.finished,
+        }
 
 
 def name_for_split(split: str) -> str:

@@ -88,7 +88,7 @@ def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> 
         sections: Any = {n: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for n in names}
         description = {
             "columns": [c.to_json() for c in _write_sections(dataset, columns, sections, shards)],
-            "shards": dict(sorted(shards.items())),
+            "shards": {key: [shards[key].path, shards[key].size] for key in sorted(shards)},
         }
         with filelock.FileLock(folder / f".{FILE_NAME}.lock"):
             draft = folder / f".{FILE_NAME}.draft-{socket.gethostname()}"

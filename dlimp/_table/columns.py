@@ -37,14 +37,40 @@ class Column:
         return math.prod(self.shape) * (16 if self.dtype == tf.string else self.dtype.size)
 
     def to_json(self) -> dict[str, Any]:
-        encoding = self.encoding and {**vars(self.encoding), "dtype": self.encoding.dtype.name}
-        return {**vars(self), "dtype": self.dtype.name, "encoding": encoding}
+        """Version 1. The keys and their order go into the table's digest, which states hold."""
+        encoding = self.encoding and {
+            "dtype": self.encoding.dtype.name,
+            "height": self.encoding.height,
+            "width": self.encoding.width,
+            "channels": self.encoding.channels,
+            "sample_shape": list(self.encoding.sample_shape),
+            "is_padding": self.encoding.is_padding,
+        }
+        return {
+            "section": self.section,
+            "path": list(self.path),
+            "dtype": self.dtype.name,
+            "shape": list(self.shape),
+            "encoding": encoding,
+            "has_references": self.has_references,
+        }
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Column":
-        def typed(fields: dict[str, Any]) -> dict[str, Any]:
-            tuples = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-            return {**fields, **tuples, "dtype": tf.as_dtype(fields["dtype"])}
-
-        encoding = stored["encoding"] and Encoding(**typed(stored["encoding"]))
-        return Column(**{**typed(stored), "encoding": encoding})
+        image = stored["encoding"]
+        encoding = image and Encoding(
+            dtype=tf.as_dtype(image["dtype"]),
+            height=image["height"],
+            width=image["width"],
+            channels=image["channels"],
+            sample_shape=tuple(image["sample_shape"]),
+            is_padding=image["is_padding"],
+        )
+        return Column(
+            section=stored["section"],
+            path=tuple(stored["path"]),
+            dtype=tf.as_dtype(stored["dtype"]),
+            shape=tuple(stored["shape"]),
+            encoding=encoding,
+            has_references=stored["has_references"],
+        )

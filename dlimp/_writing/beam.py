@@ -11,7 +11,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -79,8 +79,19 @@ def _encode_part(job: tuple[str, bytes], encoder: bytes) -> None:
     if isinstance(outcome, Record):
         with storage.creating(path) as file:
             file.write(outcome.contents)
-    stored = {key: value for key, value in asdict(outcome).items() if key != "contents"}
-    storage.write_json(_summary(path), stored)
+    storage.write_json(_summary(path), _to_json(outcome))
+
+
+def _to_json(outcome: Outcome) -> dict[str, Any]:
+    """Part of version 1 of an unfinished write."""
+    if isinstance(outcome, Failure):
+        return {"reason": outcome.reason, "trace": outcome.trace}
+    return {
+        "size": outcome.size,
+        "checksum": outcome.checksum,
+        "frames": outcome.frames,
+        "fields": fields.to_json(outcome.fields),
+    }
 
 
 def _read_summary(part: str) -> Outcome | None:
@@ -89,9 +100,10 @@ def _read_summary(part: str) -> Outcome | None:
         with contextlib.suppress(ValueError):
             stored = json.loads(storage.read(_summary(part)))
             if "reason" in stored:
-                return Failure(**stored)
+                return Failure(stored["reason"], stored["trace"])
             if storage.size(part) == stored["size"]:
-                return Record(b"", **{**stored, "fields": fields.from_json(stored["fields"])})
+                known = fields.from_json(stored["fields"])
+                return Record(b"", stored["size"], stored["checksum"], stored["frames"], known)
     return None
 
 

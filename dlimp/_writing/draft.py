@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import filelock
@@ -20,6 +20,11 @@ from dlimp._writing.sources import Source, Task
 
 VERSION = 1
 _SETTINGS, _MOVES, _LOCK = "settings.json", "moves.json", "lock"
+# What version 1 stores of a `Receipt`.
+_RECEIPT_KEYS = (
+    *("episodes", "frames", "bytes", "fingerprints", "skipped", "fields"),
+    *("first_number", "first_checksum"),
+)
 
 
 @dataclass
@@ -86,7 +91,7 @@ class Draft:
             stored = self._read(f"{number}.json")
             if not stored or storage.size(self.shard_path(number)) != stored["bytes"]:
                 break
-            self.receipts.append(Receipt(**stored))
+            self.receipts.append(Receipt(**{key: stored[key] for key in _RECEIPT_KEYS}))
         self.keep(len(self.receipts))
 
     def remaining(self, source: Source, is_current: Callable[[Task, str], bool]) -> Iterator[Task]:
@@ -117,7 +122,8 @@ class Draft:
         return source.tasks
 
     def add(self, receipt: Receipt) -> None:
-        storage.write_json(self.path(f"{len(self.receipts)}.json"), asdict(receipt))
+        stored = {key: getattr(receipt, key) for key in _RECEIPT_KEYS}
+        storage.write_json(self.path(f"{len(self.receipts)}.json"), stored)
         self.receipts.append(receipt)
 
     def keep(self, count: int) -> None:

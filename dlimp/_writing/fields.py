@@ -1,7 +1,7 @@
 """What each key of a dataset holds, and whether another episode fits that."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -66,11 +66,29 @@ def merge(known: Fields, new: Fields, where_known: str) -> Fields:
 
 
 def to_json(fields: Fields) -> dict[str, Any]:
-    return {key: asdict(field) for key, field in sorted(fields.items())}
+    """Version 1, as manifests and unfinished writes hold it."""
+    return {
+        key: {
+            "path": list(field.path),
+            "dtype": field.dtype,
+            "shape": list(field.shape),
+            "kind": field.kind,
+            "has_gaps": field.has_gaps,
+            "image_format": field.image_format,
+        }
+        for key, field in sorted(fields.items())
+    }
 
 
 def from_json(stored: Mapping[str, Any]) -> Fields:
     return {
-        key: Field(**{**f, "path": tuple(f["path"]), "shape": tuple(f["shape"])})
-        for key, f in stored.items()
+        key: Field(
+            path=tuple(field["path"]),
+            dtype=field["dtype"],
+            shape=tuple(field["shape"]),
+            kind=field["kind"],
+            has_gaps=field["has_gaps"],
+            image_format=field["image_format"],
+        )
+        for key, field in stored.items()
     }
