@@ -19,8 +19,13 @@ class IterableDataset(torch.utils.data.IterableDataset):
     """Yields a dataset's elements with numbers as torch tensors, and strings as (lists of) bytes.
 
     It refuses `DataLoader` workers, each of which would repeat the whole dataset. The pipeline is
-    parallel already.
+    parallel already. It has a `len` if the dataset's length is known.
     """
+
+    def __new__(cls, dataset: Any = None, *_: Any, **__: Any) -> "IterableDataset":
+        # Trainers look for the method, so a dataset of unknown length must not have it at all.
+        is_sized = cls is IterableDataset and dataset is not None and dataset.cardinality() >= 0
+        return super().__new__(_SizedDataset if is_sized else cls)
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset = dataset
@@ -34,6 +39,11 @@ class IterableDataset(torch.utils.data.IterableDataset):
 
     def __getstate__(self) -> NoReturn:
         _refuse_workers()
+
+
+class _SizedDataset(IterableDataset):
+    def __len__(self) -> int:
+        return int(self._dataset.cardinality())
 
 
 def _refuse_workers() -> NoReturn:

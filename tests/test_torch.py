@@ -1,4 +1,5 @@
 import pytest
+import tensorflow as tf
 from factories import counting
 
 torch = pytest.importorskip("torch")
@@ -22,3 +23,12 @@ def test_workers_are_refused(start_method):
     )
     with pytest.raises(RuntimeError, match="num_workers=0"):
         list(loader)
+
+
+def test_it_has_a_length_only_if_that_is_known():
+    frames = counting(5).flatten()
+    known = frames.apply(tf.data.experimental.assert_cardinality(5)).batch(2)
+    assert len(torch.utils.data.DataLoader(IterableDataset(known), batch_size=None)) == 3
+    assert len(list(IterableDataset(dataset=known))) == 3
+    for unknown in (frames, known.repeat()):
+        assert not hasattr(IterableDataset(unknown), "__len__")

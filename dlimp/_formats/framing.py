@@ -2,7 +2,9 @@
 
 import functools
 import gzip
+import hashlib
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,6 +39,12 @@ class Framing:
     @property
     def whole_records(self) -> int:
         return len(self.checksums)
+
+    @property
+    def digest(self) -> str:
+        """From the contents alone. It is a shard's id in references, so it must never change."""
+        text = json.dumps([self.boundaries, self.checksums])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def scan(path: str) -> Framing:

@@ -69,7 +69,9 @@ class Placement:
         sharding = self._sharding
         if isinstance(sharding, jax.sharding.NamedSharding) and len(sharding.spec) > value.ndim:
             spec = jax.sharding.PartitionSpec(*tuple(sharding.spec)[: value.ndim])
-            sharding = jax.sharding.NamedSharding(sharding.mesh, spec)
+            sharding = jax.sharding.NamedSharding(
+                sharding.mesh, spec, memory_kind=sharding.memory_kind
+            )
         if sharding.is_fully_addressable:
             return jax.device_put(value, sharding)
         return jax.make_array_from_process_local_data(sharding, value)

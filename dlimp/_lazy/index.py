@@ -7,11 +7,11 @@ to one state of the shard.
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import os
 import socket
 import struct
+import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +21,7 @@ import filelock
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._formats import framing
+from dlimp._formats import digests, framing
 from dlimp._formats.paths import as_path, cache_folder, is_remote
 from dlimp._formats.record_bytes import framed
 from dlimp._formats.storage import open_binary
@@ -31,6 +31,9 @@ from dlimp._lazy.slim import MalformedRecordError, Slimmer
 VERSION = 1
 ORIGINAL_SIZE = struct.Struct("<q")
 _SHARDS_AT_ONCE = 4
+_RETRY_SECONDS = 0.1
+# The coarsest tick of a file system's clock. A second change within one leaves the same stamp.
+_TICK_SECONDS = 2
 _NOT_A_NOTE = (ValueError, KeyError, TypeError, RecursionError)
 
 
@@ -65,13 +68,14 @@ class Index:
             found = dict(zip(paths, pool.map(self._find, paths), strict=True))
             missing = [path for path, indexed in found.items() if indexed is None]
             with tqdm(total=len(missing), desc="Indexing", unit="shard", delay=1) as bar:
-                # A first round that waits for no lock lets processes share the work.
-                for wait in (False, True):
-                    built = pool.map(self._build_once, missing, itertools.repeat(wait))
+                while missing:
+                    built = pool.map(self._build_unless_locked, missing)
                     for path, indexed in zip(missing, built, strict=True):
                         found[path] = indexed
                         bar.update(indexed is not None)
-                    missing = [path for path in missing if found[path] is None]
+                    # Other processes have the rest. Only this thread can be woken by Ctrl-C.
+                    if missing := [path for path in missing if found[path] is None]:
+                        time.sleep(_RETRY_SECONDS)
         finally:
             pool.shutdown(cancel_futures=True)
         return {path: indexed for path, indexed in found.items() if indexed}
@@ -91,16 +95,19 @@ class Index:
                 return None
             if framing.scan(str(records)).is_damaged:
                 return None
+            is_settled = note.get("is_settled")
+            if not is_settled and digests.of_shards([path])[0] not in (None, facts["id"]):
+                return None
         except (FileNotFoundError, NotADirectoryError, *_NOT_A_NOTE):
             return None
         shard = Shard(path, facts["size"])
         return Indexed(facts["id"], shard, str(records), facts["count"], facts["damaged"])
 
-    def _build_once(self, path: str, wait: bool) -> Indexed | None:
+    def _build_unless_locked(self, path: str) -> Indexed | None:
         stem = self._stem(path)
         try:
             stem.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(stem.parent / "lock", timeout=-1 if wait else 0):
+            with filelock.FileLock(stem.parent / "lock", timeout=0):
                 if self._find(path) is None:
                     self._build(path, stem)
         except filelock.Timeout:
@@ -116,14 +123,14 @@ class Index:
         return indexed
 
     def _build(self, path: str, stem: Path) -> None:
+        is_settled = max(_stamp(path)[1:]) / 1e9 + _TICK_SECONDS < time.time()
         found = framing.scan(path)
         if found.compression:
             raise ValueError(
                 f"lazy=True needs plain shards, but {path} is compressed. Unpack it with gunzip, "
                 "or write the dataset again with dlimp.write_tfrecords."
             )
-        # From the contents alone, so that references stay the same on every machine.
-        shard_id = _digest([found.boundaries, found.checksums])
+        shard_id = found.digest
         # Named by host, since some cluster file systems lock only within one.
         draft, damaged = stem.with_name(f"draft-{socket.gethostname()}"), []
         with draft.open("wb") as file:
@@ -141,7 +148,7 @@ class Index:
         # Named by contents, so that a shard that was only touched takes no file from a running job.
         draft.replace(stem.with_name(f"{shard_id}.records"))
         note = {"format_version": VERSION, "path": path, "facts": facts, "digest": _digest(facts)}
-        draft.write_text(json.dumps(note))
+        draft.write_text(json.dumps({**note, "is_settled": is_settled}))
         draft.replace(stem.with_suffix(".json"))
         for other in stem.parent.iterdir():
             if other.suffix in (".records", ".json") and other.stem not in (stem.name, shard_id):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import filecmp
 import os
 import socket
 import tempfile
@@ -10,7 +9,7 @@ import weakref
 from array import array
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filelock
 import numpy as np
@@ -26,6 +25,8 @@ from dlimp._lazy.references import Shards
 from dlimp._table import store
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.frame_table import FILE_NAME, FrameTable, local_folder
+
+_COMPARED_BYTES = 2**20
 
 
 def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: Any) -> FrameTable:
@@ -84,8 +85,9 @@ def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> 
     shards = unfetched_shards(dataset)
     with contextlib.ExitStack() as stack:
         names = [STARTS, STRINGS, *(column.section for column in columns)]
-        # Files without names, which not even a kill leaves behind.
-        sections: Any = {n: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for n in names}
+        # A file without a name, which not even a kill leaves behind.
+        scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+        sections = {name: store.Section(scratch) for name in names}
         description = {
             "columns": [c.to_json() for c in _write_sections(dataset, columns, sections, shards)],
             "shards": {key: [shards[key].path, shards[key].size] for key in sorted(shards)},
@@ -105,13 +107,20 @@ def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> 
 
 
 def _is_same(draft: Path, existing: Path) -> bool:
-    return existing.exists() and filecmp.cmp(draft, existing, shallow=False)
+    """Not filecmp, which remembers its answer for files of the same size and time."""
+    if not existing.exists():
+        return False
+    with draft.open("rb") as new, existing.open("rb") as old:
+        while block := new.read(_COMPARED_BYTES):
+            if block != old.read(_COMPARED_BYTES):
+                return False
+        return not old.read(1)
 
 
 def _write_sections(
     dataset: tf.data.Dataset,
     columns: list[Column],
-    sections: Mapping[str, BinaryIO],
+    sections: Mapping[str, store.Section],
     shards: Shards,
 ) -> list[Column]:
     """Returns the columns with their shapes, and with which of them hold references."""
@@ -164,12 +173,11 @@ def _require_shape(column: Column, value: np.ndarray, shape: tuple[int, ...], nu
 
 
 def _stored_strings(
-    strings: list[bytes], places: dict[bytes, tuple[int, int]], file: BinaryIO
+    strings: list[bytes], places: dict[bytes, tuple[int, int]], section: store.Section
 ) -> np.ndarray:
     """`places` holds those that the episode has stored already, such as its instruction."""
-    end = file.tell()
     for string in strings:
         if string not in places:
-            places[string] = (end, len(string))
-            end += file.write(string)
+            places[string] = (section.size, len(string))
+            section.write(string)
     return np.array([places[string] for string in strings], np.int64)

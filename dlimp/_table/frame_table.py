@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from dlimp._core import trees
 from dlimp._core.trees import Tree
+from dlimp._formats import digests
 from dlimp._formats.paths import as_path, is_remote
 from dlimp._lazy import references
 from dlimp._lazy.references import Shard, Shards
@@ -145,14 +146,19 @@ def _moved(shards: Shards, root: str) -> Shards:
 
 
 def _require_unchanged(shards: Mapping[str, Shard], file: Path) -> None:
-    def require(shard: Shard) -> None:
+    """A shard's id is the digest of its checksums."""
+
+    def size_of(shard: Shard) -> int:
         if not tf.io.gfile.exists(shard.path):
             raise FileNotFoundError(
                 f"{file} needs the shard {shard.path}, which is missing. If the dataset has "
                 "moved, give its new folder: FrameTable.open(path, root=...)."
             )
-        if tf.io.gfile.stat(shard.path).length != shard.size:
-            raise ValueError(f"{shard.path} has changed since {file} was built. Build it again.")
+        return int(tf.io.gfile.stat(shard.path).length)
 
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(require, shards.values()))
+        sizes = list(pool.map(size_of, shards.values()))
+    found = digests.of_shards([shard.path for shard in shards.values()])
+    for (shard_id, shard), size, digest in zip(shards.items(), sizes, found, strict=True):
+        if size != shard.size or digest not in (None, shard_id):
+            raise ValueError(f"{shard.path} has changed since {file} was built. Build it again.")

@@ -7,22 +7,24 @@ description; and last that description's length and CRC-32C, and `_MAGIC`.
 import hashlib
 import json
 import math
-import mmap
 import operator
 import os
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import google_crc32c
 import numpy as np
+
+from dlimp._table import mapping
 
 VERSION = 1
 _MAGIC = b"dlimp-table"
 _ENDING = struct.Struct(f"<II{len(_MAGIC)}s")
 _BLOCK = 4096
+_PART = 64 * _BLOCK
 # A section up to this size is checked whole on first use, which spares tracking its blocks.
 _SMALL_SECTION = 8 * 2**20
 _CHECKED_AT_ONCE = 64 * 2**20
@@ -30,16 +32,42 @@ _CHECKED_AT_ONCE = 64 * 2**20
 MISFITS = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
-def write(file: BinaryIO, sections: Mapping[str, BinaryIO], description: Mapping[str, Any]) -> None:
+class Section:
+    """A section while it is built. All share one scratch file, since open files are limited."""
+
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self.size = 0
+        self._scratch = scratch
+        # Where each part of `_PART` bytes starts in the scratch file, and what follows the last.
+        self._starts = array("q")
+        self._rest = bytearray()
+
+    def write(self, contents: bytes) -> None:
+        self.size += len(contents)
+        self._rest += contents
+        if whole := len(self._rest) // _PART * _PART:
+            end = self._scratch.seek(0, os.SEEK_END)
+            self._starts.extend(range(end, end + whole, _PART))
+            self._scratch.write(self._rest[:whole])
+            del self._rest[:whole]
+
+    def parts(self) -> Iterator[bytes]:
+        for start in self._starts:
+            self._scratch.seek(start)
+            yield self._scratch.read(_PART)
+        yield bytes(self._rest)
+
+
+def write(file: BinaryIO, sections: Mapping[str, Section], description: Mapping[str, Any]) -> None:
     """Adds `digest` to the description. It covers the sections and `columns`, and no path."""
     checksums, places = array("I"), {}
     for name, section in sections.items():
-        places[name] = [file.tell(), section.seek(0, os.SEEK_END)]
-        section.seek(0)
-        while block := section.read(_BLOCK):
-            block = block.ljust(_BLOCK, b"\0")
-            checksums.append(google_crc32c.value(block))
-            file.write(block)
+        places[name] = [file.tell(), section.size]
+        for part in section.parts():
+            for start in range(0, len(part), _BLOCK):
+                block = part[start : start + _BLOCK].ljust(_BLOCK, b"\0")
+                checksums.append(google_crc32c.value(block))
+                file.write(block)
     digest = _digest(checksums, description["columns"])
     own = {"format_version": VERSION, "sections": places, "blocks": len(checksums)}
     text = json.dumps({**description, **own, "digest": digest}).encode()
@@ -59,10 +87,11 @@ class Store:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size < _ENDING.size:
                 raise self.damaged()
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._map = mapping.mapped(file)
+        self._bytes = memoryview(self._map).toreadonly()
         self.description = self._read_description()
         blocks = self.description["blocks"]
-        self._checksums = np.frombuffer(self._map, "<u4", blocks, blocks * _BLOCK)
+        self._checksums = np.frombuffer(self._bytes, "<u4", blocks, blocks * _BLOCK)
         if self.description.get("digest") != _digest(
             self._checksums, self.description.get("columns")
         ):
@@ -113,7 +142,7 @@ class Store:
 
     def _view(self, section: str, dtype: Any) -> np.ndarray:
         start, size = self.description["sections"][section]
-        return np.frombuffer(self._map, dtype, size // np.dtype(dtype).itemsize, start)
+        return np.frombuffer(self._bytes, dtype, size // np.dtype(dtype).itemsize, start)
 
     def _is_sound(self, section: str) -> bool:
         if section not in self._checked_sections and self.size(section) <= _SMALL_SECTION:
@@ -129,8 +158,7 @@ class Store:
         unchecked = np.unique(blocks[~self._is_checked[blocks]]).tolist()
         # Announcing the blocks lets a cold disk work on all of them at once.
         for block in unchecked:
-            start = block * _BLOCK
-            self._map.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, _BLOCK)
+            mapping.announce(self._map, block * _BLOCK, _BLOCK)
         found = [google_crc32c.value(self._map[b * _BLOCK : (b + 1) * _BLOCK]) for b in unchecked]
         if found != self._checksums[unchecked].tolist():
             raise self.damaged()
