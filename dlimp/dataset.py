@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import contents, lineage, seeds, subclass, trajectories
+from dlimp._core import contents, encodings, lineage, seeds, subclass, trajectories
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
-from dlimp._core.key_names import METADATA
 from dlimp._core.lineage import plain
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
@@ -52,9 +51,12 @@ class DLataset(tf.data.Dataset):
         """Wraps any dataset. `is_flattened` says whether its elements are frames."""
         if not isinstance(dataset, tf.data.Dataset):
             raise TypeError(f"DLataset wraps a tf.data.Dataset, not {type(dataset).__name__}.")
-        self._wrapped = plain(dataset)
-        self._contents = replace(subclass.contents_of(dataset), is_flattened=is_flattened)
-        super().__init__(dataset._variant_tensor)
+        self._hold(dataset, subclass.contents_of(dataset))
+        self.is_flattened = is_flattened
+
+    def _hold(self, dataset: tf.data.Dataset, held: Contents) -> None:
+        self._wrapped, self._contents = plain(dataset), held
+        tf.data.Dataset.__init__(self, dataset._variant_tensor)
 
     @property
     def is_flattened(self) -> bool:
@@ -63,7 +65,7 @@ class DLataset(tf.data.Dataset):
 
     @is_flattened.setter
     def is_flattened(self, value: bool) -> None:
-        self._contents = replace(self._contents, is_flattened=value)
+        self._contents = replace(self._contents, is_flattened=value, is_inferred=False)
 
     @property
     def element_spec(self) -> Any:
@@ -190,7 +192,7 @@ class DLataset(tf.data.Dataset):
         A table that is there already is replaced. Without a path, the table is a temporary file.
         """
         episodes = self._single_trajectories("to_table")
-        return _build_table(episodes, subclass.encodings_by_key(self), path)
+        return _build_table(plain(episodes), subclass.encodings_by_key(self), path)
 
     def fetch(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
         """Replaces the references of `lazy=True` by encoded images, and keeps all other strings."""
@@ -225,15 +227,16 @@ class DLataset(tf.data.Dataset):
         seen: list[Contents] = []
         observed = contents.observing(fn, self._contents, seen)
         mapped = tf.data.Dataset.map(plain(self), observed, num_parallel_calls, *args, **kwargs)
-        return _holding(mapped, seen[-1])
+        return _holding(mapped, seen[-1].after_map(mapped.element_spec))
 
     def traj_map(
         self, fn: Callable[..., Any], num_parallel_calls: int = tf.data.AUTOTUNE, **kwargs: Any
     ) -> DLataset:
         """Applies `fn` to each trajectory, in parallel and in order."""
-        if self.is_flattened:
+        episodes = self._as_trajectories()
+        if episodes.is_flattened:
             raise ValueError("traj_map needs trajectories. Call it before flatten() or to_table().")
-        return self.map(fn, num_parallel_calls, **kwargs)
+        return episodes.map(fn, num_parallel_calls, **kwargs)
 
     def frame_map(
         self,
@@ -265,9 +268,10 @@ class DLataset(tf.data.Dataset):
 
         1 keeps the order. The default is 8 on every machine.
         """
-        if self.is_flattened:
+        held = self._as_trajectories()._contents
+        if held.is_flattened:
             raise ValueError("This dataset is already flattened.")
-        if self._contents.batch_axes:
+        if held.batch_axes:
             return self.unbatch().flatten(num_parallel_calls=num_parallel_calls)
 
         for key, spec in zip(
@@ -284,7 +288,7 @@ class DLataset(tf.data.Dataset):
         # On one thread: slicing a frame costs less than handing it from one thread to another.
         cycle = resolve_parallelism(num_parallel_calls, _TRAJECTORIES_AT_ONCE)
         frames = tf.data.Dataset.interleave(plain(self), frames_of, cycle_length=cycle)
-        return _holding(frames, replace(self._contents, is_flattened=True))
+        return _holding(frames, replace(held, is_flattened=True, is_inferred=False))
 
     def unflatten(self) -> DLataset:
         """Regroups consecutive frames into trajectories. Raises if they are interleaved."""
@@ -301,7 +305,7 @@ class DLataset(tf.data.Dataset):
         """
         episodes = self._single_trajectories("segment")
         return self._rekeyed(
-            lengths.segment(episodes, length, stride, drop_remainder), self._contents
+            lengths.segment(plain(episodes), length, stride, drop_remainder), episodes._contents
         )
 
     def batch_by_length(
@@ -326,9 +330,9 @@ class DLataset(tf.data.Dataset):
         """
         episodes = self._single_trajectories("batch_by_length")
         batches = lengths.batch_by_length(
-            episodes, max_frames, max_trajs, multiple_of, boundaries, side
+            plain(episodes), max_frames, max_trajs, multiple_of, boundaries, side
         )
-        return self._rekeyed(batches, self._contents.after("batch_by_length"))
+        return self._rekeyed(batches, episodes._contents.after("batch_by_length"))
 
     def subsample(self, fraction: float, *, seed: int | None = None) -> DLataset:
         """Keeps each element with probability `fraction`.
@@ -384,13 +388,17 @@ class DLataset(tf.data.Dataset):
     def apply(self, transformation_func: Callable[[DLataset], tf.data.Dataset]) -> DLataset:
         """Returns `transformation_func(self)`. A plain result is taken to be at the same level."""
         result = transformation_func(self)
-        is_ours = isinstance(result, DLataset)
-        return _holding(result, result._contents if is_ours else self._contents.after("apply"))
+        if isinstance(result, DLataset):
+            return _holding(result, result._contents)
+        if not isinstance(result, tf.data.Dataset):
+            raise TypeError(f"apply needs a function that returns a dataset. Got {result!r}.")
+        return _holding(result, replace(self._contents, encodings=encodings.in_dataset(result)))
 
     def concatenate(self, dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> DLataset:
         """As in tf.data. Both must hold trajectories, or both frames."""
-        held = subclass.mixed([self, dataset], "concatenate")
-        joined = tf.data.Dataset.concatenate(plain(self), plain(dataset), *args, **kwargs)
+        first, second = _mixable([self, dataset])
+        held = subclass.mixed([first, second], "concatenate")
+        joined = tf.data.Dataset.concatenate(plain(first), plain(second), *args, **kwargs)
         return _holding(joined, held)
 
     @staticmethod
@@ -398,9 +406,9 @@ class DLataset(tf.data.Dataset):
         datasets: Sequence[tf.data.Dataset], weights: Any = None, *args: Any, **kwargs: Any
     ) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
-        datasets = list(datasets)
+        datasets = _mixable(datasets)
         held = subclass.mixed(datasets, "sample_from_datasets")
-        mixing.require_alike([dataset.element_spec for dataset in datasets], held.leading_axes)
+        mixing.require_alike([dataset.element_spec for dataset in datasets], shapes=False)
         weights = mixing.read_weights(weights, len(datasets))
         parts = [plain(dataset) for dataset in datasets]
         mixture = tf.data.Dataset.sample_from_datasets(parts, weights, *args, **kwargs)
@@ -410,25 +418,31 @@ class DLataset(tf.data.Dataset):
 
     @staticmethod
     def choose_from_datasets(
-        datasets: Sequence[tf.data.Dataset], *args: Any, **kwargs: Any
+        datasets: Sequence[tf.data.Dataset], choice_dataset: Any, *args: Any, **kwargs: Any
     ) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
+        datasets = _mixable(datasets)
         held = subclass.mixed(datasets, "choose_from_datasets")
         parts = [plain(dataset) for dataset in datasets]
-        return _holding(tf.data.Dataset.choose_from_datasets(parts, *args, **kwargs), held)
+        chosen = tf.data.Dataset.choose_from_datasets(parts, choice_dataset, *args, **kwargs)
+        return _holding(lineage.with_choices(chosen, choice_dataset), held)
 
     @staticmethod
     def zip(*args: Any, **kwargs: Any) -> DLataset:
         """As in tf.data. All must hold trajectories, or all frames."""
         zipped = tf.data.Dataset.zip(*args, **kwargs)
         datasets = tf.nest.flatten(args or kwargs["datasets"])
-        known = tuple(entry for dataset in datasets for entry in subclass.encodings_of(dataset))
+        known = tuple(entry for dataset in datasets for entry in encodings.in_dataset(dataset))
         return _holding(zipped, replace(subclass.shared_level(datasets, "zip"), encodings=known))
 
-    def _single_trajectories(self, method: str) -> tf.data.Dataset:
-        if self.is_flattened or self._contents.batch_axes:
+    def _as_trajectories(self) -> DLataset:
+        return _holding(self, self._contents.as_trajectories(self.element_spec))
+
+    def _single_trajectories(self, method: str) -> DLataset:
+        episodes = self._as_trajectories()
+        if episodes.is_flattened or episodes._contents.batch_axes:
             raise ValueError(f"{method} needs trajectories. Call it before flatten() and batch().")
-        return plain(self)
+        return episodes
 
     def _rekeyed(self, dataset: tf.data.Dataset, held: Contents) -> DLataset:
         """Wraps a dataset whose keys hold what they do here, though some were added or dropped."""
@@ -481,6 +495,7 @@ def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
     A missing key is filled with zeros or `""`, and a narrow one is padded at the end of each axis.
     For each such key, `_present[path]` marks real values if widths differ, else real frames.
     """
+    datasets = _mixable(datasets)
     axes = subclass.shared_level(datasets, "align_datasets").leading_axes
     known = [subclass.encodings_by_key(dataset) for dataset in datasets]
     align = mixing.aligner([dataset.element_spec for dataset in datasets], known, axes)
@@ -488,9 +503,24 @@ def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
 
 
 def _holding(dataset: tf.data.Dataset, held: Contents) -> DLataset:
-    result = DLataset(dataset)
-    result._contents = held
+    result = DLataset.__new__(DLataset)
+    result._hold(dataset, held)
     return result
+
+
+def _mixable(datasets: Iterable[tf.data.Dataset]) -> list[tf.data.Dataset]:
+    """If any has `_seed`, all get it. Code for the earlier dlimp knows nothing of that key."""
+    datasets = list(datasets)
+    axes = mixing.seed_axes([dataset.element_spec for dataset in datasets])
+    for number, dataset in enumerate(datasets):
+        spec = dataset.element_spec
+        if axes is not None and isinstance(spec, Mapping) and "_seed" not in spec:
+            seeded, known = (
+                mixing.with_seed(plain(dataset), axes, number),
+                subclass.encodings_by_key(dataset),
+            )
+            datasets[number] = _by_key(seeded, subclass.contents_of(dataset), known)
+    return datasets
 
 
 def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:
@@ -516,11 +546,7 @@ def _wrap(f: Callable[..., Any], is_flattened: bool) -> Callable[..., Any]:
 
 def _broadcast_metadata_rlds(i: tf.Tensor, episode: Mapping[str, Any]) -> dict[str, Any]:
     """Kept for older callers: a TFDS episode with undecoded steps, in the form of `from_rlds`."""
-    length = trajectories.length_under(episode, "steps")
-    metadata = {key: value for key, value in episode.items() if key != "steps"}
-    repeated = {METADATA: trajectories.repeat_in_time(metadata, length)}
-    trajectory = {**episode["steps"], **repeated}
-    return trajectories.with_reserved_keys(trajectory, length, i, seeds.fresh()[0])
+    return trajectories.from_rlds_episode(episode, i, seeds.fresh()[0])
 
 
 subclass.inherit(DLataset, _holding)

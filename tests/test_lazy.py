@@ -4,8 +4,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -129,11 +131,31 @@ def test_stored_text_cannot_name_another_file(tmp_path, kernels):
     for episodes in (load(False), load(True), load(True).fetch(), load(True).concatenate(victim)):
         assert everything(episodes.fetch())[0]["image"][0] == stolen
     assert load(True).to_table()[0]["image"] == stolen
-    for foreign in (load(False), dl.DLataset.range(1).flat_map(lambda _: victim)):
-        with pytest.raises(ValueError, match="'image' holds references that no lazy loader"):
-            foreign.to_table()
+    with pytest.raises(ValueError, match="'image' holds references that no lazy loader"):
+        load(False).to_table()
+    inside = dl.DLataset.from_tensors(load(False)).flat_map(lambda episodes: episodes)
+    assert everything(inside.fetch())[0]["image"][0] == stolen
     beyond = stolen[:24] + b"f" * 12 + stolen[36:]
     assert everything(victim.map(lambda _: beyond).fetch())[0] == beyond
+
+
+@pytest.mark.parametrize(
+    "joined",
+    [
+        lambda parts: dl.DLataset.from_tensor_slices(parts).interleave(lambda d: d, 1),
+        lambda parts: dl.DLataset(tf.data.Dataset.from_tensor_slices(parts).flat_map(lambda d: d)),
+        lambda parts: dl.DLataset.range(1).flat_map(lambda _: parts[0].concatenate(parts[1])),
+    ],
+)
+def test_loaders_inside_other_datasets_are_fetched(builder, joined, kernels):
+    def load(lazy):
+        return joined(
+            [dl.DLataset.from_rlds(builder, s, seed=0, lazy=lazy) for s in ("val", "train[:2]")]
+        )
+
+    expected = everything(load(False))
+    assert_same(everything(load(True).fetch()), expected)
+    assert_same(load(True).to_table().episode(-1)["observation"], expected[-1]["observation"])
 
 
 def test_later_passes_read_no_shard(tmp_path):
@@ -296,3 +318,20 @@ def test_slimming_agrees_with_protobuf(strings, changes):
         damaged[place % len(damaged)] = byte
     with contextlib.suppress(MalformedRecordError):
         assert len(Slimmer("0" * 16, (), True).slim(bytes(damaged), 0)) <= 20 * len(damaged)
+
+
+def test_ctrl_c_ends_the_wait_for_an_index_lock(tmp_path):
+    folder, cache = with_images(tmp_path / "data"), tmp_path / "index"
+    dl.DLataset.from_tfrecords(folder, lazy=True, index_dir=cache)
+    (note,) = cache.rglob("*.json")
+    note.unlink()
+    lock = filelock.FileLock(note.with_name("lock"), thread_local=False)
+    interrupt = threading.Timer(1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    # So that a wait which ignores the signal fails the test, and does not hang it.
+    rescue = threading.Timer(30, lock.release)
+    with lock:
+        interrupt.start(), rescue.start()
+        with pytest.raises(KeyboardInterrupt):
+            dl.DLataset.from_tfrecords(folder, lazy=True, index_dir=cache)
+        rescue.cancel()
+        assert lock.is_locked

@@ -15,10 +15,6 @@ def robot(**fields):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (
-            {"a": np.zeros((3, 7))},
-            r"'a' is float64 \(None, 7\) in dataset 1, but float64 \(None, 2\)",
-        ),
         ({"a": np.zeros((3, 2), np.float32)}, "'a' is float32"),
         ({"a": np.zeros((3, 2)), "o": {"b": 1}}, "'o/b' is int64 .* but missing in dataset 0"),
     ],

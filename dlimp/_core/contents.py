@@ -12,8 +12,6 @@ from dlimp._core.graph import without_autograph
 
 _BATCHING = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
 _BUCKETING = ("batch_by_length", "bucket_by_sequence_length")
-# These build elements with a function, so nothing is known of the strings that come out.
-REWRITING = ("flat_map", "group_by_window", "interleave", "scan", "window")
 # These pair each element with a number.
 _NUMBERING = ("enumerate", "rejection_resample")
 
@@ -28,6 +26,8 @@ class Contents:
     batch_size: int | None = None
     # How many times elements were drawn by `subsample`, so that the next draw is another.
     subsamples: int = 0
+    # Whether `is_flattened` was inferred. The user may take a leading axis for time all the same.
+    is_inferred: bool = False
 
     @property
     def leading_axes(self) -> int:
@@ -37,8 +37,6 @@ class Contents:
     def after(self, method: str, argument: Any = None) -> "Contents":
         """`argument` is the method's batch size, if it has one."""
         size = int(argument) if isinstance(argument, numbers.Integral) else None
-        if method == "apply":
-            return replace(self, encodings=())
         if method in _BUCKETING:
             return replace(self, batch_axes=self.batch_axes + 1, batch_size=1)
         if method in _BATCHING:
@@ -48,20 +46,46 @@ class Contents:
         if method == "unbatch" and self.batch_axes:
             return replace(self, batch_axes=self.batch_axes - 1, batch_size=None)
         if method == "unbatch":
-            return replace(self, is_flattened=True)
+            return self._inferred(is_flattened=True)
         if method in _NUMBERING:
             return replace(self, encodings=(None, *self.encodings))
-        return replace(self, encodings=()) if method in REWRITING else self
+        if method == "window":
+            return replace(self, encodings=tuple((entry,) for entry in self.encodings))
+        return self
 
     def fitted_to(self, spec: Any) -> "Contents":
         """After unknown changes, reads the level off `_frame_index` if elements still have it."""
-        index = spec.get("_frame_index") if isinstance(spec, Mapping) else None
-        axes = index.shape.rank if isinstance(index, tf.TensorSpec) else None
+        axes = _frame_axes(spec)
         if axes is None or axes == self.leading_axes:
             return self
         is_flattened = self.is_flattened or axes == 0
         batch_axes = axes - (not is_flattened)
-        return replace(self, is_flattened=is_flattened, batch_axes=batch_axes, batch_size=None)
+        return replace(self._inferred(is_flattened), batch_axes=batch_axes, batch_size=None)
+
+    def after_map(self, spec: Any) -> "Contents":
+        """A function may join a batch of trajectories into one."""
+        axes = _frame_axes(spec)
+        is_joined = not self.is_flattened and axes and axes < self.leading_axes
+        return self.fitted_to(spec) if is_joined else self
+
+    def as_trajectories(self, spec: Any) -> "Contents":
+        """For a method that needs them. Still flattened if the elements can only be frames."""
+        if not (self.is_flattened and self.is_inferred) or 0 in ranks(spec):
+            return self
+        return replace(self, is_flattened=False, is_inferred=False, batch_axes=0, batch_size=None)
+
+    def _inferred(self, is_flattened: bool) -> "Contents":
+        is_inferred = self.is_inferred or is_flattened != self.is_flattened
+        return replace(self, is_flattened=is_flattened, is_inferred=is_inferred)
+
+
+def ranks(spec: Any) -> list[int | None]:
+    return [getattr(getattr(leaf, "shape", None), "rank", None) for leaf in tf.nest.flatten(spec)]
+
+
+def _frame_axes(spec: Any) -> int | None:
+    index = spec.get("_frame_index") if isinstance(spec, Mapping) else None
+    return index.shape.rank if isinstance(index, tf.TensorSpec) else None
 
 
 def observing(fn: Callable[..., Any], given: Contents, seen: list[Contents]) -> Callable[..., Any]:

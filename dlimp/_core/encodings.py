@@ -2,7 +2,7 @@
 
 A graph must fix a decoded image's dtype before it sees any bytes. Loaders know it, so `DLataset`
 tags the strings that it hands to a function, and `encoding_of` follows a tensor back to its tag
-through renames, gathers and padding.
+through renames, gathers, padding and branches.
 """
 
 import re
@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._core import lineage
 from dlimp._core.graph import without_autograph
 
 
@@ -25,22 +26,32 @@ class Encoding:
     sample_shape: tuple[int, int, int] = field(default=(0, 0, 3), compare=False)
     # For strings that are all `""`, which fit any other encoding.
     is_padding: bool = False
+    # Whether `channels` is what a caller asks for, at any loss, and not what the images hold.
+    is_forced: bool = False
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         return (self.height, self.width, self.channels)
 
 
-# One entry for each leaf of `tf.nest.flatten(element)`. Empty when nothing is known.
-Encodings = Sequence[Encoding | None]
+# For each leaf of `tf.nest.flatten(element)`: its `Encoding`, None, or if the leaf is a dataset,
+# the `Encodings` of its elements. Empty when nothing is known.
+Encodings = Sequence[Any]
 
 _TAG = "_dlimp_encoding"
 
 # Ops that move strings about and change none.
 _CARRIERS = re.compile(
     "BroadcastTo|ConcatV2|EnsureShape|ExpandDims|Fill|GatherNd|GatherV2|Identity|Pack|Pad|PadV2|"
-    "Reshape|ReverseV2|Select|SelectV2|Slice|SplitV?|Squeeze|StridedSlice|Tile|Transpose|Unpack"
+    "Reshape|ReverseV2|Select|SelectV2|Slice|SplitV?|Squeeze|StridedSlice|Tile|Transpose|Unpack|"
+    "MirrorPad|RandomShuffle|StatelessShuffle|StopGradient|TensorScatterUpdate"
 )
+# Stages whose elements have the leaves of their input's.
+_CARRYING_STAGES = {"AssertCardinality", "Batch", "Cache", "Filter", "IgnoreErrors", "Options"}
+_CARRYING_STAGES |= {"PaddedBatch", "Prefetch", "Rebatch", "Repeat", "Restructured", "Shard"}
+_CARRYING_STAGES |= {"Shuffle", "ShuffleAndRepeat", "Skip", "Take", "TakeWhile", "Unbatch"}
+# How many plain stages to look back through, which bounds the recursion.
+_DEEPEST = 64
 
 
 @without_autograph
@@ -54,14 +65,19 @@ def tag(structure: Any, encodings: Encodings) -> None:
 
 @without_autograph
 def encodings_of(structure: Any) -> Encodings:
-    return [encoding_of(leaf) for leaf in tf.nest.flatten(structure)]
+    return [
+        in_dataset(leaf) if isinstance(leaf, tf.data.Dataset) else encoding_of(leaf)
+        for leaf in tf.nest.flatten(structure)
+    ]
 
 
-def tracking(fn: Callable[..., Any], given: Encodings, found: list[Any]) -> Callable[..., Any]:
+def tracking(
+    fn: Callable[..., Any], given: Encodings, found: list[Any], first_argument: int = 0
+) -> Callable[..., Any]:
     """Wraps `fn` to tag its arguments as `given`, and to put its result's encodings in `found`."""
 
     def tracked(*args: Any) -> Any:
-        tag(args, given)
+        tag(args[first_argument:], given)
         result = fn(*args)
         found.clear()
         found.extend(encodings_of(result))
@@ -73,21 +89,24 @@ def tracking(fn: Callable[..., Any], given: Encodings, found: list[Any]) -> Call
 @without_autograph
 def encoding_of(tensor: Any) -> Encoding | None:
     sources: list[Encoding | None] = []
-    pending, seen = [tensor], set()
+    # Each tensor comes with the ops that called the functions that it lies in.
+    pending: list[tuple[Any, tuple[tf.Operation, ...]]] = [(tensor, ())]
+    seen = set()
     while pending:
-        tensor = pending.pop()
-        if id(tensor) in seen:
+        tensor, calls = pending.pop()
+        if (id(tensor), calls) in seen:
             continue
-        seen.add(id(tensor))
+        seen.add((id(tensor), calls))
         if hasattr(tensor, _TAG):
             sources.append(getattr(tensor, _TAG))
         elif not tf.is_symbolic_tensor(tensor) or tensor.dtype != tf.string:
             return None
         elif _CARRIERS.fullmatch(tensor.op.type):
-            pending.extend(source for source in tensor.op.inputs if source.dtype == tf.string)
+            pending += [(given, calls) for given in tensor.op.inputs if given.dtype == tf.string]
+        elif graphs := lineage.called_graphs(tensor.op):
+            pending += [(g.outputs[tensor.value_index], (*calls, tensor.op)) for g in graphs]
         elif tensor.op.type == "Placeholder":
-            captures = getattr(tensor.graph, "captures", ())
-            pending.append(next((outer for outer, inner in captures if inner is tensor), None))
+            pending.append((_argument(tensor, calls[-1] if calls else None), calls[:-1]))
         elif _is_padding(tensor):
             sources.append(Encoding(is_padding=True))
         else:
@@ -95,10 +114,55 @@ def encoding_of(tensor: Any) -> Encoding | None:
     return common(sources)
 
 
+def _argument(placeholder: tf.Tensor, call: tf.Operation | None) -> Any:
+    """The tensor outside its function that a placeholder stands for, if that is known."""
+    graph = placeholder.graph
+    pairs: Any = getattr(graph, "captures", ())
+    if call is not None:
+        # A branching op's first input chooses the branch, so the arguments line up from the end.
+        pairs = zip(call.inputs[::-1], graph.inputs[::-1], strict=False)
+    return next((outer for outer, inner in pairs if inner is placeholder), None)
+
+
+@without_autograph
+def in_dataset(dataset: tf.data.Dataset, depth: int = 0) -> Encodings:
+    """An entry for each leaf. For a plain dataset, it looks back to tagged strings or datasets."""
+    contents = getattr(dataset, "_contents", None)
+    known = getattr(dataset, _TAG, None) if contents is None else contents.encodings
+    if known is None and depth < _DEEPEST:
+        known = _in_stage(dataset, depth + 1)
+    count = len(tf.nest.flatten(dataset.element_spec))
+    return tuple(known) if known and len(known) == count else (None,) * count
+
+
+def _in_stage(stage: tf.data.Dataset, depth: int) -> Encodings:
+    kind = lineage.kind(stage)
+    if kind in ("Tensor", "TensorSlice"):
+        return encodings_of(lineage.tensors_of(stage))
+    given = [in_dataset(source, depth) for source in lineage.given_inputs(stage)]
+    if kind in _CARRYING_STAGES:
+        return given[0]
+    if kind == "Zip":
+        return [entry for entries in given for entry in entries]
+    if kind in ("Concatenate", "DirectedInterleave"):
+        # The first input of the latter only chooses among the others.
+        return common_to_all(given[kind == "DirectedInterleave" :])
+    if kind == "Map":
+        (graph,) = lineage.function_graphs(stage)
+        tag(graph.inputs[: len(given[0])], given[0])
+        return encodings_of(graph.outputs)
+    return ()
+
+
+def common_to_all(parts: Sequence[Encodings]) -> Encodings:
+    is_one_structure = len({len(part) for part in parts}) == 1
+    return tuple(map(common, zip(*parts, strict=True))) if is_one_structure else ()
+
+
 def common(encodings: Iterable[Encoding | None]) -> Encoding | None:
     """What holds for every one of `encodings`."""
     encodings = list(encodings)
-    known = [encoding for encoding in encodings if encoding is not None]
+    known = [encoding for encoding in encodings if isinstance(encoding, Encoding)]
     if not known or len(known) < len(encodings):
         return None
     real = [encoding for encoding in known if not encoding.is_padding] or known
@@ -110,4 +174,7 @@ def common(encodings: Iterable[Encoding | None]) -> Encoding | None:
 
 
 def _is_padding(tensor: tf.Tensor) -> bool:
-    return tensor.op.type == "Const" and not any(tensor.op.get_attr("value").string_val)
+    op = tensor.op
+    return op.type == "ZerosLike" or (
+        op.type == "Const" and not any(op.get_attr("value").string_val)
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-_ORIGIN = "_dlimp_origin"
+_ORIGIN, _CHOICES = "_dlimp_origin", "_dlimp_choices"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,10 @@ class Origin:
     divisible: Callable[[int], tf.data.Dataset] | None = None
     # The setting that makes it call Python, and what to do without it.
     python_use: str | None = None
+    # Why dlimp cannot tell what it does, and what to do instead.
+    unknown_part: str | None = None
+    # A digest of its files, or None if they cannot be scanned. Each call looks at them anew.
+    data_digest: Callable[[], str | None] = lambda: None
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -55,6 +59,16 @@ def origin_of(stage: tf.data.Dataset) -> Origin | None:
     return getattr(stage, _ORIGIN, None)
 
 
+def with_choices(chosen: tf.data.Dataset, choices: tf.data.Dataset) -> tf.data.Dataset:
+    """`choose_from_datasets` hides the dataset that chooses behind a bare variant."""
+    setattr(given_inputs(chosen)[0], _CHOICES, choices)
+    return chosen
+
+
+def choices_behind(stage: tf.data.Dataset) -> tf.data.Dataset | None:
+    return getattr(stage, _CHOICES, None)
+
+
 def origins(dataset: tf.data.Dataset) -> list[Origin]:
     return [origin for stage in stages(dataset) if (origin := origin_of(stage))]
 
@@ -65,7 +79,12 @@ def kind(stage: tf.data.Dataset) -> str:
 
 
 def inputs(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
-    return [] if origin_of(stage) else [plain(source) for source in stage._inputs()]
+    return [plain(source) for source in given_inputs(stage)]
+
+
+def given_inputs(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """As the stage was given them, so some may be `DLataset`s."""
+    return [] if origin_of(stage) else stage._inputs()
 
 
 def stages(
@@ -111,6 +130,11 @@ def setting(stage: tf.data.Dataset, name: str) -> Any:
     return value.numpy().item() if tf.is_tensor(value) else value
 
 
+def options_set(dataset: tf.data.Dataset) -> dict[str, Any]:
+    """By name, those of its `tf.data.Options` that are not None."""
+    return {name: value for name, value in dataset.options()._options.items() if value is not None}
+
+
 def constants(stage: tf.data.Dataset) -> list[tf.Tensor]:
     """The stage's tensor arguments, apart from how parallel it is."""
     values = [value for key, value in sorted(vars(stage).items()) if "parallel" not in key]
@@ -129,15 +153,66 @@ def digest_of(tensor: tf.Tensor) -> str:
     return hashlib.sha256(tf.io.serialize_tensor(tensor).numpy()).hexdigest()
 
 
-def op_types(stage: tf.data.Dataset) -> set[str]:
+def tensors_of(stage: tf.data.Dataset) -> list[tf.Tensor]:
+    """What `from_tensors` or `from_tensor_slices` was given, as one tensor for each leaf."""
+    return list(stage._tensors)
+
+
+def flat_structure(dataset: tf.data.Dataset) -> dict[str, Any]:
+    """The `output_types` and `output_shapes` of a raw op that yields the same elements."""
+    return dict(dataset._flat_structure)
+
+
+def function_graphs(stage: tf.data.Dataset) -> list[Any]:
+    return [wrapper.function.graph for wrapper in stage._functions()]
+
+
+def called_graphs(op: tf.Operation) -> list[Any]:
+    """The branches of a `tf.cond` or a `tf.switch_case`, or the body of a `tf.function`."""
+    if op.type in ("If", "StatelessIf"):
+        called = [op.get_attr("then_branch"), op.get_attr("else_branch")]
+    elif op.type in ("Case", "StatelessCase"):
+        called = op.get_attr("branches")
+    else:
+        called = [op.get_attr("f")] if op.type.endswith("PartitionedCall") else []
+    graphs = [getattr(op.graph._get_function(one.name), "graph", None) for one in called]
+    return [] if None in graphs else graphs
+
+
+def hidden_inputs(stage: tf.data.Dataset) -> list[tf.Tensor]:
+    """The variants of datasets that it holds as elements, or that its functions capture."""
+    if origin_of(stage):
+        return []
+    leaves = tf.nest.flatten(stage.element_spec)
+    holds_datasets = any(isinstance(leaf, tf.data.DatasetSpec) for leaf in leaves)
+    if kind(stage) == "Variant" or (holds_datasets and not inputs(stage)):
+        return [tf.data.experimental.to_variant(stage)]
+    captured = [t for wrapper in stage._functions() for t in wrapper.function.captured_inputs]
+    return [tensor for tensor in captured if tensor.dtype == tf.variant]
+
+
+def graph_of(variant: tf.Tensor) -> tf.compat.v1.GraphDef:
+    """The whole pipeline of a dataset, with its loaders and its hidden inputs."""
+    serialized = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=variant,
+        external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
+        strip_device_assignment=True,
+    )
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
+
+
+def function_nodes(stage: tf.data.Dataset) -> list[tf.compat.v1.NodeDef]:
     """The ops in the stage's functions, and in all that those call."""
-    graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
-    return {op for graph in graphs for op in ops_in(graph)}
+    return [node for graph in function_graphs(stage) for node in nodes_in(graph.as_graph_def())]
 
 
-def ops_in(graph: tf.compat.v1.GraphDef) -> set[str]:
+def op_types(stage: tf.data.Dataset) -> set[str]:
+    return {node.op for node in function_nodes(stage)}
+
+
+def nodes_in(graph: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    return {node.op for body in bodies for node in body}
+    return [node for body in bodies for node in body]
 
 
 def repeated_on(stage: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:

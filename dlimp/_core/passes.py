@@ -48,15 +48,13 @@ def shuffled(
     dataset: tf.data.Dataset, buffer_size: int, pair: tuple[Any, Any], *, vary: bool
 ) -> tf.data.Dataset:
     """As `Dataset.shuffle`, which would mix the global seed into an explicit one."""
-    specs = tf.nest.flatten(dataset.element_spec)
     arguments = {
         "input_dataset": tf.data.experimental.to_variant(dataset),
         "buffer_size": buffer_size,
         "seed": pair[0],
         "seed2": pair[1],
         "reshuffle_each_iteration": vary,
-        "output_types": [spec.dtype for spec in specs],
-        "output_shapes": [spec.shape for spec in specs],
+        **lineage.flat_structure(dataset),
     }
     if vary:
         generator = tf.raw_ops.DummySeedGenerator()

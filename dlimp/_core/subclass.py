@@ -9,10 +9,22 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from dlimp._core import passes, trees
-from dlimp._core.contents import REWRITING, Contents
-from dlimp._core.encodings import Encoding, Encodings, common
+from dlimp._core import encodings, passes, trees
+from dlimp._core.contents import Contents, ranks
+from dlimp._core.encodings import Encoding
 from dlimp._core.lineage import plain
+
+# The methods that call a function with elements, and the name of that function's parameter.
+_FUNCTIONS = {
+    "filter": "predicate",
+    "flat_map": "map_func",
+    "group_by_window": "reduce_func",
+    "interleave": "map_func",
+    "scan": "scan_func",
+    "take_while": "predicate",
+}
+# These build elements anew, which may be at another level.
+_REWRITING = ("flat_map", "group_by_window", "interleave", "scan", "window")
 
 
 def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> None:
@@ -21,12 +33,15 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
     def as_method(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def inherited(self: tf.data.Dataset, *args: Any, **kwargs: Any) -> Any:
-            result, name = method(plain(self), *args, **kwargs), method.__name__
+            name, held = method.__name__, contents_of(self)
+            if name in _FUNCTIONS:
+                result, held = _call_tracking(method, held, plain(self), *args, **kwargs)
+            else:
+                result = method(plain(self), *args, **kwargs)
             if not isinstance(result, tf.data.Dataset):
                 return result
-            argument = args[0] if args else kwargs.get("batch_size")
-            held = contents_of(self).after(name, argument)
-            if name in REWRITING:
+            held = held.after(name, args[0] if args else kwargs.get("batch_size"))
+            if name in _REWRITING:
                 held = held.fitted_to(result.element_spec)
             if name in ("cache", "snapshot"):
                 result = passes.with_new_visits(result)
@@ -38,7 +53,8 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
         @functools.wraps(function)
         def inherited(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            return holding(result, Contents().fitted_to(result.element_spec))
+            known = _in_list_of_datasets([*args, *kwargs.values()]) or encodings.in_dataset(result)
+            return holding(result, Contents(encodings=known).fitted_to(result.element_spec))
 
         return inherited
 
@@ -51,25 +67,51 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
             setattr(cls, name, as_method(member))
 
 
+def _call_tracking(
+    method: Callable[..., Any], held: Contents, *args: Any, **kwargs: Any
+) -> tuple[tf.data.Dataset, Contents]:
+    """Calls a method of `_FUNCTIONS`, and follows the encodings into its function and out."""
+    name, call = method.__name__, inspect.signature(method).bind(*args, **kwargs)
+    # These two pass a key or a state first, and the former then a dataset of elements.
+    first_argument = int(name in ("group_by_window", "scan"))
+    given = (held.encodings,) if name == "group_by_window" else held.encodings
+    found: list[Any] = []
+    function = call.arguments[_FUNCTIONS[name]]
+    call.arguments[_FUNCTIONS[name]] = encodings.tracking(function, given, found, first_argument)
+    result = method(*call.args, **call.kwargs)
+    if name not in _REWRITING:
+        return result, held
+    known = found[-len(keys_of(result)) :] if name == "scan" else found[0]
+    return result, replace(held, encodings=tuple(known))
+
+
+def _in_list_of_datasets(arguments: list[Any]) -> encodings.Encodings:
+    """For `from_tensor_slices([a, b])` and `from_tensors(a)`, whose one leaf is a dataset."""
+    datasets = arguments[0] if arguments and isinstance(arguments[0], list) else arguments[:1]
+    if not datasets or not all(isinstance(dataset, tf.data.Dataset) for dataset in datasets):
+        return ()
+    return (encodings.common_to_all(list(map(encodings.in_dataset, datasets))),)
+
+
 def contents_of(dataset: tf.data.Dataset) -> Contents:
-    return getattr(dataset, "_contents", Contents())
+    return getattr(dataset, "_contents", None) or Contents(encodings=encodings.in_dataset(dataset))
 
 
 def keys_of(dataset: tf.data.Dataset) -> list[str]:
     return [trees.join(path) for path, _ in tree.flatten_with_path(dataset.element_spec)]
 
 
-def encodings_of(dataset: tf.data.Dataset) -> Encodings:
-    known, count = contents_of(dataset).encodings, len(tf.nest.flatten(dataset.element_spec))
-    return known if len(known) == count else (None,) * count
-
-
 def encodings_by_key(dataset: tf.data.Dataset) -> dict[str, Encoding | None]:
-    return dict(zip(keys_of(dataset), encodings_of(dataset), strict=True))
+    return dict(zip(keys_of(dataset), encodings.in_dataset(dataset), strict=True))
 
 
 def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
-    parts = [contents_of(dataset) for dataset in datasets if _has_level(dataset)]
+    leveled = [dataset for dataset in datasets if _has_level(dataset)]
+    frames = [d for d in leveled if d.is_flattened and not contents_of(d).batch_axes]
+    # Hand-made frames are not marked as such, but have the axes of those that are.
+    shapes = [ranks(dataset.element_spec) for dataset in frames]
+    marked = [d for d in leveled if d.is_flattened or ranks(d.element_spec) not in shapes]
+    parts = [contents_of(dataset) for dataset in marked]
     if len({part.is_flattened for part in parts}) > 1:
         raise ValueError(
             f"{method} was given both frames and trajectories: is_flattened is "
@@ -83,14 +125,13 @@ def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
         parts[0].batch_axes,
         batch_size=parts[0].batch_size if len({part.batch_size for part in parts}) == 1 else 1,
         subsamples=max(part.subsamples for part in parts),
+        is_inferred=all(part.is_inferred for part in parts),
     )
 
 
 def mixed(datasets: Sequence[tf.data.Dataset], method: str) -> Contents:
     """What holds for the elements of all `datasets`."""
-    parts = [encodings_of(dataset) for dataset in datasets]
-    is_one_structure = len({len(part) for part in parts}) == 1
-    known = tuple(map(common, zip(*parts, strict=True))) if is_one_structure else ()
+    known = encodings.common_to_all(list(map(encodings.in_dataset, datasets)))
     return replace(shared_level(datasets, method), encodings=known)
 
 
@@ -99,5 +140,4 @@ def _has_level(dataset: tf.data.Dataset) -> bool:
     if not hasattr(dataset, "_contents"):
         return False
     spec = dataset.element_spec
-    has_time = all(getattr(leaf, "shape", None) != () for leaf in tf.nest.flatten(spec))
-    return dataset.is_flattened or (has_time and tf.nest.is_nested(spec))
+    return dataset.is_flattened or (0 not in ranks(spec) and tf.nest.is_nested(spec))

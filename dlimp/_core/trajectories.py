@@ -7,9 +7,15 @@ import tensorflow as tf
 
 from dlimp._core import trees
 from dlimp._core.graph import checked, without_autograph
-from dlimp._core.key_names import VALID
+from dlimp._core.key_names import METADATA, VALID
+from dlimp._core.notices import warn_once_if
 from dlimp._core.trees import Tree
 
+GAP_WARNING = (
+    "spans a gap in `_frame_index`, and so joins steps that were not neighbours. To keep "
+    "windows within the recording, make them before dropping frames. If closing gaps is what you "
+    "want, renumber `_frame_index`."
+)
 _TOO_LATE = "Call it before flatten() and to_table(), or give from_tables a window= or a goal=."
 
 
@@ -74,6 +80,21 @@ def in_one_episode(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str
     )
 
 
+def warning_of_gaps(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
+    """Returns `length`, and warns once if the real steps are not evenly spaced."""
+    index = tf.convert_to_tensor(trajectory.get("_frame_index", 0))
+    if index.shape.rank != 1 or not index.dtype.is_integer:
+        return length
+    is_real = tf.ones_like(index, tf.bool)
+    for key in ("_len", VALID):
+        if key in trajectory and tf.convert_to_tensor(trajectory[key]).shape.rank == 1:
+            is_real &= tf.cast(trajectory[key], tf.bool)
+    steps = tf.gather(index, tf.where(is_real[:length])[:, 0])
+    strides = steps[1:] - steps[:-1]
+    has_gap = tf.reduce_any(strides != strides[:1])
+    return checked(length, warn_once_if(has_gap, f"{caller} {GAP_WARNING}"), "")
+
+
 def with_len(trajectory: Tree) -> Tree:
     """Brings `_len`, if there is one, up to date."""
     if "_len" not in trajectory:
@@ -111,3 +132,14 @@ def with_reserved_keys(
         "_frame_index": frames,
         "_seed": tf.stack([tf.fill([length], visit_seed), frames], axis=1),
     }
+
+
+def from_rlds_episode(episode: Mapping[str, Any], index: tf.Tensor, visit_seed: tf.Tensor) -> Tree:
+    """An episode as TFDS gives it, in the form of `from_rlds`."""
+    steps = episode["steps"]
+    if isinstance(steps, tf.data.Dataset):
+        steps = steps.batch(tf.int32.max).get_single_element()
+    length = length_of(tf.nest.flatten(steps)[0])
+    metadata = {key: value for key, value in episode.items() if key != "steps"}
+    trajectory = {**steps, METADATA: repeat_in_time(metadata, length)}
+    return with_reserved_keys(trajectory, length, index, visit_seed)

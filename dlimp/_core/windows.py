@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import selection
+from dlimp._core import selection, trees
 from dlimp._core.padding import filler
 from dlimp._core.trees import Path
 
@@ -19,7 +19,12 @@ def read_fills(x: Mapping[str, Any], fill: Any, windowed: Collection[Path]) -> d
     return {path: fills.get(path, "edge") for path in windowed}
 
 
-def read_offsets(offsets: Any, key: str) -> np.ndarray:
+def read_offsets(x: Mapping[str, Any], offsets: Mapping[str, Any]) -> dict[Path, np.ndarray]:
+    chosen = selection.per_leaf(x, offsets, "window")
+    return {path: _as_offsets(one, trees.join(path)) for path, one in chosen.items()}
+
+
+def _as_offsets(offsets: Any, key: str) -> np.ndarray:
     array = np.asarray(offsets)
     if array.ndim > 1 or array.size == 0 or array.dtype.kind not in "iu":
         raise ValueError(f"The offsets of {key!r} must be one or more integers. Got {offsets!r}.")

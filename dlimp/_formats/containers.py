@@ -19,6 +19,7 @@ from dlimp._formats.span import Span
 
 Reader = Callable[[Span, tf.Tensor], tf.data.Dataset]
 
+FORMATS = ("tfrecord", "array_record")
 _ARRAY_RECORDS_PER_READ = 4
 _MOST_LOST = 2**16
 
@@ -32,7 +33,7 @@ def reader_for(file_format: str, *, salvage: bool) -> Reader:
 
 
 def require_format(file_format: str) -> None:
-    if file_format not in ("tfrecord", "array_record"):
+    if file_format not in FORMATS:
         raise ValueError(
             f"Shards in the format {file_format!r} cannot be read. "
             "Prepare the dataset with file_format='tfrecord' or 'array_record'."

@@ -10,7 +10,7 @@ from dlimp._core import key_names, trajectories, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.key_names import METADATA, RESERVED
 from dlimp._core.trees import Tree
-from dlimp._formats import containers, examples, stream
+from dlimp._formats import containers, examples, rlds_builders, stream
 from dlimp._formats.rlds_fields import Field, list_fields
 from dlimp._formats.rlds_metadata import read_metadata, require_shards
 from dlimp._formats.source import ReadOptions, Source
@@ -31,6 +31,22 @@ def load(
     read_config: Any,
 ) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
     """The trajectories, and what the images under each key decode to."""
+    options = options if read_config is None else _configured(options, read_config)
+    read = rlds_builders.load if rlds_builders.has_own_reading(builder_or_path) else _load_files
+    dataset, encodings = read(builder_or_path, split, keys, decode_tensors, options)
+    if read_config is not None:
+        dataset = dataset.repeat() if read_config.repeat_filenames else dataset
+        dataset = dataset.with_options(read_config.options or tf.data.Options())
+    return dataset, encodings
+
+
+def _load_files(
+    builder_or_path: Any,
+    split: Any,
+    keys: str | Iterable[str] | None,
+    decode_tensors: bool,
+    options: ReadOptions,
+) -> tuple[tf.data.Dataset, dict[str, Encoding | None]]:
     metadata = read_metadata(builder_or_path)
     spans = metadata.spans(split)
     if options.skips:
@@ -56,10 +72,7 @@ def load(
 
     packed = [key for field in fields if field.packing for key in field.parse_specs()]
     source = Source(spans, metadata.file_format, metadata.bytes_per_episode(), parse, packed)
-    if read_config is None:
-        dataset = stream.trajectories(source, options)
-    else:
-        dataset = _read_as_configured(source, options, read_config)
+    dataset = stream.trajectories(source, options)
     return dataset, {name: field.encoding for name, field in names.items()}
 
 
@@ -84,7 +97,7 @@ def _parse(
     return trees.nest((field.path, over_time(field)) for field in fields), length
 
 
-def _read_as_configured(source: Source, options: ReadOptions, config: Any) -> tf.data.Dataset:
+def _configured(options: ReadOptions, config: Any) -> ReadOptions:
     for name, alternative in _UNSUPPORTED_READ_CONFIG.items():
         if getattr(config, name):
             raise ValueError(f"read_config.{name} is not supported: {alternative}.")
@@ -96,5 +109,4 @@ def _read_as_configured(source: Source, options: ReadOptions, config: Any) -> tf
         changes["shard"] = (context.input_pipeline_id, context.num_input_pipelines)
     if isinstance(config.interleave_cycle_length, int):
         changes["num_parallel_reads"] = config.interleave_cycle_length
-    dataset = stream.trajectories(source, dataclasses.replace(options, **changes))
-    return (dataset.repeat() if config.repeat_filenames else dataset).with_options(config.options)
+    return dataclasses.replace(options, **changes)

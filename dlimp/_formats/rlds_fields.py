@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-import tensorflow_datasets as tfds
 
 from dlimp._core import limits, trees
 from dlimp._core.encodings import Encoding
 from dlimp._core.key_names import METADATA
 from dlimp._core.vectorize import parallel_vmap
 from dlimp._formats.examples import list_of
+from dlimp._formats.tfds import tfds
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Field:
         restored = trees.map_leaves(
             {key: self.stored}, lambda path, info: _restore(parsed, trees.join(path), info)
         )
-        return self._decode(restored[key]) if decode_tensors and self.packing else restored[key]
+        return self.decode(restored[key]) if decode_tensors and self.packing else restored[key]
 
     @property
     def packing(self) -> str | None:
@@ -85,7 +85,7 @@ class Field:
         packing = self.feature.to_json_content().encoding
         return None if packing == "none" else packing
 
-    def _decode(self, value: Any) -> Any:
+    def decode(self, value: Any) -> Any:
         strings = value["value"] if isinstance(value, dict) else value
         if strings.shape.rank == 0:
             return self.feature.decode_example(value)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-import tensorflow_datasets as tfds
 
 from dlimp._core.limits import MAX_SHARD_EPISODES
 from dlimp._formats import containers
@@ -18,6 +17,7 @@ from dlimp._formats.rlds_fields import list_fields
 from dlimp._formats.rlds_folders import find_version_folder, read_info
 from dlimp._formats.span import Span
 from dlimp._formats.storage import names_in, read_json
+from dlimp._formats.tfds import tfds
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class Metadata:
         available = f"The splits are {sorted(self.splits)}."
         try:
             instructions = self.splits[split].file_instructions
+        except NotImplementedError:
+            raise ValueError(
+                f"TFDS cannot slice 'all', as {split!r} asks. Slice each split, as in "
+                f"{'+'.join(f'{name}[:50%]' for name in sorted(self.splits))!r}."
+            ) from None
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{self.folder} has no split {split!r}. {available} ({error})"
@@ -68,6 +73,9 @@ def read_metadata(builder_or_path: Any) -> Metadata:
     if not info.splits:
         raise FileNotFoundError(f"{folder} holds no data. Call download_and_prepare() first.")
     file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in containers.FORMATS and getattr(info, "alternative_file_formats", None):
+        file_format, splits = _read_splits(folder)
+        return Metadata(folder, info.features, splits, file_format, is_relative=True)
     return Metadata(folder, info.features, info.splits, file_format)
 
 
@@ -88,14 +96,8 @@ def require_shards(spans: list[Span]) -> None:
 
 def _from_folder(folder: str) -> Metadata:
     """Not builder_from_directory, which takes few URL schemes and imports what a file names."""
-    info, features = read_info(folder), read_json(folder, FEATURES_FILE)
-    file_format = info.get("fileFormat", "tfrecord")
-    with _blaming(folder, INFO_FILE):
-        containers.require_format(file_format)
-        splits = [_split_info(split, info["name"], file_format) for split in info.get("splits", [])]
-        for split in splits:
-            _require_counts(split, folder, file_format)
-        by_name = tfds.core.SplitDict(splits)
+    features = read_json(folder, FEATURES_FILE)
+    file_format, by_name = _read_splits(folder)
     with _blaming(folder, FEATURES_FILE):
         class_names = list(_class_names(features))
     for class_name in class_names:
@@ -115,6 +117,22 @@ def _from_folder(folder: str) -> Metadata:
         for field in list_fields(connector):
             field.require_within_limits()
     return Metadata(folder, connector, by_name, file_format, is_relative=True)
+
+
+def _read_splits(folder: str) -> tuple[str, Any]:
+    """The format of the shards to read, and the splits in that format."""
+    info = read_info(folder)
+    with _blaming(folder, INFO_FILE):
+        listed = [info.get("fileFormat", "tfrecord"), *info.get("alternativeFileFormats", [])]
+        readable = [name for name in listed if name in containers.FORMATS] or listed
+        # People download only one of the formats on offer.
+        names = names_in(folder) if readable[1:] else []
+        file_format = next((f for f in readable if any(f".{f}" in n for n in names)), readable[0])
+        containers.require_format(file_format)
+        splits = [_split_info(split, info["name"], file_format) for split in info.get("splits", [])]
+        for split in splits:
+            _require_counts(split, folder, file_format)
+        return file_format, tfds.core.SplitDict(splits)
 
 
 @contextlib.contextmanager

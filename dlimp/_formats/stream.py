@@ -1,5 +1,6 @@
 """From records to trajectories: their identity, seeds and damage, for every format."""
 
+import hashlib
 import os
 import threading
 import warnings
@@ -14,7 +15,7 @@ from dlimp._core.graph import checked, first_where, without_autograph
 from dlimp._core.trajectories import with_reserved_keys
 from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
-from dlimp._formats import entries, examples
+from dlimp._formats import digests, entries, examples
 from dlimp._formats.entries import Entry
 from dlimp._formats.source import ReadOptions, Source, StandIns, own_spans
 from dlimp._formats.span import Span, episode_count, read_shard
@@ -52,13 +53,14 @@ def trajectories(source: Source, options: ReadOptions) -> tf.data.Dataset:
         counted = records.apply(tf.data.experimental.assert_cardinality(episode_count(spans)))
         dataset = counted.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     return lineage.as_loaded(
-        dataset.with_options(_distribution_options(options)),
+        dataset.with_options(distribution_options(options)),
         lambda: [_identity(spans, options), bool(stand_ins)],
         is_shuffled=options.shuffle,
         shards=stand_ins.shards if stand_ins else {},
         shard=None if options.shard is None else read_shard(options.shard),
         divisible=divisible,
         python_use=_python_use(source, options),
+        data_digest=lambda: _data_digest(spans, source.file_format),
     )
 
 
@@ -90,6 +92,13 @@ def _identity(spans: Sequence[Span], options: ReadOptions) -> Any:
     files = [[ending(span.path), span.start, span.stop, span.traj_index] for span in spans]
     reads = resolve_parallelism(options.num_parallel_reads, entries.FILES_AT_ONCE)
     return [files, bool(options.shuffle), reads, options.vary_by_pass]
+
+
+def _data_digest(spans: Sequence[Span], file_format: str) -> str | None:
+    # A gzip file could only be scanned by unpacking it, and `_identity` has its own checksum.
+    paths = list(dict.fromkeys(span.path for span in spans if not span.compression))
+    found = digests.of_shards(paths, file_format)
+    return hashlib.sha256(str(found).encode()).hexdigest()[:16] if any(found) else None
 
 
 def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.Dataset:
@@ -124,7 +133,7 @@ def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.
     return records.interleave(attempt, cycle_length=1)
 
 
-def _distribution_options(options: ReadOptions) -> tf.data.Options:
+def distribution_options(options: ReadOptions) -> tf.data.Options:
     """Keeps tf.distribute from sharding by file, which would give one worker every pass key."""
     same_everywhere = options.shard is None and (options.seed is not None or not options.shuffle)
     policies = tf.data.experimental.AutoShardPolicy

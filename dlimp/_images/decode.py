@@ -76,7 +76,9 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
     digits = tf.cast(tf.reshape(header[:, SIDES:BIT_DEPTH], [-1, 2, 4]), tf.float64)
     pixels = tf.reduce_prod(tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], -1), -1)
     is_deep = header[:, BIT_DEPTH] == 16
-    if encoding is None and is_depth(key):
+    if is_depth(key) and (
+        encoding is None or (encoding.dtype == tf.uint8 and encoding.channels != 4)
+    ):
         is_deep |= header[:, COLOUR_TYPE] == _RGBA
     faults = {
         f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
@@ -89,6 +91,8 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
             f"Key {key} holds a PNG with more than 8 bits of depth. Decode it with decode_images"
             "(x, match, dtype=tf.uint16), or tf.float32 for a float image from TFDS."
         ] = is_png & is_deep
+    elif encoding.dtype == tf.float32:
+        faults[_unlike(key, encoding)] = is_png & is_deep
     return first_where([*map(tf.reduce_any, faults.values()), True], [*faults, ""])
 
 
@@ -97,18 +101,61 @@ def decode(encoded: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
     """One image. Only its channel count is static: stored sizes are not always as declared."""
     # The op's name is all that TensorFlow's error says about a corrupt image.
     name = "decode_" + re.sub(r"[^\w.]", "_", key, flags=re.ASCII)
-    is_float = encoding.dtype == tf.float32
-    channels = 4 if is_float else encoding.channels
-    image = tf.raw_ops.DecodeImage(
-        contents=encoded,
-        # Grey with alpha cannot be asked for, but is what such a file gives.
-        channels=0 if channels in (None, 2) else channels,
-        dtype=tf.uint8 if is_float else encoding.dtype,
-        expand_animations=False,
-        name=name,
+
+    def read(dtype: tf.DType) -> tf.Tensor:
+        image = tf.raw_ops.DecodeImage(
+            contents=encoded,
+            channels=encoding.channels if encoding.is_forced else 0,
+            dtype=dtype,
+            expand_animations=False,
+            name=name,
+        )
+        image.set_shape([None, None, encoding.channels if encoding.is_forced else None])
+        return image
+
+    if encoding.dtype == tf.float32:
+        image = read(tf.uint8)
+        image = checked(image, tf.shape(image)[2] == 4, _unlike(key, encoding))
+        image.set_shape([None, None, 4])
+        return tf.bitcast(image, tf.float32)[..., None]
+    if encoding.dtype == tf.uint16:
+        # Asked for 16 bits, TensorFlow would stretch the values of an 8-bit image.
+        header = tf.io.decode_raw(
+            tf.strings.substr(encoded, 0, _HEADER_SIZE), tf.uint8, fixed_length=_HEADER_SIZE
+        )
+        is_deep = (header[0] == PNG[0]) & (header[BIT_DEPTH] == 16)
+        image = tf.cond(
+            is_deep, lambda: read(tf.uint16), lambda: tf.cast(read(tf.uint8), tf.uint16)
+        )
+    else:
+        image = read(encoding.dtype)
+    if encoding.channels is None or encoding.is_forced:
+        return image
+    fits = tf.shape(image)[2] == encoding.channels
+    result = tf.cond(fits, lambda: image, lambda: _with_channels(image, key, encoding))
+    result.set_shape([None, None, encoding.channels])
+    return result
+
+
+def _with_channels(image: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
+    """Between grey and colour, with or without alpha, if no value is lost."""
+    wanted, given, opaque = encoding.channels or 3, tf.shape(image)[2], image.dtype.max
+    values = tf.cast(image, tf.int32)
+    colour = tf.gather(values, tf.where(given >= 3, [0, 1, 2], 0), axis=2)
+    alpha = tf.where(given % 2 == 0, values[..., -1:], opaque)
+    keeps_colour = (wanted >= 3) | tf.reduce_all(colour == colour[..., :1])
+    keeps_alpha = (wanted % 2 == 0) | tf.reduce_all(alpha == opaque)
+    parts = [colour if wanted >= 3 else colour[..., :1], *([] if wanted % 2 else [alpha])]
+    converted = tf.cast(tf.concat(parts, 2), image.dtype)
+    return checked(converted, keeps_colour & keeps_alpha, _unlike(key, encoding))
+
+
+def _unlike(key: str, encoding: Encoding) -> str:
+    return (
+        f"Key {key} holds {encoding.dtype.name} images of {encoding.channels} channel(s), and one "
+        "of another type that cannot be converted exactly. Find it with `dlimp verify`, and store "
+        "all alike."
     )
-    image.set_shape([None, None, channels])
-    return tf.bitcast(image, tf.float32)[..., None] if is_float else image
 
 
 def decode_each(

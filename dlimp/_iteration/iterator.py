@@ -33,6 +33,8 @@ class Iterator(tf.data.NumpyIterator):
     """
 
     _iterator: Any
+    _dataset: Any
+    _running: Any
 
     def __init__(
         self, dataset: tf.data.Dataset, prefetch: int, sharding: Any, batch_size: int | None
@@ -52,6 +54,8 @@ class Iterator(tf.data.NumpyIterator):
         self._is_endless = lineage.is_endless(dataset)
         self._failed_at: int | None = None
         self._pipeline, self._prefetch = dataset, prefetch
+        # The size of tf.data's last buffer. It is `prefetch`, unless a state needs another.
+        self._buffer = prefetch
         self._positions = Positions.of(dataset)
         self._is_later_pass, self._was_moved = state.is_later_pass(dataset), False
         self._is_symbolic = not self._positions and snapshots.is_symbolic(dataset)
@@ -59,7 +63,7 @@ class Iterator(tf.data.NumpyIterator):
         self._pending: collections.deque[Fetch] = collections.deque()
         self._worker = Worker()
         weakref.finalize(self, self._worker.stop)
-        super().__init__(self._prepared(dataset))
+        self._start(dataset)
 
     def __next__(self) -> Any:
         if self._iterator is None:
@@ -88,7 +92,7 @@ class Iterator(tf.data.NumpyIterator):
         """Stops the pipeline, and frees its threads and buffers."""
         self._worker.stop()
         self._pending.clear()
-        self._iterator = self._dataset = self._pipeline = self._positions = None
+        self._iterator = self._dataset = self._running = self._pipeline = self._positions = None
 
     def __enter__(self) -> Iterator:
         return self
@@ -106,7 +110,8 @@ class Iterator(tf.data.NumpyIterator):
         if self._is_later_pass and not self._is_endless:
             state.warn_of_later_passes()
         if not self._positions:
-            return state.sealed({"step": self.step, "tf_data": self._snapshot()}, identity)
+            saved = {"step": self.step, "data": self._data_digests, "tf_data": self._snapshot()}
+            return state.sealed(saved, identity)
         if self._failed_at is not None and self.step > self._failed_at:
             raise state.refusal("it went on after an error, which lost an unknown number of frames")
         return state.sealed({"step": self.step, **self._positions.state(self.step)}, identity)
@@ -119,11 +124,12 @@ class Iterator(tf.data.NumpyIterator):
             step = int(state_dict["step"])
             dataset = self._positions.resume(step, int(state_dict["position"]), state_dict["seed"])
             self._drop_pending()
-            super().__init__(self._prepared(dataset))
+            self._start(dataset)
             self.step, remaining = step, int(dataset.cardinality())
             self.length = step + remaining if remaining >= 0 else None
             self._was_moved = True
         else:
+            state.require_same_data(state_dict, self._pipeline)
             try:
                 self._restore_from_tensors(snapshots.from_text(state_dict["tf_data"]))
             except tf.errors.OpError as error:
@@ -148,6 +154,10 @@ class Iterator(tf.data.NumpyIterator):
             state.warn_of_own_draws(self._pipeline)
         return self._positions.identity() if self._positions else snapshots.identity(self._pipeline)
 
+    @functools.cached_property
+    def _data_digests(self) -> list[str | None]:
+        return state.data_digests(self._pipeline)
+
     def _snapshot(self) -> dict[str, list[str]]:
         try:
             if self._pending and (before := self._pending[0].wait().before):
@@ -159,14 +169,14 @@ class Iterator(tf.data.NumpyIterator):
                 "`_seed`, and tf.numpy_function needs stateful=False"
             ) from error
 
-    def _prepared(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        options = tf.data.Options()
+    def _start(self, dataset: tf.data.Dataset) -> None:
+        self._running, options = dataset, tf.data.Options()
         if self._is_symbolic:
             options.experimental_symbolic_checkpoint = True
-        if not self._prefetch:
+        if not self._buffer:
             options.experimental_optimization.inject_prefetch = False
-        dataset = dataset.prefetch(self._prefetch) if self._prefetch else dataset
-        return dataset if options == tf.data.Options() else dataset.with_options(options)
+        dataset = dataset.prefetch(self._buffer) if self._buffer else dataset
+        super().__init__(dataset if options == tf.data.Options() else dataset.with_options(options))
 
     def _require_open(self) -> None:
         if self._iterator is None:
@@ -217,13 +227,31 @@ class Iterator(tf.data.NumpyIterator):
         # tf.data first, so that a state that it refuses leaves this iterator as it was.
         for fetch in self._pending:
             fetch.wait()
-        restored = super()._restore_from_tensors(restored_tensors)
+        restored = self._restore_tf_data(restored_tensors)
         self._drop_pending()
         self.step = step
         if self._placement:
             self._placement.largest_size = largest_size
         for element in ahead:
             self._pending.append(self._fetch(iter([element]).__next__).run())
+        return restored
+
+    def _restore_tf_data(self, tensors: Mapping[str, Any]) -> Any:
+        """tf.data's state names each stage, so it fits only with or only without a last buffer."""
+        try:
+            return super()._restore_from_tensors(tensors)
+        except tf.errors.OpError:
+            before = self._iterator, self._dataset, self._buffer
+        self._buffer = 0 if self._buffer else max(self._prefetch, 1)
+        self._start(self._running)
+        try:
+            restored = super()._restore_from_tensors(tensors)
+        except tf.errors.OpError:
+            self._iterator, self._dataset, self._buffer = before
+            raise
+        if not self._placement:
+            # Without that buffer, this iterator's own thread fetches ahead.
+            self._depth = 0 if self._buffer else self._prefetch
         return restored
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dlimp._core import lineage
 from dlimp._core.notices import warn_once
+from dlimp._iteration.known import unknown_part
 from dlimp._iteration.snapshots import stateful_draw
 
 VERSION = 1
@@ -33,6 +34,27 @@ def require_fitting(state: Any, identity: Any) -> None:
             "This state is from other data, another seed or another pipeline. Build the pipeline "
             "as it was when the state was saved."
         )
+
+
+def data_digests(dataset: tf.data.Dataset) -> list[str | None]:
+    """One for each loader. Raises for a pipeline with parts that could hide more."""
+    if reason := unknown_part(dataset):
+        raise refusal(reason)
+    return [origin.data_digest() for origin in lineage.origins(dataset)]
+
+
+def require_same_data(state: Mapping[str, Any], dataset: tf.data.Dataset) -> None:
+    """`data` is optional in version 1. A state without it opens, whatever the pipeline's parts."""
+    if "data" not in state:
+        if reason := unknown_part(dataset):
+            warn_once(f"This pipeline may not resume exactly: {reason}.")
+        return
+    for saved, found in zip(state["data"], data_digests(dataset), strict=True):
+        if saved and found and saved != found:
+            raise ValueError(
+                "This state is from other data: the dataset's files have changed since it was "
+                "saved. Restore them, or start without the state."
+            )
 
 
 def refusal(reason: str) -> ValueError:

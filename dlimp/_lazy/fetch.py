@@ -11,16 +11,35 @@ from dlimp._core import lineage
 from dlimp._core.graph import without_autograph
 from dlimp._formats.paths import is_remote
 from dlimp._lazy import references
-from dlimp._lazy.references import Shards
+from dlimp._lazy.references import Shard, Shards
 
 _FETCHED = "_dlimp_fetched"
+# The id and shard behind each index file that a loader of this process reads.
+INDEXED: dict[bytes, tuple[str, Shard]] = {}
 
 
 def unfetched_shards(dataset: tf.data.Dataset) -> Shards:
     """The shards of the lazy loaders that feed `dataset` with no `fetch` on the way."""
-    stages = lineage.stages(dataset, stop=lambda stage: hasattr(stage, _FETCHED))
-    origins = filter(None, map(lineage.origin_of, stages))
-    return {key: shard for origin in origins for key, shard in origin.shards.items()}
+    shards: dict[str, Shard] = {}
+    for stage in lineage.stages(dataset, stop=lambda stage: hasattr(stage, _FETCHED)):
+        if origin := lineage.origin_of(stage):
+            shards.update(origin.shards)
+        for variant in lineage.hidden_inputs(stage) if INDEXED else ():
+            shards.update(_shards_in_graph(variant))
+    return shards
+
+
+def _shards_in_graph(variant: tf.Tensor) -> Shards:
+    """Of a dataset inside another, only the graph is left. A lazy loader's names its index."""
+    if tf.is_symbolic_tensor(variant):
+        return {}
+    try:
+        nodes = lineage.nodes_in(lineage.graph_of(variant))
+    except tf.errors.OpError:
+        # A variant that is no dataset, such as a ragged tensor's.
+        return {}
+    strings = (s for n in nodes if n.op == "Const" for s in n.attr["value"].tensor.string_val)
+    return dict(INDEXED[string] for string in strings if string in INDEXED)
 
 
 def fetched(dataset: tf.data.Dataset, num_parallel_calls: int) -> tf.data.Dataset:

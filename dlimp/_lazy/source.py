@@ -1,6 +1,7 @@
 """Turns a loader's source into one that reads its index."""
 
 import dataclasses
+import os
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from dlimp._formats.source import ReadOptions, Source, StandIns, own_spans
 from dlimp._formats.span import Span
+from dlimp._lazy.fetch import INDEXED
 from dlimp._lazy.index import ORIGINAL_SIZE, Index, Indexed
 
 
@@ -26,6 +28,7 @@ def indexed(source: Source, options: ReadOptions, folder: Any) -> Source:
     if not options.skips:
         for span in spans:
             _require_whole(span, found[span.path])
+    INDEXED.update({os.fsencode(e.records_path): (e.shard_id, e.shard) for e in found.values()})
     stand_ins = StandIns(
         paths={path: entry.records_path for path, entry in found.items()},
         shards={entry.shard_id: entry.shard for entry in found.values()},

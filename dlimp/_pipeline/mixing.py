@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from dlimp._core import encodings, trees
+from dlimp._core import encodings, passes, seeds, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.key_names import PRESENT, is_bookkeeping
 from dlimp._core.trees import Path, Tree
@@ -25,23 +25,54 @@ def read_weights(weights: Any, count: int) -> Any:
     return weights
 
 
-def require_alike(specs: Sequence[Any], leading_axes: int) -> None:
-    """Raises, naming the key, unless frames have the same keys, dtypes and shapes everywhere."""
+def require_alike(specs: Sequence[Any], *, shapes: bool) -> None:
+    """Raises, naming the key, unless all have the same keys and dtypes, and if asked, shapes."""
     tables = [dict(tree.flatten_with_path(spec)) for spec in specs]
     for path in dict.fromkeys(path for table in tables for path in table):
         for number, table in enumerate(tables):
             ours, first = table.get(path), tables[0].get(path)
-            if not _alike(ours, first, leading_axes):
+            if not _alike(ours, first, 0 if shapes else None) or not _same_level(path, ours, first):
                 raise ValueError(
                     f"{_difference(path, ours, number, first, 0)} Make them equal, or pad keys and "
                     "widths with dlimp.align_datasets."
                 )
 
 
-def _alike(a: Any, b: Any, leading_axes: int) -> bool:
+def _same_level(path: Path, a: Any, b: Any) -> bool:
+    """The axes of `_frame_index` tell frames from trajectories."""
+    return path != ("_frame_index",) or a.shape.rank == b.shape.rank
+
+
+def seed_axes(specs: Sequence[Any]) -> int | None:
+    """How many leading axes `_seed` has in the first of `specs` that has it."""
+    having = [spec["_seed"] for spec in specs if isinstance(spec, Mapping) and "_seed" in spec]
+    return having[0].shape.rank - 1 if having and having[0].shape.rank else None
+
+
+def with_seed(dataset: tf.data.Dataset, axes: int, number: int) -> tf.data.Dataset:
+    """Gives hand-made elements a `_seed`, so that they can join loaded ones as the `number`-th."""
+
+    @without_autograph
+    def seeded(position: tf.Tensor, element: Tree) -> Tree:
+        leading = tf.shape(tf.nest.flatten(element)[0], tf.int64)[:axes]
+        count = tf.reduce_prod(leading)
+        steps = tf.reshape(position * count + tf.range(count), leading)
+        # The frames of an episode share the first column, and a trajectory is a visit of its own.
+        visit = position if axes else tf.cast(element.get("_traj_index", position), tf.int64)
+        first = seeds.for_visit(tf.constant(number, tf.int64), visit)
+        seed = tf.stack([tf.fill(leading, first), tf.cast(steps % 2**31, tf.int32)], -1)
+        seed.set_shape([*tf.nest.flatten(element)[0].shape[:axes], 2])
+        return {**element, "_seed": seed}
+
+    return passes.with_new_visits(dataset.enumerate().map(seeded))
+
+
+def _alike(a: Any, b: Any, first_axis: int | None) -> bool:
+    """Shapes are compared from `first_axis` on, or for None not at all."""
     if not (hasattr(a, "shape") and hasattr(b, "shape")):
         return type(a) is type(b)
-    return a.dtype == b.dtype and a.shape[leading_axes:].is_compatible_with(b.shape[leading_axes:])
+    fits = first_axis is None or a.shape[first_axis:].is_compatible_with(b.shape[first_axis:])
+    return a.dtype == b.dtype and fits
 
 
 def _difference(path: Path, spec: Any, number: int, other: Any, other_number: int) -> str:

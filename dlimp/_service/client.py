@@ -13,7 +13,8 @@ def distributed(dataset: tf.data.Dataset, address: str, timeout: float) -> tf.da
     obstacles.require_divisible(dataset)
     graph = graphs.substituted(dataset, _divisible_loaders(dataset))
     graphs.keep_splits(graph)
-    obstacles.require_no_python(lineage.ops_in(graph), "a dataset that one of its functions uses")
+    graphs.drop_warnings(graph)
+    obstacles.require_no_python(lineage.nodes_in(graph), "a dataset that one of its functions uses")
     network.await_dispatcher(address, timeout)
 
     on_workers = tf.data.Options()

@@ -5,9 +5,10 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from dlimp._core import lineage, notices
+
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 _RESULT = "_Retval"
-_IGNORE_STATE = tf.data.experimental.ExternalStatePolicy.IGNORE.value
 
 
 def substituted(
@@ -42,18 +43,21 @@ def keep_splits(graph: GraphDef) -> None:
             zipped.attr[name].CopyFrom(node.attr[name])
 
 
+def drop_warnings(graph: GraphDef) -> None:
+    """dlimp's own warnings are Python ops, which workers cannot run."""
+    for node in filter(notices.is_warning, lineage.nodes_in(graph)):
+        node.op = "Identity"
+        node.ClearField("attr")
+        node.attr["T"].type = tf.bool.as_datatype_enum
+
+
 def dataset_from(graph: GraphDef, like: tf.data.Dataset) -> tf.data.Dataset:
     variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(variant, like.element_spec)
 
 
 def _graph_of(dataset: tf.data.Dataset) -> GraphDef:
-    serialized = tf.raw_ops.DatasetToGraphV2(
-        input_dataset=tf.data.experimental.to_variant(dataset),
-        external_state_policy=_IGNORE_STATE,
-        strip_device_assignment=True,
-    )
-    return GraphDef.FromString(serialized.numpy())
+    return lineage.graph_of(tf.data.experimental.to_variant(dataset))
 
 
 def _last_stage(graph: GraphDef) -> tf.compat.v1.NodeDef:

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from dlimp._core import lineage
+from dlimp._core import lineage, notices
 from dlimp._lazy.fetch import unfetched_shards
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
@@ -30,11 +30,13 @@ def require_divisible(dataset: tf.data.Dataset) -> None:
             raise _refusal(reason)
     for stage in stages:
         if not lineage.origin_of(stage):
-            require_no_python(lineage.op_types(stage), f"its {lineage.kind(stage).lower()} stage")
+            require_no_python(
+                lineage.function_nodes(stage), f"its {lineage.kind(stage).lower()} stage"
+            )
 
 
-def require_no_python(ops: set[str], place: str) -> None:
-    if ops & _PYTHON_OPS:
+def require_no_python(nodes: list[tf.compat.v1.NodeDef], place: str) -> None:
+    if any(node.op in _PYTHON_OPS and not notices.is_warning(node) for node in nodes):
         raise _refusal(
             f"workers run no Python, but {place} does, as tap(), from_generator, tf.py_function "
             "and tf.numpy_function do. Move that after distribute(), or use TensorFlow ops"
@@ -71,6 +73,8 @@ def _loader_obstacle(origin: lineage.Origin) -> str | None:
             "workers run no Python, which from_tables needs. Give each host a shard= of the "
             "table, or stream with from_rlds or from_tfrecords"
         )
+    if origin.unknown_part:
+        return origin.unknown_part
     if origin.python_use:
         return f"workers run no Python, which its loader needs for {origin.python_use}"
     if not origin.divisible:

@@ -157,8 +157,7 @@ def _has_references(strings: list[bytes], shards: Shards, column: Column) -> boo
     if not ids <= shards.keys():
         raise ValueError(
             f"Key {trees.join(column.path)!r} holds references that no lazy loader of this "
-            "pipeline made. If they come from one inside flat_map or interleave, join the "
-            "datasets with concatenate. If they are stored text, load with lazy=True."
+            "pipeline made. If they are stored text, load with lazy=True."
         )
     return bool(ids)
 

@@ -1,5 +1,6 @@
 """`FrameTable`: random access to every frame of a dataset."""
 
+import functools
 import itertools
 import operator
 import os
@@ -23,6 +24,7 @@ from dlimp._table.store import MISFITS, Store
 FILE_NAME = "frames.table"
 # Dataset, config, version and split: how far above the shards a new root may be.
 _ROOT_DEPTH = 4
+_SCANNED_AT_ONCE = 2**20
 
 
 class FrameTable:
@@ -96,6 +98,23 @@ class FrameTable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._store.path, self._shards, self._digest)
+
+    @functools.cached_property
+    def _has_gaps(self) -> bool:
+        """Whether any episode's `_frame_index` goes up by uneven steps."""
+        column = next((c for c in self._columns if c.path == ("_frame_index",)), None)
+        if column is None or column.shape or not column.dtype.is_integer:
+            return False
+        index = self._store.whole(column.section, column.dtype.as_numpy_dtype)
+        for start in range(0, len(index), _SCANNED_AT_ONCE):
+            # The last of three frames whose two strides differ. It may belong to the next episode.
+            rows = (
+                np.flatnonzero(np.diff(index[start : start + _SCANNED_AT_ONCE + 2], 2)) + start + 2
+            )
+            firsts = self._starts[np.searchsorted(self._starts, rows, "right") - 1]
+            if (rows - firsts >= 2).any():
+                return True
+        return False
 
     def _is_consistent(self) -> bool:
         store, starts = self._store, self._starts

@@ -54,9 +54,9 @@ class Frames:
         weights = [str(weight / sum(sequence.weights)) for weight in sequence.weights]
         return [[table._digest for table in self.layout.tables], weights, sequence.shuffle]
 
-    def at(self, position: int, seed: int) -> "Frames":
-        sequence = dataclasses.replace(self.sequence, seed=seed)
-        return dataclasses.replace(self, start=position, sequence=sequence)
+    def between(self, start: int, end: int, seed: int) -> "Frames":
+        sequence = dataclasses.replace(self.sequence, seed=seed, end=end)
+        return dataclasses.replace(self, start=start, sequence=sequence)
 
     def dataset(self) -> tf.data.Dataset:
         lazy = self.layout.lazy_paths()

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from dlimp._core import encodings, key_names, selection, trees, windows
 from dlimp._core.key_names import MASK, VALID
+from dlimp._core.notices import warn_once
 from dlimp._core.padding import NO_EPISODE
+from dlimp._core.trajectories import GAP_WARNING
 from dlimp._core.trees import Path, Tree
 from dlimp._pipeline.mixing import require_alike
 from dlimp._table.columns import STRINGS
@@ -104,7 +106,7 @@ def read_layout(
         trees.nest((c.path, tf.TensorSpec(c.shape, c.dtype)) for c in table._columns)
         for table in tables
     ]
-    require_alike(stored, 0)
+    require_alike(stored, shapes=True)
     frame, specs = stored[0], dict(trees.leaves(stored[0]))
     origins = {path: path for path in specs}
     if (window or goal) and VALID in frame:
@@ -116,8 +118,9 @@ def read_layout(
 
     for path in selection.matching_any(frame, key_names.read_globs(goal), "goal") if goal else ():
         origins[(GOAL, *path)], specs[(GOAL, *path)] = path, specs[path]
-    chosen = selection.per_leaf(frame, window or {}, "window")
-    offsets = {path: windows.read_offsets(one, trees.join(path)) for path, one in chosen.items()}
+    offsets = windows.read_offsets(frame, window or {})
+    if any(shifts.any() for shifts in offsets.values()) and any(t._has_gaps for t in tables):
+        warn_once(f"A window {GAP_WARNING}")
     for path, shifts in offsets.items():
         specs[_inside_of(path)] = tf.TensorSpec([], tf.bool)
         for key in specs.keys() & {path, _mask_of(path), _inside_of(path)}:

@@ -35,6 +35,7 @@ def pixels(string: bytes, key: str, encoding: Encoding) -> np.ndarray | None:
     if is_too_large(string):
         return None
     try:
-        return decode.decode(tf.constant(string), key, encoding).numpy()
+        encoded = decode.require_images(tf.constant(string), key, encoding)
+        return decode.decode(encoded, key, encoding).numpy()
     except (tf.errors.InvalidArgumentError, ValueError):
         return None

@@ -137,4 +137,6 @@ def _last_name(path: Path) -> str:
 @without_autograph
 def _rgb_unless_known(encoding: Encoding | None) -> Encoding:
     encoding = encoding or Encoding()
-    return dataclasses.replace(encoding, channels=encoding.channels or 3)
+    return (
+        encoding if encoding.channels else dataclasses.replace(encoding, channels=3, is_forced=True)
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import selection, trajectories, trees, windows
+from dlimp._core import trajectories, trees, windows
 from dlimp._core.graph import checked, without_autograph
 from dlimp._core.key_names import MASK, VALID
 from dlimp._core.padding import as_tensor
@@ -28,13 +28,14 @@ def window(
     """
     length = trajectories.shared_length(traj, "window")
     length = trajectories.in_one_episode(length, traj, "window")
+    chosen, windowed = windows.read_offsets(traj, offsets), {}
+    if any(shifts.any() for shifts in chosen.values()):
+        length = trajectories.warning_of_gaps(length, traj, "A window")
     first, last = _real_steps(traj, length)
     values, masks = dict(trees.leaves(traj)), dict(traj.get(MASK, {}))
-    chosen, windowed = selection.per_leaf(traj, offsets, "window"), {}
     fills = windows.read_fills(traj, fill, chosen)
     for path, shifts in chosen.items():
         key, value = trees.join(path), as_tensor(values[path])
-        shifts = windows.read_offsets(shifts, key)
         now = tf.reshape(tf.range(length), [-1] + [1] * shifts.ndim)
         wanted = now + shifts
         inside = (wanted >= first) & (wanted <= last) & (now >= first) & (now <= last)

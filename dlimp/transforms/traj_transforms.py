@@ -24,10 +24,11 @@ def add_next_obs(
     With `pad` the last step repeats its own observation. Without, it is dropped from every key.
     """
     length = trajectories.in_one_episode(trajectories.length_under(traj, key), traj, "add_next_obs")
+    length = trajectories.warning_of_gaps(length, traj, "add_next_obs")
     if pad:
         following = tf.minimum(tf.range(length) + 1, length - 1)
         return trees.copy({**traj, next_key: trajectories.rows(traj[key], following)})
     trajectories.shared_length(traj, "add_next_obs")
     shortened = trees.map_leaves(traj, lambda _, value: value[:-1])
-    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:], traj[key])
+    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:length], traj[key])
     return trajectories.with_len(shortened)

@@ -1,0 +1,102 @@
+"""Data that was written again at the same size is noticed. A copy is the same data."""
+
+import io
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from factories import F, assert_same, encode, firsts, noise, table_of, write_with_tfds
+
+import dlimp as dl
+from dlimp._formats import digests, framing
+from dlimp._lazy import index
+
+
+def write(folder, negated=()):
+    """Six episodes in two shards."""
+    image = encode(noise(200, 200, 3))
+    episodes = [
+        {"action": np.float32([1, n + 2]) * (-1 if n in negated else 1), "image": [image] * 2}
+        for n in range(6)
+    ]
+    return dl.write_rlds(
+        episodes, folder, name="arm", shard_episodes=3, overwrite=True, progress=False
+    )
+
+
+def sizes(folder):
+    return [path.stat().st_size for path in sorted(Path(folder).glob("*-of-*"))]
+
+
+@pytest.mark.parametrize("negated", [range(6), [0], [4]])
+def test_a_table_and_a_state_refuse_other_actions(tmp_path, negated):
+    folder = write(tmp_path / "data")
+    before = sizes(folder)
+    dl.DLataset.from_rlds(folder, shuffle=False, lazy=True).to_table(tmp_path / "table")
+    streams = [dl.DLataset.from_rlds(folder, seed=0, lazy=lazy) for lazy in (False, True)]
+    states = [stream.iterator().state_dict() for stream in streams]
+
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert sizes(write(tmp_path / "data", negated)) == before
+    with pytest.raises(ValueError, match=r"arm-train.* has changed since"):
+        dl.FrameTable.open(tmp_path / "table")
+    assert len(dl.FrameTable.open(tmp_path / "table", root=copy)) == 12
+    for lazy, stream, state in zip((False, True), streams, states, strict=True):
+        for same_path in (stream, dl.DLataset.from_rlds(folder, seed=0, lazy=lazy)):
+            with pytest.raises(ValueError, match="from other data"):
+                same_path.iterator(prefetch=0).load_state_dict(state)
+        dl.DLataset.from_rlds(copy, seed=0, lazy=lazy).iterator().load_state_dict(state)
+
+
+@pytest.mark.parametrize("changed", [0, 5, 9])
+def test_a_state_refuses_other_array_records(tmp_path, changed):
+    def load(name, negated):
+        """Records of a block and a half each, so that block headers fall everywhere."""
+        values = [np.float32(np.random.default_rng(n).normal(size=25_000)) for n in range(10)]
+        episodes = [{"steps": [{"x": -x if n == negated else x}]} for n, x in enumerate(values)]
+        features = F.FeaturesDict(
+            {"steps": F.Dataset({"x": F.Tensor(shape=(25_000,), dtype=np.float32)})}
+        )
+        builder = write_with_tfds(tmp_path / name, {"train": episodes}, features, 1, "array_record")
+        return dl.DLataset.from_rlds(builder, seed=0).iterator()
+
+    state = load("a", None).state_dict()
+    load("same", None).load_state_dict(state)
+    with pytest.raises(ValueError, match="from other data"):
+        load("b", changed).load_state_dict(state)
+
+
+def test_only_the_checksums_are_read(tmp_path, monkeypatch):
+    folder = write(tmp_path / "data")
+    dl.DLataset.from_rlds(folder, shuffle=False, lazy=True).to_table(tmp_path / "table")
+    read = []
+
+    class Counted(io.FileIO):
+        def read(self, size=-1):
+            read.append(size)
+            return super().read(size)
+
+    monkeypatch.setattr(framing, "open_binary", Counted)
+    dl.FrameTable.open(tmp_path / "table")
+    assert min(read) > 0 and sum(read) < 32 * 6
+    # There even a small read fetches megabytes. This opens nothing.
+    assert digests.of_shards(["gs://bucket/shard"]) == [None]
+
+
+def test_an_index_within_one_tick_of_the_clock(tmp_path, monkeypatch):
+    folder = write(tmp_path)
+    stamps, stamp = {}, index._stamp
+    monkeypatch.setattr(index, "_stamp", lambda path: stamps.setdefault(path, stamp(path)))
+    monkeypatch.setattr(index, "_TICK_SECONDS", 1000)
+    for negated, expected in [((), [1] * 6), ([1], [1, -1, 1, 1, 1, 1])]:
+        write(tmp_path, negated)
+        assert firsts(dl.DLataset.from_rlds(folder, shuffle=False, lazy=True), "action") == expected
+
+
+def test_building_a_table_again_within_one_tick_of_the_clock(tmp_path, monkeypatch):
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), os.utime(file, (5, 5))))
+    for first in (0, 0, 7):
+        assert_same(table_of(3, first=first, path=tmp_path)[:]["x"], first + np.arange(3))
