@@ -14,6 +14,7 @@ from dlimp._core import contents, encodings, lineage, seeds, subclass, trajector
 from dlimp._core.contents import Contents
 from dlimp._core.graph import positive, without_autograph
 from dlimp._core.lineage import plain
+from dlimp._core.notices import warn_once
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._formats import episodes as _episodes
 from dlimp._formats import tfrecords as _tfrecords
@@ -116,7 +117,7 @@ class DLataset(tf.data.Dataset):
         if None not in (seed, shuffle_seed) and seed != shuffle_seed:
             raise ValueError(f"seed is {seed} but shuffle_seed is {shuffle_seed}. Pass only one.")
         seed = shuffle_seed if seed is None else seed
-        prepare = functools.partial(indexed, folder=index_dir) if lazy else None
+        prepare = _indexing(lazy, index_dir)
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, prepare=prepare)
         return _loaded(*rlds.load(builder, split, keys, decode_tensors, options, read_config))
 
@@ -138,7 +139,7 @@ class DLataset(tf.data.Dataset):
         `dir_or_paths` is a folder, a file, a glob or a list of them. Scalars and fields of length 1
         are repeated in time. The other arguments are those of `from_rlds`.
         """
-        prepare = functools.partial(indexed, folder=index_dir) if lazy else None
+        prepare = _indexing(lazy, index_dir)
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, prepare=prepare)
         return _loaded(*_tfrecords.load(dir_or_paths, keys, options))
 
@@ -521,6 +522,12 @@ def _mixable(datasets: Iterable[tf.data.Dataset]) -> list[tf.data.Dataset]:
             )
             datasets[number] = _by_key(seeded, subclass.contents_of(dataset), known)
     return datasets
+
+
+def _indexing(lazy: bool, index_dir: Any) -> Callable[..., Any] | None:
+    if index_dir is not None and not lazy:
+        warn_once("index_dir does nothing without lazy=True.")
+    return functools.partial(indexed, folder=index_dir) if lazy else None
 
 
 def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:

@@ -200,3 +200,14 @@ def test_done_after_a_caught_error():
     assert not iterator.done
     next(iterator)
     assert iterator.done
+
+
+def test_every_leaf_gets_the_memory_kind():
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ["data", "model"])
+    kinds = {memory.kind for memory in jax.devices()[0].addressable_memories()}
+    if not (others := kinds - {jax.devices()[0].default_memory().kind}):
+        pytest.skip("this JAX has one kind of memory")
+    sharding = NamedSharding(mesh, PartitionSpec("data", "model"), memory_kind=min(others))
+    batches = dl.DLataset.range(4).map(lambda x: {"x": x, "pair": [x, x]}).batch(4)
+    (batch,) = batches.iterator(sharding=sharding)
+    assert {value.sharding.memory_kind for value in batch.values()} == {min(others)}

@@ -50,7 +50,9 @@ ANY_LEVEL = {
     "enumerate": lambda d: d.enumerate().map(lambda n, e: {**e, "x": e["x"] + n}),
     "zip": lambda d: dl.DLataset.zip(d, d.skip(1)).map(lambda a, _: a),
     "concatenate": lambda d: d.take(2).concatenate(d),
-    "sample": lambda d: dl.DLataset.sample_from_datasets([d, d.take(3)], seed=2),
+    "sample": lambda d: (
+        dl.DLataset.sample_from_datasets([d.repeat(), d.take(3)], seed=2).take(20).prefetch(1)
+    ),
     "choose": lambda d: dl.DLataset.choose_from_datasets([d, d], dl.DLataset.range(2).repeat()),
     "interleave": lambda d: d.interleave(
         lambda e: tf.data.Dataset.from_tensors(e).repeat(2), 2, num_parallel_calls=2
@@ -270,3 +272,22 @@ def test_a_checkpoint_fits_any_prefetch(tmp_path, saving, loading):
     path = tf.train.Checkpoint(data=saved).write(str(tmp_path / "state"))
     tf.train.Checkpoint(data=resumed).read(path)
     assert_same(list(resumed), list(saved))
+
+
+@pytest.mark.parametrize("prefetch", [0, 4])
+def test_a_mixture_that_ends_is_refused_where_it_would_hang(prefetch):
+    def make():
+        parts = [counting(length).flatten() for length in (40, 12)]
+        return dl.DLataset.sample_from_datasets(parts, seed=0).iterator(prefetch=prefetch)
+
+    iterator, expected = make(), frames_in(make())
+    next(iterator)
+    with pytest.warns(UserWarning, match="late in a pass"):
+        state = iterator.state_dict()
+    resumed = make()
+    resumed.load_state_dict(state)
+    assert frames_in(resumed) == expected[1:]
+    for _ in range(45):
+        next(iterator)
+    with pytest.raises(ValueError, match="stop_on_empty_dataset=True"):
+        iterator.state_dict()

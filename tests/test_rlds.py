@@ -235,3 +235,20 @@ def test_private_shims_rebuild_the_loader(builder):
     ours = from_rlds(builder, shuffle=False)
     for theirs, expected in zip(rebuilt.iterator(), ours.iterator(), strict=True):
         assert_same(theirs | {"_seed": 0}, expected | {"_seed": 0})
+
+
+@pytest.mark.parametrize("main_format", ["parquet", "array_record"])
+def test_an_alternative_format_that_is_there_is_read(builder, tmp_path, main_format):
+    folder, _ = copy_of(builder, tmp_path / "robot/1.0.0")
+    formats = {"fileFormat": main_format, "alternativeFileFormats": ["tfrecord"]}
+    edit_json(folder / "dataset_info.json", lambda info: info.update(formats))
+    sources = [folder]
+    if main_format == "parquet" and hasattr(builder.info, "alternative_file_formats"):
+        sources.append(tfds.builder_from_directory(folder))
+    for source in sources:
+        assert firsts(from_rlds(source, shuffle=False), ID) == stored_ids(builder)
+
+
+def test_a_slice_of_all_names_what_to_write_instead(builder):
+    with pytest.raises(ValueError, match=r"train\[:50%\]\+val\[:50%\]"):
+        from_rlds(builder, "all[:50%]")

@@ -198,6 +198,14 @@ def test_workers_give_what_this_process_would(service, builder):
     assert_same(in_order(distributed), in_order(frames))
 
 
+def test_workers_make_windows_over_gaps(service, builder):
+    def windows(t):
+        return T.window(tf.nest.map_structure(lambda v: tf.gather(v, [0, 1, 1]), t), {"action": 1})
+
+    distributed = dl.DLataset.from_rlds(builder, "val").map(windows).distribute(service.address)
+    assert sorted(firsts(distributed, "action")) == [[100 + n, 1] for n in range(5)]
+
+
 def test_encodings_and_references_outlive_the_trip(service, builder):
     distributed = dl.DLataset.from_rlds(builder, lazy=True).distribute(service.address)
     decoded = distributed.fetch().flatten().frame_map(lambda f: T.decode_images(f, ["depth"]))

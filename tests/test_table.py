@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -219,3 +220,32 @@ def test_a_stored_table_opens():
     assert table[:]["x"].tolist() == [0, 1, 2, 3, 4] and table.num_episodes == 2
     frames = dl.DLataset.from_tables(table, shuffle=False).map(T.decode_images)
     assert next(frames.batch(5).iterator())["image"][:, 0, 0, 0].tolist() == [0, 10, 20, 30, 40]
+
+
+def test_more_keys_and_tables_than_files_may_be_open(tmp_path):
+    wide = dl.DLataset.from_episodes([{f"key {n}": [n, -n] for n in range(260)}], seed=0)
+    table_of(3, path=tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert wide.to_table()[1]["key 259"] == -259
+        tables = [dl.FrameTable.open(tmp_path) for _ in range(300)]
+        (batch,) = dl.DLataset.from_tables(tables, seed=0, epochs=1).batch(900).iterator()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert np.bincount(batch["_dataset_index"]).tolist() == [3] * 300
+
+
+def test_columns_longer_than_their_buffers():
+    random = np.random.default_rng(0)
+    episodes = [{k: random.random((n, 9)) for k in "ab"} for n in (3000, 1, 9000, 2000)]
+    table = dl.DLataset.from_episodes(episodes, seed=0).to_table()
+    for key in "ab":
+        assert_same(table[:][key], np.concatenate([episode[key] for episode in episodes]))
+
+
+def test_options_that_would_do_nothing_say_so(builder, tmp_path):
+    with pytest.warns(UserWarning, match="without window="):
+        dl.DLataset.from_tables(table_of(2), fill=0)
+    with pytest.warns(UserWarning, match="without lazy=True"):
+        dl.DLataset.from_rlds(builder, index_dir=tmp_path)

@@ -121,3 +121,44 @@ def test_a_batch_of_frames_is_no_trajectory(transform):
         transform(next(batches.iterator()))
     with_zeros = counting(2, 3, 4).padded_batch(3).unbatch()
     assert len(list(with_zeros.map(transform).iterator())) == 3
+
+
+def kept(is_kept):
+    frames = counting(10, 4).flatten(num_parallel_calls=1)
+    return frames.filter(lambda frame: is_kept(frame["_frame_index"])).unflatten()
+
+
+WINDOWS = {
+    "table": lambda episodes, offsets: dl.DLataset.from_tables(
+        episodes.to_table(), shuffle=False, epochs=1, window={"x": offsets}
+    ).iterator(),
+    "stream": lambda episodes, offsets: (
+        episodes.traj_map(lambda t: T.window(T.pad(t, 12), {"x": offsets}))
+        .flatten(num_parallel_calls=1)
+        .iterator()
+    ),
+    "eager": lambda episodes, offsets: (
+        {"x": row} for t in episodes.iterator() for row in T.window(t, {"x": offsets})["x"].numpy()
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WINDOWS)
+def test_a_window_over_a_gap_warns_once_and_keeps_its_values(way, recwarn):
+    def warnings_of(episodes, offsets):
+        windows = [frame["x"].tolist() for frame in WINDOWS[way](episodes, offsets)]
+        return windows, sum("spans a gap" in str(warning.message) for warning in recwarn)
+
+    gapped = kept(lambda step: (step < 3) | (step > 7))
+    assert warnings_of(kept(lambda step: step % 3 == 1), range(3))[1] == 0
+    assert warnings_of(gapped, [0])[1] == 0
+    windows, count = warnings_of(gapped.repeat(2), range(3))
+    assert windows[1] == [1, 2, 8] and count == 1
+
+
+def test_the_next_observation_over_a_gap_warns_and_resumes():
+    gapped = counting(10).traj_map(lambda t: {k: tf.gather(v, [0, 1, 5]) for k, v in t.items()})
+    iterator = gapped.traj_map(lambda t: T.add_next_obs(t, False, key="x")).iterator(prefetch=0)
+    with pytest.warns(UserWarning, match="add_next_obs spans a gap"):
+        assert next(iterator)["next_observations"].tolist() == [1, 5]
+    assert iterator.state_dict()["step"] == 1

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core import lineage
+from dlimp._core.notices import warn_once
 from dlimp._iteration import checkpoints, snapshots, state
 from dlimp._iteration.fetch import Fetch, Worker, as_numpy
 from dlimp._iteration.positions import Positions
@@ -152,6 +153,8 @@ class Iterator(tf.data.NumpyIterator):
             raise state.refusal(reason)
         if self._positions or self._is_symbolic:
             state.warn_of_own_draws(self._pipeline)
+        if snapshots.has_finite_mixture(self._pipeline):
+            warn_once(f"This pipeline cannot be saved late in a pass: {snapshots.FINITE_MIXTURE}.")
         return self._positions.identity() if self._positions else snapshots.identity(self._pipeline)
 
     @functools.cached_property
@@ -161,13 +164,17 @@ class Iterator(tf.data.NumpyIterator):
     def _snapshot(self) -> dict[str, list[str]]:
         try:
             if self._pending and (before := self._pending[0].wait().before):
-                return snapshots.to_text({**before, **self._own_state([])})
-            return snapshots.to_text(self._serialize_to_tensors())
+                tensors = {**before, **self._own_state([])}
+            else:
+                tensors = self._serialize_to_tensors()
         except tf.errors.OpError as error:
             raise state.refusal(
                 f"tf.data says: {error.message} Random ops must be stateless and seeded with "
                 "`_seed`, and tf.numpy_function needs stateful=False"
             ) from error
+        if snapshots.has_finite_mixture(self._pipeline) and snapshots.has_ended_input(tensors):
+            raise state.refusal(snapshots.FINITE_MIXTURE)
+        return snapshots.to_text(tensors)
 
     def _start(self, dataset: tf.data.Dataset) -> None:
         self._running, options = dataset, tf.data.Options()

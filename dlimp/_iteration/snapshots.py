@@ -1,6 +1,7 @@
 """The state of any other pipeline: tf.data's own, and the conditions under which it is exact."""
 
 import base64
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,11 @@ _KEEPING = ("AssertCardinality", "Interleave", "Map", "Options", "Prefetch", "Re
 _SYMBOLIC = {"Batch", "Filter", "Map", "Options", "Prefetch", "Restructured", "Scan", "Skip"}
 _SYMBOLIC |= {"Take", "Unbatch"}
 _UNSAVABLE = {"Snapshot": "snapshot()", "DataService": "distribute()"}
+_LONGEST_NAME = 2**16
+FINITE_MIXTURE = (
+    "it mixes datasets that all end, and once one of them has, tf.data would resume and then hang "
+    "at the end. Repeat them, or pass stop_on_empty_dataset=True"
+)
 _DTYPES = {"_STATE": tf.variant, checkpoints.NAME: tf.string}
 
 
@@ -65,6 +71,34 @@ def _obstacle_under_repeat(stage: tf.data.Dataset, dropper: str | None) -> str |
     dropper = dropper or (None if kind in _KEEPING else kind.lower())
     reasons = (_obstacle_under_repeat(source, dropper) for source in lineage.inputs(stage))
     return next(filter(None, reasons), None)
+
+
+def has_finite_mixture(dataset: tf.data.Dataset) -> bool:
+    """Whether it has a mixture that ends only once tf.data has counted each input's end."""
+
+    def is_finite(stage: tf.data.Dataset) -> bool:
+        choices, *parts = lineage.inputs(stage)
+        if lineage.setting(stage, "stop_on_empty_dataset") or any(map(lineage.is_endless, parts)):
+            return False
+        return bool(choices.cardinality() < 0)
+
+    mixtures = (s for s in lineage.stages(dataset) if lineage.kind(s) == "DirectedInterleave")
+    return any(map(is_finite, mixtures))
+
+
+def has_ended_input(tensors: Mapping[str, tf.Tensor]) -> bool:
+    """Whether a state has a mixture with an input that it no longer describes."""
+    # Each part begins with the name of a stage, and its keys.
+    parts = [tf.io.serialize_tensor(part).numpy() for part in tf.unstack(tensors["_STATE"])]
+    names = [
+        (re.findall(rb"(Iterator::[^@]+)@@", part[:_LONGEST_NAME]) or [b""])[0] for part in parts
+    ]
+    return any(
+        not any(other.startswith(name + number) for other in names)
+        for name, part in zip(names, parts, strict=True)
+        if name.endswith(b"DirectedInterleave")
+        for number in re.findall(rb"data_input_impl_empty(\[\d+\])", part)
+    )
 
 
 def stateful_draw(stage: tf.data.Dataset) -> str | None:

@@ -121,6 +121,8 @@ def read_layout(
     offsets = windows.read_offsets(frame, window or {})
     if any(shifts.any() for shifts in offsets.values()) and any(t._has_gaps for t in tables):
         warn_once(f"A window {GAP_WARNING}")
+    if not offsets and not (isinstance(fill, str) and fill == "edge"):
+        warn_once("fill does nothing without window=.")
     for path, shifts in offsets.items():
         specs[_inside_of(path)] = tf.TensorSpec([], tf.bool)
         for key in specs.keys() & {path, _mask_of(path), _inside_of(path)}:
