@@ -1,7 +1,8 @@
 """The package as a user meets it: imports, the command, the example and the docs."""
 
 import ast
-import importlib
+import importlib.util
+import inspect
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 import dlimp as dl
 from dlimp._cli import main
@@ -112,19 +114,46 @@ def test_snippets_run(page, demo, tmp_path):
     assert python(script, **demo[0]).endswith("ran\n")
 
 
-def test_the_reference_lists_every_public_name():
-    reference = (ROOT / "docs/reference.md").read_text()
-    for module in (
-        "",
-        ".utils",
-        ".augmentations",
-        ".transforms",
-        ".transforms.goal_relabeling",
-        ".dataset",
-    ):
-        for name in importlib.import_module(f"dlimp{module}").__all__:
-            assert re.search(rf"[`.]{name}\b", reference), name
-    assert all(hasattr(dl, name) for name in dl.__all__)
+def documented(page):
+    """Under each heading, the names that its calls and first cells begin with."""
+    sections = {}
+    for section in page.split("\n## ")[1:]:
+        heading, text = section.split("\n", 1)
+        cells = " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
+        calls = re.findall(
+            r"`(?:\w+\.)*(\w+)\(", cells + " ".join(re.findall(r"^`.*", text, re.MULTILINE))
+        )
+        sections[heading.strip("`")] = {*calls, *re.findall(r"`(\w+)[`.]", cells)}
+    return sections
+
+
+def undocumented(page):
+    sections, missing = documented(page), []
+    at_top = [*sections["Statistics and mixing"], *sections["Writing"], *sections["Many machines"]]
+    at_top += [*sections["dlimp.utils"], *(heading.removeprefix("dlimp.") for heading in sections)]
+    # The page gives these where they are defined, and says in a sentence where else they are.
+    images = sections["dlimp.utils"] | sections["dlimp.augmentations"]
+    for module, names in {
+        "dlimp": set(at_top),
+        "dlimp.dataset": set(at_top),
+        "dlimp.utils": sections["dlimp.utils"],
+        "dlimp.augmentations": sections["dlimp.augmentations"],
+        "dlimp.transforms": sections["dlimp.transforms"] | images,
+        "dlimp.transforms.goal_relabeling": sections["dlimp.transforms.goal_relabeling"],
+    }.items():
+        module = importlib.import_module(module)
+        public = {n for n in module.__all__ if not inspect.ismodule(getattr(module, n))}
+        missing += sorted(public - names)
+    methods = {n for n in vars(dl.DLataset) if n[0] != "_" and not hasattr(tf.data.Dataset, n)}
+    return missing + sorted(methods - sections["dlimp.DLataset"])
+
+
+def test_the_reference_has_an_entry_for_every_public_name():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert undocumented(page) == []
+    # Both names also occur elsewhere on the page.
+    for name, start in [("window", "| `window(traj"), ("unflatten", "| `unflatten()")]:
+        assert undocumented(page.replace(start, "| `other(")) == [name]
 
 
 def test_importing_is_lazy_and_changes_no_tensorflow_setting():
@@ -144,11 +173,28 @@ print(tf.config.threading.get_inter_op_parallelism_threads())
     assert python("-c", script) == "0\n"
 
 
+def imported_layers(source, package):
+    modules = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            modules += [f"{base}.{alias.name}" for alias in node.names]
+    return {module.split(".")[1] for module in modules if module.startswith("dlimp.")}
+
+
 def test_imports_point_down():
+    found = {path.stem for path in ROOT.glob("dlimp/*") if path.suffix in ("", ".py")}
+    assert {name for name in found if not name.startswith("__")} == set(LAYERS)
     for rank, layer in enumerate(LAYERS):
         for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/**/*.py")]:
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("dlimp"):
-                    for alias in node.names:
-                        target = f"{node.module}.{alias.name}".split(".")[1]
-                        assert LAYERS.index(target) <= rank, (path, target)
+            package = ".".join(path.relative_to(ROOT).parent.parts)
+            assert imported_layers(path.read_text(), package) <= set(LAYERS[: rank + 1]), path
+
+
+@pytest.mark.parametrize(
+    "line", ["import dlimp._cli.options", "from dlimp import _cli", "from .._cli import main"]
+)
+def test_every_form_of_import_counts(line):
+    assert imported_layers(f"def f():\n    {line}", "dlimp._core") == {"_cli"}
