@@ -83,6 +83,21 @@ def write_clip(path, frames, codec="libx264", rotation=0, **container_options):
     return path
 
 
+def write_deep_clip(path, frames, pix_fmt="gray12le"):
+    """Lossless, as LeRobot writes depth."""
+    is_hevc = pix_fmt == "gray12le"
+    options = {"x265-params": "lossless=1:log-level=none"} if is_hevc else {}
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx265" if is_hevc else "ffv1", FPS, options=options)
+        (stream.height, stream.width), stream.pix_fmt = frames[0].shape, pix_fmt
+        for values in frames:
+            frame = av.VideoFrame(stream.width, stream.height, pix_fmt)
+            rows = np.frombuffer(frame.planes[0], "<u2").reshape(stream.height, -1)
+            rows[:, : stream.width] = values
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
 def write_numbered_clip(path, numbers, codec="libx264", **options):
     return write_clip(path, [numbered_frame(number) for number in numbers], codec, **options)
 

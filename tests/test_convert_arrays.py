@@ -9,7 +9,7 @@ from factories import encode, noise
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from recordings import convert, converted, decoded, numbered_frame, psnr
+from recordings import convert, converted, decoded, numbered_frame, psnr, write_numbered_clip
 
 from dlimp._convert.source import Options
 from dlimp._convert.sources import hdf5
@@ -180,3 +180,103 @@ def test_numpy_objects_are_not_unpickled(tmp_path, capsys):
     assert "Key 'info' holds pickled objects" in capsys.readouterr().err
     (episode,) = converted("numpy", tmp_path / "one.npz", tmp_path / "out", "--drop", "info")
     assert set(episode) == {"action", "traj_metadata/converted_from"}
+
+
+@pytest.mark.parametrize("kind", ["numpy", "hdf5"])
+@pytest.mark.parametrize(
+    "choice, actions, rewards",
+    [
+        (None, [5, 6, 0], [1, 2, 0]),
+        ("zero", [5, 6, 0], [1, 2, 0]),
+        ("repeat", [5, 6, 6], [1, 2, 0]),
+        ("drop", [5, 6], [1, 2]),
+    ],
+)
+def test_the_last_action(tmp_path, capsys, kind, choice, actions, rewards):
+    arrays = {
+        "state": np.arange(3),
+        "action": [5, 6],
+        "reward": [1, 2],
+        "language_instruction": "a",
+    }
+    (tmp_path / "in").mkdir()
+    for n in range(2):
+        np.savez(tmp_path / f"in/{n}.npz", **arrays)
+        write_hdf5(tmp_path / f"in/{n}.h5", arrays)
+    flags = ["--last-action", choice] if choice else []
+    episode, _ = converted(kind, tmp_path / "in", tmp_path / "out", *flags)
+    assert episode["action"].tolist() == actions and episode["reward"].tolist() == rewards
+    assert episode["state"].tolist() == [0, 1, 2][: len(actions)]
+    assert capsys.readouterr().err.count("--last-action") == (choice is None)
+
+
+def test_a_notice_comes_back_from_a_worker(tmp_path, capsys):
+    np.savez(tmp_path / "one.npz", state=np.arange(3), action=[5, 6])
+    assert convert("numpy", tmp_path / "one.npz", tmp_path / "out", "--workers", 1) == 0
+    assert "no row in ['action'], and gets zeros" in capsys.readouterr().err
+
+
+PIXELS = noise(2, 8, 10, 3)
+LAYOUTS = {
+    "channels first": (PIXELS.transpose(0, 3, 1, 2), 1),
+    "float": (np.float32(PIXELS), 3),
+    "unit float, channels first": (np.float32(PIXELS.transpose(0, 3, 1, 2)) / 255, 1),
+    "int64": (np.int64(PIXELS), 3),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_frames_in_other_layouts(tmp_path, capsys, name):
+    frames, axis = LAYOUTS[name]
+    others = {"rotations": np.float32(noise(2, 9, 3, 3)), "point_cloud": np.float32(PIXELS)}
+    np.savez(source := tmp_path / "one.npz", camera=frames, **others)
+    (raw,) = converted("numpy", source, tmp_path / "raw", "--bgr", "*")
+    assert_exact(raw["camera"], np.flip(frames, axis))
+    assert capsys.readouterr().err.count("looks like a camera") == 1
+
+    (encoded,) = converted("numpy", source, tmp_path / "png", "--bgr", "*", "--image-format", "png")
+    assert_exact(decoded(encoded["camera"]), PIXELS[..., ::-1])
+    assert not capsys.readouterr().err
+    for key, values in others.items():
+        assert_exact(raw[key], values), assert_exact(encoded[key], values)
+
+
+def test_bgr_swaps_encoded_images_with_alpha(tmp_path):
+    frames = noise(2, 8, 8, 4)
+    path = write_hdf5(tmp_path / "x.h5", {})
+    with h5py.File(path, "a") as file:
+        camera = file.create_dataset("camera", (2,), h5py.vlen_dtype(np.uint8))
+        camera[0], camera[1] = (np.frombuffer(encode(frame), np.uint8) for frame in frames)
+    (episode,) = converted("hdf5", path, tmp_path / "out", "--bgr", "camera")
+    assert_exact(decoded(episode["camera"]), frames[..., [2, 1, 0, 3]])
+
+
+@pytest.mark.parametrize(
+    "flags, status, message",
+    [
+        (["--bgr", "action"], 1, "--bgr 'action' matches no colour frames"),
+        (["--resize", "4"], 1, "`dlimp convert --image-format` does that"),
+        (["--image-format", "png"], 0, "--image-format did nothing"),
+        (["--jpeg-quality", "50"], 0, "--jpeg-quality did nothing"),
+        (["--float32", "action"], 0, "--float32 'action' does nothing"),
+        (["--last-action", "drop"], 0, "--last-action does nothing"),
+        (["--seed", "1"], 0, "--seed does nothing"),
+    ],
+)
+def test_an_option_that_cannot_act_says_why(tmp_path, capsys, flags, status, message):
+    np.savez(tmp_path / "one.npz", action=np.arange(2), camera=PIXELS / 100 - 1)
+    assert convert("numpy", tmp_path / "one.npz", tmp_path / "out", *flags) == status
+    assert message in capsys.readouterr().err
+
+
+def test_files_of_one_name_are_told_apart(tmp_path):
+    for n in range(2):
+        folder = tmp_path / f"in/episode_{n}"
+        folder.mkdir(parents=True)
+        np.savez(folder / "trajectory.npz", action=[1, 2])
+        write_hdf5(folder / "trajectory.h5", {"action": [1, 2]})
+        write_numbered_clip(folder / "trajectory.mp4", [1, 2])
+    for kind, suffix in [("numpy", "npz"), ("hdf5", "h5"), ("video", "mp4")]:
+        episodes = converted(kind, tmp_path / "in", tmp_path / kind)
+        names = [episode["traj_metadata/converted_from"][0].decode() for episode in episodes]
+        assert names == [f"episode_{n}/trajectory.{suffix}" for n in range(2)]

@@ -70,6 +70,16 @@ def test_real_bridge_trajectory(real_data, tmp_path):
             assert psnr(decoded(images[[step]]), expected.numpy()) > 33
 
 
+@pytest.mark.parametrize("choice, actions", [("repeat", [0.5, 1.5, 1.5]), ("drop", [0.5, 1.5])])
+def test_bridge_text_and_last_action(tmp_path, script, choice, actions):
+    folder = write_bridge_trajectory(tmp_path / "in", 3, lang="\r\n \nopen it\nconfidence: 1")
+    assert script(BRIDGE, folder, tmp_path / "out", f"--last_action={choice}") == 0
+    (episode,) = read_back(tmp_path / "out")
+    assert episode["actions"][:, 0].tolist() == actions
+    assert frame_numbers(episode["obs/images0"]) == [0, 1, 2][: len(actions)]
+    assert set(episode["lang"]) == {b"open it"}
+
+
 def test_bridge_tree(tmp_path, capsys):
     scene = tmp_path / "in/berkeley/kitchen/pot/00"
     early, late = (scene / f"2021-07-{day}_12-00-00/raw/traj_group0" for day in (22, 23))

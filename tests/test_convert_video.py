@@ -17,6 +17,7 @@ from recordings import (
     psnr,
     write,
     write_clip,
+    write_deep_clip,
     write_numbered_clip,
 )
 
@@ -102,3 +103,10 @@ def test_an_unclear_table_is_refused(tmp_path, contents, message):
         annotations.read_csv(write(tmp_path / "x.csv", contents), ("file", "caption"))[0].integer(
             "file"
         )
+
+
+def test_deep_grey_video_keeps_its_values(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 2**16, (3, 10, 18), np.uint16)
+    write_deep_clip(tmp_path / "depth.mkv", frames, "gray16le")
+    (episode,) = converted("video", tmp_path / "depth.mkv", tmp_path / "out")
+    np.testing.assert_array_equal(decoded(episode["observation/image"]), frames, strict=True)

@@ -2,12 +2,14 @@
 
 import gzip
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from factories import (
+    F,
     copy_of,
     encode,
     flip_byte,
@@ -205,3 +207,30 @@ def test_an_unfinished_split_is_not_overlooked(written, verify):
     faults, summary = verify(written.parent)
     assert "val has not finished" in faults[0]
     assert summary.startswith("1 fault. Checked 8 episodes")
+
+
+def test_flags_that_do_not_mark_the_ends(tmp_path, capsys):
+    features = F.FeaturesDict({"steps": F.Dataset({"is_first": np.bool_, "is_last": np.bool_})})
+    ends = [([0], [2]), ([], []), ([0, 1], [2]), ([0], [1]), ([0], [])]
+    episodes = [
+        {"steps": [{"is_first": n in first, "is_last": n in last} for n in range(3)]}
+        for first, last in ends
+    ]
+    builder = write_with_tfds(tmp_path, {"train": episodes}, features)
+    assert main(["verify", str(builder.data_dir)]) == 1
+    said = capsys.readouterr()
+    assert sorted(re.findall(r"key '(\w+)' is (.*?),", said.out)) == [
+        ("is_first", "never true"),
+        ("is_first", "true at step 0"),
+        ("is_last", "true at step 1"),
+    ]
+    assert "'is_last' is never true, as if cut short, in 2 episodes" in said.err
+
+
+def test_a_blank_camera_is_a_notice(tmp_path, capsys):
+    picture, black = encode(noise(8, 8, 3)), encode(np.zeros((8, 8, 3), np.uint8), "JPEG")
+    cameras = [[b"", b""], [picture, b""], [black, black], [black, picture]]
+    write_records(tmp_path / "0.tfrecord", [{"wrist": c, "note": [b""] * 2} for c in cameras])
+    assert main(["verify", str(tmp_path)]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("Key 'wrist' is blank throughout in 2 episodes of all: 0, 2.")

@@ -364,3 +364,31 @@ def test_depth_with_missing_frames_keeps_its_dtype_in_rlds(tmp_path):
     folder = dl.write_rlds(episodes, tmp_path, name="gaps", workers=0)
     decoded = dl.DLataset.from_rlds(folder).map(lambda t: dl.transforms.decode_images(t, "depth"))
     np.testing.assert_array_equal(next(decoded.iterator())["depth"], [depth, 0 * depth])
+
+
+@pytest.mark.parametrize("part", [slice(2, -2), slice(None, -1), slice(None, None, -1)])
+@pytest.mark.parametrize("dtype", [bool, np.int32])
+def test_trimmed_episodes_get_their_first_and_last_step(tmp_path, part, dtype):
+    steps = np.arange(8)
+    whole = {"x": steps, "is_first": steps == 0, "is_last": steps == 7, "is_terminal": steps == 7}
+    trimmed = {key: value[part].astype(dtype) for key, value in whole.items()}
+    with pytest.warns(UserWarning, match="is_first and is_last are set anew") as said:
+        folder = dl.write_rlds([trimmed] * 2, tmp_path, name="arm")
+    assert len(said) == 1
+    for episode in tfds_read(folder):
+        places = np.arange(len(trimmed["x"]))
+        for key, right in (("is_first", places == 0), ("is_last", places == places[-1])):
+            np.testing.assert_array_equal(episode[key], right.astype(dtype), strict=True)
+        assert_same(episode["is_terminal"], trimmed["is_terminal"])
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [noise(2, 3, 16, 16), np.float32(noise(2, 16, 16, 3)), [encode(noise(4, 4), "TIFF")] * 2],
+)
+def test_frames_that_are_not_stored_as_images_are_pointed_out(tmp_path, frames):
+    with pytest.warns(UserWarning, match="Key 'camera' (looks like a camera|holds TIFF)"):
+        assert_same(
+            stored(tmp_path, {"camera": frames})["camera"].tolist(),
+            np.array(frames, object).tolist(),
+        )

@@ -89,7 +89,8 @@ def read_json_lines(path: Path) -> Iterator[Row]:
 
 
 def first_line(path: Path) -> str:
-    return re.split("[\r\n]", _read_text(path))[0].strip()
+    """The first that is not blank."""
+    return re.split("[\r\n]", _read_text(path).strip())[0].strip()
 
 
 def _read_text(path: Path) -> str:

@@ -1,7 +1,8 @@
-"""Frames from video files, one at a time, as RGB arrays."""
+"""Frames from video files, one at a time, as arrays: RGB, or uint16 for deep grey video."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,28 @@ av = require("av", extra="video")
 _SHORTFALL = 0.5
 
 
+def as_pixels(frame: Any) -> np.ndarray:
+    """Grey video of more than 8 bits holds measurements, which RGB would round."""
+    components = frame.format.components
+    if len(components) == 1 and 8 < components[0].bits <= 16:
+        return deep_luma(frame)
+    return frame.to_ndarray(format="rgb24")
+
+
+def deep_luma(frame: Any) -> np.ndarray:
+    """The stored values, as uint16 `[H, W, 1]`. FFmpeg's conversions would scale them."""
+    plane, dtype = frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2"
+    rows = np.frombuffer(plane, dtype).reshape(frame.height, -1)
+    return rows[:, : frame.width, None].astype(np.uint16)
+
+
 def all_frames(path: str, *, crop_to_4_3: bool = False) -> Iterator[np.ndarray]:
     with _opened(path) as stream:
         last = None
         for last in _decode(stream):
             # Phones record upright clips sideways, and note the turn.
-            pixels = np.rot90(last.to_ndarray(format="rgb24"), round(last.rotation / 90))
-            yield _centre_4_3(pixels) if crop_to_4_3 else pixels
+            upright = np.rot90(as_pixels(last), round(last.rotation / 90))
+            yield _centre_4_3(upright) if crop_to_4_3 else upright
         if last is None:
             raise ValueError(f"{path} has no frames.")
         if last.time is not None:
@@ -31,26 +47,42 @@ def all_frames(path: str, *, crop_to_4_3: bool = False) -> Iterator[np.ndarray]:
 
 
 def frames_for_rows(
-    path: str, timestamps: np.ndarray, fps: float, start: float, stop: float
+    path: str,
+    timestamps: np.ndarray,
+    fps: float,
+    start: float,
+    stop: float,
+    limit: float = math.inf,
+    convert: Callable[[Any], np.ndarray] = as_pixels,
 ) -> Iterator[np.ndarray]:
-    """A frame for each row, from the part of the clip between `start` and `stop` seconds."""
+    """A frame for each row, from the part of the clip between `start` and `stop` seconds.
+
+    Some writers give the last frame's own time as `stop`, so a row may take the frame there, unless
+    that is at `limit`, where another episode begins.
+    """
     half_frame = 0.5 / fps
     with _opened(path) as stream:
-        stamps = _stamps_between(stream, start - half_frame, stop - half_frame)
+        end = min(stop + 1 / fps, limit)
+        stamps = _stamps_between(stream, start - half_frame, end - half_frame)
         if not len(stamps):
             raise ValueError(f"{path} has no frames after {start:.3f} seconds.")
+        times = stamps * float(stream.time_base) - start
+        nearest = np.searchsorted((times[1:] + times[:-1]) / 2, timestamps)
+        is_near = np.abs(times[nearest] - timestamps) <= half_frame
+        is_exact = timestamps[0] < half_frame and is_near.all() and (np.diff(nearest) > 0).all()
         # Equal counts pair off in order, since some recorders stamp a row with its step's end.
-        if len(stamps) != len(timestamps):
-            times = stamps * float(stream.time_base) - start
-            nearest = np.searchsorted((times[1:] + times[:-1]) / 2, timestamps)
-            is_near = np.abs(times[nearest] - timestamps) <= half_frame
-            if not is_near.all():
-                row = int(np.argmin(is_near))
-                raise ValueError(
-                    f"{path} has {len(stamps)} frames for {len(timestamps)} rows, "
-                    f"and none for row {row} at {timestamps[row]:.3f} seconds."
-                )
-            stamps = stamps[nearest]
+        if not is_exact and len(timestamps) in (
+            len(stamps),
+            sum(times < stop - start - half_frame),
+        ):
+            nearest = np.arange(len(timestamps))
+        elif not is_near.all():
+            row = int(np.argmin(is_near))
+            raise ValueError(
+                f"{path} has {len(stamps)} frames for {len(timestamps)} rows, "
+                f"and none for row {row} at {timestamps[row]:.3f} seconds."
+            )
+        stamps = stamps[nearest]
 
         stream.container.seek(int(stamps[0]), stream=stream)
         frames = _decode(stream)
@@ -60,7 +92,7 @@ def frames_for_rows(
                 frame = next(frames, None)
             if frame is None or frame.pts != stamp:
                 raise ValueError(f"{path}: the frame for row {row} is damaged or out of order.")
-            yield frame.to_ndarray(format="rgb24")
+            yield convert(frame)
 
 
 @contextlib.contextmanager

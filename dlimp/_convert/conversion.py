@@ -21,6 +21,7 @@ from dlimp._writing.images import ImageOptions, Size
 from dlimp._writing.options import output_folder
 
 _LISTED_SKIPS = 10
+_JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True)
@@ -35,47 +36,52 @@ class Conversion:
     format: str
     name: str | None
     train_proportion: float | None
-    seed: int
+    seed: int | None
     shard_size: int | None
     resize: Mapping[str, Size]
     image_format: str | None
-    jpeg_quality: int
+    jpeg_quality: int | None
+    last_action: str | None
 
     def run(self, *, overwrite: bool, on_error: str | None, **running: Any) -> None:
         """`running` goes to the writer."""
+        if self.last_action and not KINDS[self.kind].may_end_on_observation:
+            kinds = [name for name, kind in KINDS.items() if kind.may_end_on_observation]
+            raise ValueError(f"--last-action is only for {', '.join(kinds)}.")
         root, output = self._checked_paths()
         layout = self._layout(root, output)
         staging.require_free(layout, overwrite=overwrite)
         splits = self._splits(root)
         images = self._image_options()
-        load = Loader(self.kind, self.edits, images, forces_format=self.image_format is not None)
+        forces = (self.image_format is not None, self.jpeg_quality is not None)
+        load = Loader(self.kind, self.edits, images, *forces, self.last_action)
         load.require_matches([handle for handles in splits.values() for handle in handles])
         on_error = on_error or KINDS[self.kind].on_error
 
         def write(split: str) -> None:
-            with warnings.catch_warnings():
-                # `_report` says both, with the final paths and the flags that help.
-                warnings.filterwarnings("ignore", "dlimp: (Skipped|RLDS holds float64)")
-                layout.write(
-                    split,
-                    splits[split],
-                    load=load,
-                    overwrite=True,
-                    on_error=on_error,
-                    image_format=images.format,
-                    jpeg_quality=images.jpeg_quality,
-                    resize=images.sizes,
-                    shard_episodes=self.shard_size,
-                    progress=sys.stderr.isatty(),
-                    **({"shard_bytes": sys.maxsize} if self.shard_size else {}),
-                    **running,
-                )
+            layout.write(
+                split,
+                splits[split],
+                load=load,
+                overwrite=True,
+                on_error=on_error,
+                image_format=images.format,
+                jpeg_quality=images.jpeg_quality,
+                resize=images.sizes,
+                shard_episodes=self.shard_size,
+                progress=sys.stderr.isatty(),
+                **({"shard_bytes": sys.maxsize} if self.shard_size else {}),
+                **running,
+            )
 
         options = replace(self.options, skip_missing=False)
         settings = repr(replace(self, input=root, output="", options=options))
-        manifests = staging.write_splits(
-            layout, splits, settings, write, overwrite=overwrite, skips=on_error == "skip"
-        )
+        with warnings.catch_warnings():
+            # `_report` says both, with the final paths and the flags that help.
+            warnings.filterwarnings("ignore", "dlimp: (Skipped|RLDS holds float64)")
+            manifests = staging.write_splits(
+                layout, splits, settings, write, overwrite=overwrite, skips=on_error == "skip"
+            )
         self._report(layout, manifests)
 
     def _checked_paths(self) -> tuple[str, str]:
@@ -107,7 +113,9 @@ class Conversion:
         proportion = self.train_proportion
         proportion = KINDS[self.kind].train_proportion if proportion is None else proportion
         if proportion is not None:
-            splits = splitting.hold_out(splits, root, proportion, self.seed)
+            splits = splitting.hold_out(splits, root, proportion, self.seed or 0)
+        elif self.seed is not None:
+            say("--seed does nothing without --train-proportion.")
         for split, handles in splits.items():
             if not handles and proportion not in (0, 1):
                 say(f"The split {split} has no episodes, and is left out.")
@@ -118,7 +126,7 @@ class Conversion:
         sizes = dict(self.resize)
         if general := sizes.pop("*", KINDS[self.kind].resize):
             sizes["*"] = general
-        return ImageOptions(self.image_format or "jpeg", self.jpeg_quality, sizes)
+        return ImageOptions(self.image_format or "jpeg", self.jpeg_quality or _JPEG_QUALITY, sizes)
 
     def _report(self, layout: Layout, manifests: Mapping[str, Manifest]) -> None:
         wide = set()
@@ -134,6 +142,11 @@ class Conversion:
                 f"{sum(shard.bytes for shard in shards) / 1e6:,.1f} MB in {os.path.dirname(path)}"
             )
             wide |= {key for key, field in contents.fields.items() if field["dtype"] == "float64"}
+        cameras = [f for m in manifests.values() for f in m.fields.values() if f["kind"] == "image"]
+        if self.image_format and not cameras:
+            say("--image-format did nothing, since no key holds images.")
+        if self.jpeg_quality and all(camera["image_format"] == "png" for camera in cameras):
+            say("--jpeg-quality did nothing, since no image is a JPEG.")
         if wide and self.format == "rlds":
             say(
                 f"RLDS holds float64 as bytes, so read {len(wide)} key(s), such as {min(wide)!r}, "

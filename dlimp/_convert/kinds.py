@@ -15,15 +15,17 @@ class Kind:
     on_error: str = "raise"
     # Whether its files leave open which arrays have a time axis.
     is_loose: bool = False
+    # Whether an episode can have one more observation than actions.
+    may_end_on_observation: bool = False
 
 
 KINDS = {
-    "hdf5": Kind(is_loose=True),
+    "hdf5": Kind(is_loose=True, may_end_on_observation=True),
     "lerobot": Kind(),
-    "numpy": Kind(is_loose=True),
+    "numpy": Kind(is_loose=True, may_end_on_observation=True),
     "rlds": Kind(),
     "video": Kind(),
-    "bridgedata": Kind(resize=(256, 256), train_proportion=0.9),
+    "bridgedata": Kind(resize=(256, 256), train_proportion=0.9, may_end_on_observation=True),
     "ego4d": Kind(resize=(224, 224), train_proportion=0.9),
     "kinetics": Kind(resize=(240, 240), on_error="skip"),
     "somethingsomething": Kind(resize=(240, 240)),

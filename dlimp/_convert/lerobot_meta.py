@@ -1,33 +1,44 @@
 """What the `meta` folder of a LeRobot dataset says about its episodes and tasks."""
 
+import collections
+import glob
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dlimp._convert import annotations, parquet
 from dlimp._convert.annotations import Row
-from dlimp._convert.source import in_natural_order, stop_or_say
+from dlimp._convert.source import in_natural_order, say, stop_or_say
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
+EPISODE_INDEX = "episode_index"
 
 
 class Video(NamedTuple):
     path: str
-    # In seconds, where the file holds other episodes too.
+    # In seconds, where the file holds other episodes too. The next one's frames begin at `limit`.
     start: float = 0
     stop: float = math.inf
+    limit: float = math.inf
+    # Another episode that the metadata gives some of the same frames.
+    shared_with: int | None = None
 
 
 class Episode(NamedTuple):
     root: str
     number: int
     length: int
+    tasks: tuple[str, ...]
     table: str
-    # Its range in the column `index`, where the table holds other episodes too.
-    rows: tuple[str, int, int] | None
     videos: dict[str, Video]
+    # The table's rows from its first to its last, or None to read all.
+    rows: range | None = None
+    meta: tuple[Path, ...] = ()
 
 
 def read_info(root: Path) -> Row:
@@ -55,22 +66,52 @@ def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
     for episode in listing(root, info, cameras):
         if episodes.setdefault(episode.number, episode) != episode:
             raise ValueError(f"{root / 'meta'} has two entries for episode {episode.number}.")
-    total = info.integer("total_episodes") if "total_episodes" in info.values else 0
-    if len(episodes) < total:
+    totals = {n: info.integer(n) for n in ("total_episodes", "total_frames") if n in info.values}
+    frames = sum(episode.length for episode in episodes.values())
+    if len(episodes) < (total := totals.get("total_episodes", 0)):
         problem = f"{root / 'meta'} lists only {len(episodes)} of the {total} episodes."
         stop_or_say(problem, "convert those", skip=skip_missing)
-    return [episodes[number] for number in sorted(episodes)]
+    elif totals.get("total_frames", frames) != frames:
+        say(f"{info.where} counts {totals['total_frames']} frames, but its episodes have {frames}.")
+
+    listed = [episodes[number] for number in sorted(episodes)]
+    pattern = re.sub(r"{.*?}", "*", glob.escape(info.text("data_path")))
+    tables = [str(root / name) for name in glob.glob(pattern, root_dir=root)]
+    if _is_packed(info):
+        return _with_video_limits(_with_rows(listed, tables), info.get("fps"))
+    _say_unlisted(sorted(set(tables) - {episode.table for episode in listed}))
+    return listed
 
 
-def read_tasks(root: Path) -> dict[int, str]:
-    if not _is_packed(read_info(root)):
-        rows = annotations.read_json_lines(root / "meta" / "tasks.jsonl")
-        return {row.integer("task_index"): row.text("task") for row in rows}
-    path = root / "meta" / "tasks.parquet"
-    table = parquet.read(str(path))
-    # The text is the index of a pandas frame, which has a name in some releases only.
-    column = "task" if "task" in table.column_names else "__index_level_0__"
-    return {row.integer("task_index"): row.text(column) for row in _rows(path, table)}
+def text_files(root: Path) -> dict[str, Path]:
+    """The files that give a text to each task and, if there is one, to each subtask."""
+    suffix = ".parquet" if _is_packed(read_info(root)) else ".jsonl"
+    files = {"task": root / "meta" / f"tasks{suffix}"}
+    for path in (root / "meta" / "subtasks.jsonl", root / "meta" / "subtasks.parquet"):
+        if path.exists():
+            files["subtask"] = path
+    return files
+
+
+def read_texts(path: Path, kind: str) -> dict[int, str]:
+    """`kind` is `task` or `subtask`."""
+    rows: Iterable[Row]
+    if path.suffix == ".jsonl":
+        rows, column = annotations.read_json_lines(path), kind
+    else:
+        table = parquet.read(str(path))
+        # The text is the index of a pandas frame, which has a name in some releases only.
+        column = kind if kind in table.column_names else "__index_level_0__"
+        rows = _rows(path, table)
+    texts: dict[int, str] = {}
+    for row in rows:
+        number, text = row.integer(f"{kind}_index"), row.text(column)
+        if texts.setdefault(number, text) != text:
+            raise ValueError(
+                f"{row.where} gives {kind}_index {number} the text {text!r}, but it has "
+                f"{texts[number]!r} already. Remove the wrong one."
+            )
+    return texts
 
 
 def _is_packed(info: Row) -> bool:
@@ -79,15 +120,14 @@ def _is_packed(info: Row) -> bool:
 
 def _single_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Episode]:
     for row in annotations.read_json_lines(root / "meta" / "episodes.jsonl"):
-        number = row.integer("episode_index")
+        number = row.integer(EPISODE_INDEX)
         chunk = number // max(1, info.integer("chunks_size"))
-        place = {"episode_chunk": chunk, "episode_index": number}
+        place = {"episode_chunk": chunk, EPISODE_INDEX: number}
         videos = {
             name: Video(_fill(root, info, "video_path", video_key=name, **place))
             for name in cameras
         }
-        table = _fill(root, info, "data_path", **place)
-        yield Episode(str(root), number, row.integer("length"), table, None, videos)
+        yield _episode(root, row, _fill(root, info, "data_path", **place), videos)
 
 
 def _packed_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Episode]:
@@ -98,13 +138,77 @@ def _packed_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Epis
         path = _fill(root, info, "video_path", video_key=name, **place(row, f"videos/{name}"))
         return Video(path, *(row.get(f"videos/{name}/{end}_timestamp") for end in ("from", "to")))
 
+    needed = ["data/file_index", *(f"videos/{name}/from_timestamp" for name in cameras)]
     for path in in_natural_order(root.glob("meta/episodes/*/[!.]*.parquet")):
-        for row in _rows(path, parquet.read(str(path), leave_out=re.compile("stats/.*"))):
-            number, length = row.integer("episode_index"), row.integer("length")
-            table = _fill(root, info, "data_path", **place(row, "data"))
-            rows = ("index", row.integer("dataset_from_index"), row.integer("dataset_to_index"))
+        table = parquet.read(str(path), lambda name: not name.startswith("stats/"))
+        if absent := [name for name in needed if name not in table.column_names]:
+            raise ValueError(
+                f"{path} does not follow LeRobot v3.0: it lacks the columns {absent}, which say "
+                "where each episode's rows and frames lie. Export the dataset again with LeRobot."
+            )
+        for row in _rows(path, table):
             videos = {name: video(row, name) for name in cameras}
-            yield Episode(str(root), number, length, table, rows, videos)
+            yield _episode(root, row, _fill(root, info, "data_path", **place(row, "data")), videos)
+
+
+def _episode(root: Path, row: Row, table: str, videos: dict[str, Video]) -> Episode:
+    tasks = row.values.get("tasks")
+    tasks = tuple(tasks) if isinstance(tasks, list) else ()
+    return Episode(
+        str(root), row.integer(EPISODE_INDEX), row.integer("length"), tasks, table, videos
+    )
+
+
+def _with_rows(episodes: list[Episode], tables: list[str]) -> list[Episode]:
+    """Goes by each row's own episode, since merging datasets leaves the metadata's ranges wrong."""
+    found: dict[int, dict[str, range]] = collections.defaultdict(dict)
+    for path in tables:
+        try:
+            table = parquet.read(path, lambda name: name == EPISODE_INDEX)
+        except ValueError:
+            # Reading its episodes fails in the same way, where --on-error decides what follows.
+            continue
+        if not table.column_names:
+            raise ValueError(f"{path} lacks the column {EPISODE_INDEX!r}. Export it again.")
+        numbers = parquet.to_numpy(table[EPISODE_INDEX], EPISODE_INDEX).reshape(-1)
+        distinct, starts = np.unique(numbers, return_index=True)
+        stops = len(numbers) - np.unique(numbers[::-1], return_index=True)[1]
+        for number, start, stop in zip(
+            distinct.tolist(), starts.tolist(), stops.tolist(), strict=True
+        ):
+            found[number][path] = range(start, stop)
+    _say_unlisted([f"episode {n}" for n in sorted(found.keys() - {e.number for e in episodes})])
+
+    def located(episode: Episode) -> Episode:
+        places = found[episode.number]
+        table = next(iter(places)) if len(places) == 1 else episode.table
+        return episode._replace(table=table, rows=places.get(table))
+
+    return list(map(located, episodes))
+
+
+def _with_video_limits(episodes: list[Episode], fps: float) -> list[Episode]:
+    by_file = collections.defaultdict(list)
+    for episode in episodes:
+        for name, video in episode.videos.items():
+            by_file[name, video.path].append(episode)
+    for (name, _), sharing in by_file.items():
+        in_order = sorted(sharing, key=lambda episode: episode.videos[name].start)
+        for one, following in itertools.pairwise(in_order):
+            video, later = one.videos[name], following.videos[name]
+            one.videos[name] = video._replace(limit=later.start)
+            if min(video.stop, video.start + (one.length - 1) / fps) > later.start + 0.5 / fps:
+                one.videos[name] = video._replace(shared_with=following.number)
+                following.videos[name] = later._replace(shared_with=one.number)
+    return episodes
+
+
+def _say_unlisted(names: list[str]) -> None:
+    if names:
+        say(
+            f"meta/ does not list {len(names)} episode(s) with rows, such as {names[0]}. "
+            "They are left out."
+        )
 
 
 def _rows(path: Path, table: Any) -> list[Row]:

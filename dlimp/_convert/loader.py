@@ -1,19 +1,19 @@
 """A worker's job: from a handle to an episode that the writers take."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from dlimp._convert import time_axis
+from dlimp._convert.frames import FrameEditor
 from dlimp._convert.kinds import KINDS, source_of
 from dlimp._convert.source import Handle, Key, is_selected, say
-from dlimp._core.image_headers import BIT_DEPTH, format_of
 from dlimp._core.key_names import METADATA
 from dlimp._writing import images
-from dlimp._writing.columns import Column
+from dlimp._writing.notices import notice
 
 # How many episodes are searched for the keys that globs name.
 _SEARCHED = 200
@@ -34,20 +34,43 @@ class Loader:
     kind: str
     edits: Edits
     image_options: images.ImageOptions
-    # Whether colour images in the other format are encoded again.
+    # Whether the user gave `--image-format`, and `--jpeg-quality`.
     forces_format: bool
+    forces_quality: bool
+    last_action: str | None
 
     def __call__(self, handle: Handle) -> dict[str, Any]:
-        fields = {}
+        edits, fields = self.edits, {}
+        # For each key, whether `--bgr` and `--float32` have anything to act on.
+        has_colour, has_floats = {}, {}
         for key, value in source_of(self.kind).read(handle):
-            if not is_selected(key, self.edits.drop):
-                value = self._edited(key, value() if callable(value) else value)
-                is_moved = is_selected(key, self.edits.metadata) and key[0] != METADATA
-                place = (METADATA, *key) if is_moved else key
-                if place in fields:
-                    raise _collision(place)
-                fields[place] = value
-        return _nested(time_axis.align(fields) if KINDS[self.kind].is_loose else fields)
+            if is_selected(key, edits.drop):
+                continue
+            swaps = is_selected(key, edits.bgr)
+            editor = FrameEditor(
+                key, self.image_options, swaps, self.forces_format, self.forces_quality
+            )
+            value = editor(value() if callable(value) else value)
+            has_colour[key], has_floats[key] = editor.has_colour, _holds_floats(value)
+            if has_floats[key] and is_selected(key, edits.float32):
+                value = np.asarray(value, np.float32)
+            is_moved = is_selected(key, edits.metadata) and key[0] != METADATA
+            place = (METADATA, *key) if is_moved else key
+            if place in fields:
+                raise _collision(place)
+            fields[place] = value
+        for glob in _idle(edits.bgr, has_colour):
+            raise ValueError(
+                f"--bgr {glob!r} matches no colour frames: JPEGs, PNGs, or arrays of shape "
+                "[T, H, W, 3] or [T, 3, H, W]. Name a camera, or leave the flag out."
+            )
+        for glob in _idle(edits.float32, has_floats):
+            notice(f"--float32 {glob!r} does nothing, since it matches no floats.")
+        kind = KINDS[self.kind]
+        fields = time_axis.align(fields) if kind.is_loose else fields
+        if kind.may_end_on_observation:
+            fields = time_axis.even_out(fields, self.last_action)
+        return _nested(fields)
 
     def require_matches(self, handles: Sequence[Handle]) -> None:
         """A misspelled glob would otherwise do nothing, in silence."""
@@ -66,49 +89,18 @@ class Loader:
                 raise ValueError(f"{problem}. The keys are {sorted(map('/'.join, keys))}.")
             say(f"{problem} in the first {_SEARCHED} episodes.")
 
-    def _edited(self, key: Key, value: Any) -> Any:
-        swaps = is_selected(key, self.edits.bgr)
-        if isinstance(value, Iterator):
-            # One frame at a time, since a whole clip of pixels may not fit in memory.
-            return [self._encode(key, frame, swaps, self.image_options.format) for frame in value]
-        if isinstance(value, bytes):
-            return self._recode(key, value, swaps)
-        if _is_byte_strings(value):
-            return [self._recode(key, frame, swaps) for frame in value]
-        if swaps and _is_colour(value):
-            return _swapped(value)
-        if is_selected(key, self.edits.float32) and np.asarray(value).dtype.kind == "f":
-            return np.asarray(value, np.float32)
-        return value
 
-    def _recode(self, key: Key, frame: bytes, swaps: bool) -> bytes:
-        stored = format_of(frame)
-        if not stored or not (swaps or self.forces_format):
-            return frame
-        image = images.opened(frame)
-        wanted = self.image_options.format if self.forces_format else stored
-        is_colour = image.mode == "RGB" and (stored == "jpeg" or frame[BIT_DEPTH] == 8)
-        if is_colour and (swaps or wanted != stored):
-            return self._encode(key, np.asarray(image), swaps, wanted)
-        return frame
-
-    def _encode(self, key: Key, pixels: np.ndarray, swaps: bool, image_format: str) -> bytes:
-        column = Column(key, (_swapped(pixels) if swaps else pixels)[None], is_constant=False)
-        return images.encode(column, replace(self.image_options, format=image_format))[0][0]
+def _holds_floats(value: Any) -> bool:
+    is_frames = isinstance(value, list) and value and isinstance(value[0], bytes | str)
+    return not is_frames and np.asarray(value).dtype.kind == "f"
 
 
-def _is_byte_strings(value: Any) -> bool:
-    is_list = isinstance(value, list) or (np.ndim(value) == 1 and value.dtype.kind in "OS")
-    return is_list and all(isinstance(item, bytes) for item in value)
-
-
-def _is_colour(value: Any) -> bool:
-    is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim >= 3
-    return is_pixels and value.shape[-1] in (3, 4)
-
-
-def _swapped(pixels: np.ndarray) -> np.ndarray:
-    return pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]]
+def _idle(globs: Sequence[str], is_fitting: dict[Key, bool]) -> list[str]:
+    """The globs that match some keys, but no fitting one."""
+    matches = {
+        g: [fits for key, fits in is_fitting.items() if is_selected(key, [g])] for g in globs
+    }
+    return [glob for glob, fits in matches.items() if fits and not any(fits)]
 
 
 def _nested(fields: dict[Key, Any]) -> dict[str, Any]:

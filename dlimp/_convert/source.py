@@ -26,14 +26,18 @@ class Handle:
     part: str = ""
     # Whatever else its source needs to read it.
     details: Any = None
+    # The input in which it was found, for sources that record `origin`.
+    root: str = ""
 
     def __str__(self) -> str:
         return f"{self.path} ({self.part})" if self.part else self.path
 
     @property
     def origin(self) -> str:
-        """Without the folder, so that the output does not depend on where the input lay."""
-        return f"{os.path.basename(self.path)} {self.part}".strip()
+        """From the input folder on, so that the output does not depend on where that lay."""
+        is_inside = self.root and self.root != self.path
+        name = os.path.relpath(self.path, self.root) if is_inside else os.path.basename(self.path)
+        return f"{name} {self.part}".strip()
 
 
 Key = tuple[str, ...]

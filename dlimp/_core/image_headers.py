@@ -1,6 +1,7 @@
 """How encoded images begin. Writers' workers need this without TensorFlow."""
 
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
+TIFF = (b"II*\0", b"MM\0*")
 # Where a PNG states its width and height, its bit depth and its colour type.
 SIDES, BIT_DEPTH, COLOUR_TYPE = 16, 24, 25
 

@@ -91,6 +91,7 @@ def _to_json(outcome: Outcome) -> dict[str, Any]:
         "checksum": outcome.checksum,
         "frames": outcome.frames,
         "fields": fields.to_json(outcome.fields),
+        "notices": list(outcome.notices),
     }
 
 
@@ -102,8 +103,14 @@ def _read_summary(part: str) -> Outcome | None:
             if "reason" in stored:
                 return Failure(stored["reason"], stored["trace"])
             if storage.size(part) == stored["size"]:
-                known = fields.from_json(stored["fields"])
-                return Record(b"", stored["size"], stored["checksum"], stored["frames"], known)
+                return Record(
+                    contents=b"",
+                    size=stored["size"],
+                    checksum=stored["checksum"],
+                    frames=stored["frames"],
+                    fields=fields.from_json(stored["fields"]),
+                    notices=tuple(stored.get("notices", ())),
+                )
     return None
 
 

@@ -30,6 +30,8 @@ class Column:
 class Episode:
     columns: list[Column]
     length: int
+    # Whether it comes straight from a stored dataset, so that nothing can have trimmed it.
+    is_copy: bool = False
 
 
 def _refuse_references(rows: np.ndarray) -> None:

@@ -22,6 +22,10 @@ _Pixels = tuple[str, tuple[int, ...]]
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 # Pixels that are measurements or labels, which neither JPEG nor a filter may blend.
 _EXACT_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
+# Three numbers for each pixel that are no colour.
+_GEOMETRY_NAME = re.compile(
+    r"point.?(cloud|map)|(?<![a-z])(points|xyz|pcd|normals?|flow)(?![a-z])", re.IGNORECASE
+)
 # Anything under one JPEG block is a grid of values rather than a picture.
 _SMALLEST_JPEG = 8
 # Several times as fast as the default level, for files about a tenth larger.
@@ -34,8 +38,8 @@ class ImageOptions:
     jpeg_quality: int
     sizes: dict[str, Size]
 
-    def glob_for(self, key: str) -> str | None:
-        return next((glob for glob in self.sizes if is_selected(key, [glob])), None)
+    def size_for(self, key: str) -> Size | None:
+        return next((size for glob, size in self.sizes.items() if is_selected(key, [glob])), None)
 
 
 def holds_images(column: Column) -> bool:
@@ -45,10 +49,21 @@ def holds_images(column: Column) -> bool:
     return rows.ndim == 1 and any(isinstance(row, np.ndarray) or format_of(row) for row in rows)
 
 
+def colour_axis(frames: np.ndarray, key: str) -> int | None:
+    """-1 or -3 if an array of any dtype has the shape of colour frames, with channels there."""
+    if frames.ndim < 4 or frames.dtype.kind not in "iuf":
+        return None
+    if _EXACT_NAME.search(key) or _GEOMETRY_NAME.search(key):
+        return None
+    for axis, sides in ((-1, frames.shape[-3:-1]), (-3, frames.shape[-2:])):
+        if frames.shape[axis] in (3, 4) and min(sides) >= _SMALLEST_JPEG:
+            return axis
+    return None
+
+
 def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
     """A string for each frame, and what they decode to."""
-    key, glob = column.key, options.glob_for(column.key)
-    size = None if glob is None else options.sizes[glob]
+    key, size = column.key, options.size_for(column.key)
     strings = np.full(len(column.rows), b"", object)
     first: _Pixels | None = None
     for step, frame in enumerate(column.rows):
@@ -108,7 +123,7 @@ def _encode_frame(
         # A third faster than Pillow, and with the chroma subsampling of tf.io.encode_jpeg.
         encoded = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420")
     else:
-        encoded = _png(array)
+        encoded = png(array)
     return encoded, (dtype, array.shape)
 
 
@@ -165,7 +180,7 @@ def _lanczos(array: np.ndarray, size: Size) -> np.ndarray:
     return np.asarray(resized).reshape(*size, -1)
 
 
-def _png(array: np.ndarray) -> bytes:
+def png(array: np.ndarray) -> bytes:
     # As in TFDS, a float image is the RGBA of its bytes.
     image = _as_image(array.view(np.uint8) if array.dtype == np.float32 else array)
     file = io.BytesIO()

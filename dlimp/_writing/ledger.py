@@ -1,6 +1,7 @@
 """Takes outcomes in input order, checks their fields, and decides where each shard ends."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ class Rules:
 
 class Ledger:
     def __init__(self, rules: Rules, finished: list[Receipt]) -> None:
-        self._rules = rules
+        self._rules, self._shown = rules, set[str]()
         self.fields = fields.from_json(finished[-1].fields) if finished else {}
         self.skipped: list[dict[str, Any]] = [s for receipt in finished for s in receipt.skipped]
 
@@ -49,6 +50,7 @@ class Ledger:
             if isinstance(outcome, Failure):
                 receipt.skipped.append(self._skip(task, outcome))
                 continue
+            self._show(task, outcome.notices)
             if not receipt.episodes:
                 receipt.first_number, receipt.first_checksum = task.number, outcome.checksum
             receipt.episodes += 1
@@ -69,6 +71,12 @@ class Ledger:
                 return Failure(str(error))
             self.fields = merged
         return outcome
+
+    def _show(self, task: Task, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self._shown:
+                self._shown.add(notice)
+                warnings.warn(f"dlimp: {task}, and any like it: {notice}", stacklevel=1)
 
     def _skip(self, task: Task, failure: Failure) -> dict[str, Any]:
         if not self._rules.skips:

@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
     tf = sys.modules.get("tensorflow")
     is_dataset = tf is not None and isinstance(episodes, tf.data.Dataset)
     is_loaded = hasattr(episodes, "is_flattened")
+    is_copy = is_dataset and _is_from_files(episodes)
     if is_dataset:
         count = _check_dataset(tf, episodes, output)
         fetched = episodes.fetch() if hasattr(episodes, "fetch") else episodes
@@ -66,7 +67,7 @@ def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
         is_held = isinstance(episodes, list | tuple)
         # A generator may reuse its arrays while workers still read them.
         copy = not is_held and not is_dataset
-        return Source(_episode_tasks(episodes, copy, is_loaded), count, is_held)
+        return Source(_episode_tasks(episodes, copy, is_loaded, is_copy), count, is_held)
     # A new folder holds no input, and checking each path is slow on a network.
     guarded = output if storage.exists(output) else None
     tasks = (_handle_task(number, handle, guarded) for number, handle in enumerate(episodes))
@@ -77,10 +78,12 @@ def read(episodes: Iterable[Any], has_load: bool, output: str) -> Source:
     return Source(iter(listed), len(listed), True)
 
 
-def _episode_tasks(episodes: Iterable[Any], copy: bool, is_loaded: bool) -> Iterator[Task]:
+def _episode_tasks(
+    episodes: Iterable[Any], copy: bool, is_loaded: bool, is_copy: bool
+) -> Iterator[Task]:
     for number, episode in enumerate(episodes):
         try:
-            item = columns.read(episode, copy=copy, is_loaded=is_loaded)
+            item = replace(columns.read(episode, copy=copy, is_loaded=is_loaded), is_copy=is_copy)
         except (OSError, ValueError) as error:
             yield Task(number, Failure.of(error), 0)
             continue
@@ -146,6 +149,13 @@ class _Fingerprinter(cloudpickle.Pickler):
 def _require_apart(path: str, output: str) -> None:
     if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(output)):
         raise ValueError(f"The output {output} is or holds the input {path}. Write elsewhere.")
+
+
+def _is_from_files(dataset: Any) -> bool:
+    from dlimp._core import lineage
+
+    origin = lineage.origin_of(lineage.plain(dataset))
+    return bool(origin and origin.divisible)
 
 
 def _check_dataset(tf: Any, dataset: Any, output: str) -> int | None:

@@ -82,8 +82,8 @@ def write_rlds(
     """Writes one split of the RLDS dataset `path/name/1.0.0`, and returns that folder.
 
     `tfds.builder(name, data_dir=path)` opens it. Call again to add another split. `overwrite`
-    replaces this split only. `is_first`, `is_last` and `is_terminal` are added where an episode
-    lacks them. The other arguments are those of `write_tfrecords`.
+    replaces this split only. `is_first` and `is_last` are set by position, and `is_terminal` is
+    added where an episode lacks it. The other arguments are those of `write_tfrecords`.
     """
     options = Options(
         load, workers, overwrite, on_error, image_format, jpeg_quality, resize,

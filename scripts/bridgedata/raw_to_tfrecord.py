@@ -11,4 +11,5 @@ if __name__ == "__main__":
         "bridgedata",
         flags.DEFINE_integer("depth", 5, "The level of the dated folders below the input."),
         flags.DEFINE_float("train_proportion", 0.9, "The rest goes to val/."),
+        flags.DEFINE_enum("last_action", "zero", ["zero", "repeat", "drop"], "For the last state."),
     )

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the name of an RLDS dataset (default: from INPUT)")
     add("--overwrite", action="store_true", help="replace a dataset once the new one is complete")
     add("--train-proportion", type=_proportion, metavar="P", help="the rest becomes the split val")
-    add("--seed", type=int, default=0, help="chooses the episodes of val (default: 0)")
+    add("--seed", type=int, help="chooses the episodes of val (default: 0)")
     add("--shard-size", type=_count, metavar="N", help="episodes per file (default: go by bytes)")
 
     add = parser.add_argument_group("keys and images", "Repeat a flag for more globs.").add_argument
@@ -54,7 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as 224, 240x320 or '*wrist*=128'",
     )
     add("--image-format", choices=["jpeg", "png"], help="default: jpeg, but encoded images stay")
-    add("--jpeg-quality", type=_count, default=95, metavar="Q", help="default: 95")
+    add("--jpeg-quality", type=_count, metavar="Q", help="default: 95")
+    add(
+        "--last-action",
+        choices=["zero", "repeat", "drop"],
+        help="for a last observation without an action: add zeros (the default), repeat the last "
+        "action, or drop the observation",
+    )
 
     add = parser.add_argument_group("running").add_argument
     add("--workers", type=int, metavar="N", help="processes, or 0 for none (default: one per core)")
@@ -105,6 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
         resize=dict(arguments.resize),
         image_format=arguments.image_format,
         jpeg_quality=arguments.jpeg_quality,
+        last_action=arguments.last_action,
     ).run(
         overwrite=arguments.overwrite,
         on_error=arguments.on_error,

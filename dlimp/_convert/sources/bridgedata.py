@@ -61,7 +61,7 @@ def read(handle: Handle) -> Fields:
     for camera in _CAMERAS:
         yield ("obs", camera), functools.partial(_images, folder / camera, len(state), lag)
     yield ("obs", "state"), state[lag:]
-    yield ("actions",), np.concatenate([actions[: len(actions) - lag], np.zeros_like(actions[:1])])
+    yield ("actions",), actions[: len(actions) - lag]
     text = folder / "lang.txt"
     yield ("lang",), annotations.first_line(text) if text.exists() else ""
 

@@ -5,6 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ h5py = require("h5py", extra="hdf5")
 
 def find(root: str, options: Options) -> Splits:
     paths = files_under(root, (".hdf5", ".h5", ".hdf"))
-    return {"train": [handle for path in paths for handle in _episodes_in(str(path))]}
+    return {"train": [replace(h, root=root) for path in paths for h in _episodes_in(str(path))]}
 
 
 def read(handle: Handle) -> Fields:

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlimp._convert import clips, lerobot_meta, parquet
-from dlimp._convert.lerobot_meta import Episode
+from dlimp._convert import clips, lerobot_depth, lerobot_meta, parquet
+from dlimp._convert.lerobot_meta import EPISODE_INDEX, Episode
 from dlimp._convert.source import (
     INSTRUCTION,
     Fields,
@@ -22,14 +22,23 @@ from dlimp._convert.source import (
     present,
     report_missing,
 )
+from dlimp._core.image_headers import format_of
+from dlimp._writing import images
+from dlimp._writing.notices import notice
+
+_LANGUAGE = ("language_persistent", "language_events")
 
 
 def find(root: str, options: Options) -> Splits:
     skip = options.skip_missing
+    parquet.forget()
+    _described.cache_clear()
     listed = lerobot_meta.list_episodes(Path(root), skip_missing=skip)
-    handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
+    # A stopped conversion notices a change to any file that its handles name.
+    meta = (Path(root, "meta", "info.json"), *lerobot_meta.text_files(Path(root)).values())
+    handles = [Handle(e.table, f"episode {e.number}", e._replace(meta=meta)) for e in listed]
     handles = present(handles, "parquet files of episodes", skip=skip)
-    features = lerobot_meta.read_info(Path(root)).get("features")
+    features, _, _ = _described(root)
 
     left_out = set()
     for camera in handles[0].details.videos if handles else ():
@@ -51,42 +60,87 @@ def find(root: str, options: Options) -> Splits:
 
 def read(handle: Handle) -> Fields:
     episode: Episode = handle.details
-    features, fps, tasks = _shared(episode.root)
-    rows = parquet.read(episode.table, where=episode.rows)
-    if len(rows) != episode.length:
-        raise ValueError(f"It has {len(rows)} rows, but meta/episodes gives {episode.length}.")
+    features, fps, texts = _described(episode.root)
+    rows = _own_rows(episode)
     names = dict.fromkeys([*features, *rows.column_names])
 
     def column(name: str) -> Any:
         if name not in rows.column_names:
             raise ValueError(f"The column {name!r} is missing, though meta/info.json declares it.")
-        if features.get(name, {}).get("dtype") == "image":
-            return [_image(cell, episode.root) for cell in rows[name].to_pylist()]
+        feature = features.get(name, {})
+        if feature.get("dtype") == "image":
+            return [_image(cell, episode.root, name, feature) for cell in rows[name].to_pylist()]
+        if feature.get("dtype") == "language" or name in _LANGUAGE or parquet.is_nested(rows[name]):
+            return parquet.to_json(rows[name], name)
         return parquet.to_numpy(rows[name], name)
+
+    def frames(name: str) -> Any:
+        path, start, stop, limit, shared_with = episode.videos[name]
+        if not os.path.exists(path):
+            return [b""] * len(rows)
+        if shared_with is not None:
+            raise ValueError(
+                f"meta/episodes gives it frames of {path} that it gives episode {shared_with} too. "
+                f"Correct videos/{name}/from_timestamp."
+            )
+        times = column("timestamp").reshape(-1).astype(np.float64)
+        reader = lerobot_depth.frame_reader(name, lerobot_depth.settings_of(features[name]))
+        return clips.frames_for_rows(path, times, fps, start, stop, limit, reader)
+
+    def instructions() -> list[str]:
+        found = _texts(column("task_index"), texts["task"], "task")
+        if episode.tasks and not set(found) <= set(episode.tasks):
+            notice("Its rows have other tasks than meta/episodes lists for it. The rows' are kept.")
+        return found
 
     for name in names:
         # pandas may have saved its index as a column.
         if features.get(name, {}).get("dtype") != "video" and not name.startswith("__index_level"):
             yield _key(name, names), functools.partial(column, name)
-    for name, (path, start, stop) in episode.videos.items():
-        if os.path.exists(path):
-            times = column("timestamp").reshape(-1).astype(np.float64)
-            yield _key(name, names), clips.frames_for_rows(path, times, fps, start, stop)
-        else:
-            yield _key(name, names), [b""] * len(rows)
+    for name in episode.videos:
+        yield _key(name, names), functools.partial(frames, name)
     if INSTRUCTION not in names:
-        yield (INSTRUCTION,), lambda: _texts(column("task_index").reshape(-1).tolist(), tasks)
+        yield (INSTRUCTION,), instructions
+    if "subtask" in texts and "subtask_index" in names and "subtask" not in names:
+        # -1 marks the steps that belong to no subtask.
+        subtasks = {-1: ""} | texts["subtask"]
+        yield ("subtask",), lambda: _texts(column("subtask_index"), subtasks, "subtask")
+
+
+def _own_rows(episode: Episode) -> Any:
+    """The rows that name the episode as theirs, in order of time."""
+    path = episode.table
+    rows = parquet.read(path) if episode.rows is None else parquet.read_rows(path, episode.rows)
+    others = ""
+    if EPISODE_INDEX in rows.column_names:
+        numbers = parquet.to_numpy(rows[EPISODE_INDEX], EPISODE_INDEX).reshape(-1)
+        if not (is_own := numbers == episode.number).all():
+            rows, others = (
+                rows.filter(is_own),
+                f" Other rows have the {EPISODE_INDEX} {numbers[~is_own][0]}.",
+            )
+    if len(rows) != episode.length:
+        raise ValueError(
+            f"It has {len(rows)} rows, but meta/episodes gives {episode.length}.{others}"
+        )
+    if "frame_index" in rows.column_names:
+        steps = parquet.to_numpy(rows["frame_index"], "frame_index").reshape(-1)
+        strides = np.diff(np.sort(steps))
+        if not strides.all():
+            notice("Several of its rows have one frame_index, so they keep their stored order.")
+        elif (np.diff(steps) < 0).any():
+            rows = rows.take(np.argsort(steps))
+        if strides.all() and (strides != strides[:1]).any():
+            notice("Its frame_index has gaps, so windows will join steps that were not neighbours.")
+    return rows
 
 
 @functools.lru_cache(maxsize=1)
-def _read_shared(root: str, modified: float) -> tuple[dict[str, Any], float, dict[int, str]]:
-    info = lerobot_meta.read_info(Path(root))
-    return info.get("features"), info.get("fps"), lerobot_meta.read_tasks(Path(root))
-
-
-def _shared(root: str) -> tuple[dict[str, Any], float, dict[int, str]]:
+def _described(root: str) -> tuple[dict[str, Any], float, dict[str, dict[int, str]]]:
     """Read once in each worker, since there may be as many tasks as episodes."""
-    return _read_shared(root, max(path.stat().st_mtime for path in Path(root, "meta").iterdir()))
+    info, files = lerobot_meta.read_info(Path(root)), lerobot_meta.text_files(Path(root))
+    texts = {kind: lerobot_meta.read_texts(path, kind) for kind, path in files.items()}
+    return info.get("features"), info.get("fps"), texts
 
 
 def _key(name: str, names: Collection[str]) -> Key:
@@ -98,13 +152,29 @@ def _key(name: str, names: Collection[str]) -> Key:
     return tuple(parts)
 
 
-def _image(cell: dict[str, Any] | None, root: str) -> bytes:
+def _image(cell: dict[str, Any] | None, root: str, name: str, feature: dict[str, Any]) -> bytes:
+    """JPEGs and PNGs stay as they are, and other formats become PNGs."""
     if not cell or not (cell.get("bytes") or cell.get("path")):
         return b""
-    return cell.get("bytes") or Path(root, cell["path"]).read_bytes()
+    stored = cell.get("bytes") or Path(root, cell["path"]).read_bytes()
+    if format_of(stored):
+        return stored
+    try:
+        image = images.opened(stored)
+        if not image.mode.startswith(("I", "F")):
+            mode = image.mode if image.mode in ("L", "RGBA") else "RGB"
+            return images.png(np.atleast_3d(np.asarray(image.convert(mode))))
+        values = np.asarray(image)
+    except (OSError, SyntaxError) as error:
+        raise ValueError(
+            f"The column {name!r} holds an image that does not decode: {error}"
+        ) from None
+    depth = lerobot_depth.from_image(values, name, lerobot_depth.settings_of(feature))
+    return stored if depth is None else images.png(depth)
 
 
-def _texts(indices: Sequence[int], tasks: dict[int, str]) -> list[str]:
-    if unknown := set(indices) - set(tasks):
-        raise ValueError(f"Its task_index {min(unknown)} is not among the tasks in meta/.")
-    return [tasks[index] for index in indices]
+def _texts(indices: np.ndarray, texts: dict[int, str], kind: str) -> list[str]:
+    numbers = indices.reshape(-1).tolist()
+    if unknown := set(numbers) - texts.keys():
+        raise ValueError(f"Its {kind}_index {min(unknown)} is not among the {kind}s in meta/.")
+    return [texts[number] for number in numbers]

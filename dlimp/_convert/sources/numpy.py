@@ -10,7 +10,7 @@ from dlimp._convert.source import ORIGIN, Fields, Handle, Options, Splits, files
 
 
 def find(root: str, options: Options) -> Splits:
-    return {"train": [Handle(str(path)) for path in files_under(root, (".npz",))]}
+    return {"train": [Handle(str(path), root=root) for path in files_under(root, (".npz",))]}
 
 
 def read(handle: Handle) -> Fields:

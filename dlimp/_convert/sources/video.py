@@ -28,11 +28,13 @@ def find(root: str, options: Options) -> Splits:
     if table is None:
         if tables:
             say(f"{tables[0]} is not read. If it holds captions, pass it as --captions.")
-        return {"train": [Handle(str(path)) for path in paths]}
+        return {"train": [Handle(str(path), root=root) for path in paths]}
     captions = _read_captions(Path(table), folder, paths, options.skip_missing)
     lacking = [path for path in paths if path not in captions]
     report_missing(f"captions in {table}", lacking, "leave them empty", skip=options.skip_missing)
-    return {"train": [Handle(str(path), details=captions.get(path, "")) for path in paths]}
+    return {
+        "train": [Handle(str(path), details=captions.get(path, ""), root=root) for path in paths]
+    }
 
 
 def read(handle: Handle) -> Fields:
