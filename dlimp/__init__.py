@@ -2,7 +2,7 @@
 
 import dlimp as dl
 
-frames = dl.DLataset.from_rlds(path, seed=0).flatten().shuffle(10_000)
+frames = dl.DLataset.from_path(path, seed=0).flatten().shuffle(10_000)
 for batch in frames.batch(256).iterator():
     ...
 """
@@ -20,6 +20,7 @@ __all__ = [
     "augmentations",
     "compute_statistics",
     "dataset",
+    "describe",
     "parallel_vmap",
     "shard_for",
     "transforms",
@@ -35,7 +36,8 @@ if _typing.TYPE_CHECKING:
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
     from dlimp._table.frame_table import FrameTable
-    from dlimp._writing.writers import write_rlds, write_tfrecords
+    from dlimp._tools.inspection import describe
+    from dlimp._write.writers import write_rlds, write_tfrecords
     from dlimp.dataset import DLataset, align_datasets
     from dlimp.utils import parallel_vmap, vmap
 else:
@@ -46,11 +48,12 @@ else:
         "Statistics": "_statistics.statistics",
         "align_datasets": "dataset",
         "compute_statistics": "_statistics.compute",
+        "describe": "_tools.inspection",
         "parallel_vmap": "utils",
         "shard_for": "_iteration.hosts",
         "vmap": "utils",
-        "write_rlds": "_writing.writers",
-        "write_tfrecords": "_writing.writers",
+        "write_rlds": "_write.writers",
+        "write_tfrecords": "_write.writers",
     }
 
     def __getattr__(name: str) -> object:

@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import contents, encodings, lineage, seeds, subclass, trajectories
-from dlimp._core.contents import Contents
+from dlimp._base.notices import warn_once
+from dlimp._base.sources import Options
+from dlimp._core import element_info, encodings, seeds, subclass, trajectories
+from dlimp._core.element_info import ElementInfo
 from dlimp._core.graph import positive, without_autograph
-from dlimp._core.lineage import plain
-from dlimp._core.notices import warn_once
 from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
-from dlimp._formats import episodes as _episodes
-from dlimp._formats import tfrecords as _tfrecords
-from dlimp._formats.source import ReadOptions
+from dlimp._formats import loader as _any_format
+from dlimp._formats import memory as _episodes
+from dlimp._formats.opening import StoredDataset, open_dataset
+from dlimp._formats.records.index import indexed
+from dlimp._formats.records.spans import ReadOptions
+from dlimp._formats.tfrecords import loader as _tfrecords
 from dlimp._iteration.hosts import require_fitting_shards
 from dlimp._iteration.iterator import Iterator
-from dlimp._lazy.fetch import fetched
-from dlimp._lazy.source import indexed
 from dlimp._pipeline import frame_batches, lengths, mixing
+from dlimp._pipeline.fetch import fetched
 from dlimp._pipeline.subsample import subsample
 from dlimp._pipeline.tap import tap
 from dlimp._pipeline.unflatten import unflatten
@@ -31,6 +33,8 @@ from dlimp._service.client import distributed
 from dlimp._table import frames as _table_frames
 from dlimp._table.build import build as _build_table
 from dlimp._table.frame_table import FrameTable
+from dlimp._tf import lineage
+from dlimp._tf.lineage import plain
 
 __all__ = ["DLataset", "align_datasets"]
 
@@ -46,27 +50,27 @@ class DLataset(tf.data.Dataset):
 
     # Defaults for a plain dataset whose `__class__` is reassigned, which skips `__init__`.
     _wrapped: tf.data.Dataset | None = None
-    _contents = Contents()
+    _info = ElementInfo()
 
     def __init__(self, dataset: tf.data.Dataset, is_flattened: bool = False) -> None:
         """Wraps any dataset. `is_flattened` says whether its elements are frames."""
         if not isinstance(dataset, tf.data.Dataset):
             raise TypeError(f"DLataset wraps a tf.data.Dataset, not {type(dataset).__name__}.")
-        self._hold(dataset, subclass.contents_of(dataset))
+        self._hold(dataset, subclass.info_of(dataset))
         self.is_flattened = is_flattened
 
-    def _hold(self, dataset: tf.data.Dataset, held: Contents) -> None:
-        self._wrapped, self._contents = plain(dataset), held
-        tf.data.Dataset.__init__(self, dataset._variant_tensor)
+    def _hold(self, dataset: tf.data.Dataset, held: ElementInfo) -> None:
+        self._wrapped, self._info = plain(dataset), held
+        tf.data.Dataset.__init__(self, tf.data.experimental.to_variant(dataset))
 
     @property
     def is_flattened(self) -> bool:
         """Whether the elements are frames, or batches of them, rather than trajectories."""
-        return self._contents.is_flattened
+        return self._info.is_flattened
 
     @is_flattened.setter
     def is_flattened(self, value: bool) -> None:
-        self._contents = replace(self._contents, is_flattened=value, is_inferred=False)
+        self._info = replace(self._info, is_flattened=value, is_inferred=False)
 
     @property
     def element_spec(self) -> Any:
@@ -74,6 +78,44 @@ class DLataset(tf.data.Dataset):
 
     def _inputs(self) -> list[tf.data.Dataset]:
         return super()._inputs() if self._wrapped is None else [self._wrapped]
+
+    @staticmethod
+    def from_path(
+        path: Any,
+        split: Any = "train",
+        shuffle: bool = True,
+        num_parallel_reads: int = tf.data.AUTOTUNE,
+        *,
+        format: str | None = None,
+        episodes: Iterable[int] | None = None,
+        seed: int | None = None,
+        keys: str | Iterable[str] | None = None,
+        shard: tuple[int, int] | None = None,
+        on_error: str = "raise",
+        lazy: bool = False,
+        topics: Mapping[str, str] | None = None,
+        reference: str | None = None,
+        rate: float | None = None,
+        max_age: float | None = None,
+    ) -> DLataset:
+        """Reads a dataset of any format where it lies, with nested keys. Images are strings.
+
+        Args:
+            path: RLDS, TFRecords, LeRobot, HDF5, NumPy, Zarr, ROS bags or a folder of clips.
+            split: A format without splits is all `train`. It can be sliced, as in `train[:95%]`.
+            format: The format's name, if the files leave it open.
+            episodes: The numbers in the split of the episodes to read. By default all.
+            topics: For bags, `{key: topic}`.
+            reference: For bags, the topic whose messages each make a step.
+            rate: For bags, steps per second, in place of `reference`.
+            max_age: For bags, how many seconds old a message may be. By default 0.1.
+
+        The other arguments are those of `from_rlds`.
+        """
+        bags = Options(topics=dict(topics or {}), reference=reference, rate=rate, max_age=max_age)
+        chosen = list(episodes) if isinstance(episodes, Iterable) else episodes
+        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, episodes=chosen)
+        return _from_stored(open_dataset(path, format, bags), split, keys, options, lazy)
 
     @staticmethod
     def from_rlds(
@@ -99,7 +141,7 @@ class DLataset(tf.data.Dataset):
         Args:
             builder: A TFDS builder, or the path of a dataset, config or version folder.
             split: Any TFDS split, such as `"all"` or `"train[:95%]"`.
-            shuffle: Whether to visit episodes in a new order on each pass, or in stored order.
+            shuffle: Whether to read episodes in a new order in each epoch, or in stored order.
             num_parallel_reads: How many files to take turns among when shuffling.
             seed: Fixes the order and `_seed`. If None, they follow `tf.random.set_seed`.
             keys: Globs on the output paths to keep. Other fields are never parsed.
@@ -112,7 +154,7 @@ class DLataset(tf.data.Dataset):
             index_dir: Where `lazy` keeps its index. By default in `~/.cache/dlimp`.
         """
         # Importing TFDS takes seconds.
-        from dlimp._formats import rlds
+        from dlimp._formats.rlds import loader as rlds
 
         if None not in (seed, shuffle_seed) and seed != shuffle_seed:
             raise ValueError(f"seed is {seed} but shuffle_seed is {shuffle_seed}. Pass only one.")
@@ -185,7 +227,7 @@ class DLataset(tf.data.Dataset):
         frames, known = _table_frames.load(
             tables, weights, seed, shuffle, window, shard, start, epochs, fill, goal
         )
-        return _by_key(frames, Contents(is_flattened=True), known)
+        return _by_key(frames, ElementInfo(is_flattened=True), known)
 
     def to_table(self, path: Any = None) -> FrameTable:
         """Runs the pipeline once, and stores its frames in the folder `path` for `from_tables`.
@@ -197,7 +239,7 @@ class DLataset(tf.data.Dataset):
 
     def fetch(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
         """Replaces the references of `lazy=True` by encoded images, and keeps all other strings."""
-        return _holding(fetched(plain(self), num_parallel_calls), self._contents)
+        return _holding(fetched(plain(self), num_parallel_calls), self._info)
 
     def batch(
         self, batch_size: Any, drop_remainder: Any = False, *args: Any, **kwargs: Any
@@ -208,7 +250,7 @@ class DLataset(tf.data.Dataset):
             batches = tf.data.Dataset.batch(
                 plain(self), batch_size, drop_remainder, *args, **kwargs
             )
-        return _holding(batches, self._contents.after("batch", batch_size))
+        return _holding(batches, self._info.after("batch", batch_size))
 
     def map(
         self,
@@ -225,8 +267,8 @@ class DLataset(tf.data.Dataset):
             num_parallel_calls = int(num_parallel_calls)
         if kwargs.get("synchronous"):
             num_parallel_calls = None
-        seen: list[Contents] = []
-        observed = contents.observing(fn, self._contents, seen)
+        seen: list[ElementInfo] = []
+        observed = element_info.observing(fn, self._info, seen)
         mapped = tf.data.Dataset.map(plain(self), observed, num_parallel_calls, *args, **kwargs)
         return _holding(mapped, seen[-1].after_map(mapped.element_spec))
 
@@ -252,11 +294,11 @@ class DLataset(tf.data.Dataset):
         With `batch_size`, `fn` gets up to that many frames at once, and returns a row for each.
         """
         if batch_size is None:
-            for _ in range(0 if self.is_flattened else self._contents.leading_axes):
+            for _ in range(0 if self.is_flattened else self._info.leading_axes):
                 fn = parallel_vmap(fn, num_parallel_calls)
             return self.map(fn, num_parallel_calls, **kwargs)
         size = positive("batch_size", batch_size)
-        if self._contents.batch_axes:
+        if self._info.batch_axes:
             raise ValueError("This dataset is batched already. Call frame_map before batching.")
         if self.is_flattened:
             counted = frame_batches.keeping_count(fn)
@@ -269,7 +311,7 @@ class DLataset(tf.data.Dataset):
 
         1 keeps the order. The default is 8 on every machine.
         """
-        held = self._as_trajectories()._contents
+        held = self._as_trajectories()._info
         if held.is_flattened:
             raise ValueError("This dataset is already flattened.")
         if held.batch_axes:
@@ -295,7 +337,7 @@ class DLataset(tf.data.Dataset):
         """Regroups consecutive frames into trajectories. Raises if they are interleaved."""
         if not self.is_flattened:
             raise ValueError("unflatten needs frames, but this dataset holds trajectories.")
-        return _holding(unflatten(plain(self)), replace(self._contents, is_flattened=False))
+        return _holding(unflatten(plain(self)), replace(self._info, is_flattened=False))
 
     def segment(
         self, length: int, *, stride: int | None = None, drop_remainder: bool = False
@@ -306,7 +348,7 @@ class DLataset(tf.data.Dataset):
         """
         episodes = self._single_trajectories("segment")
         return self._rekeyed(
-            lengths.segment(plain(episodes), length, stride, drop_remainder), episodes._contents
+            lengths.segment(plain(episodes), length, stride, drop_remainder), episodes._info
         )
 
     def batch_by_length(
@@ -333,16 +375,16 @@ class DLataset(tf.data.Dataset):
         batches = lengths.batch_by_length(
             plain(episodes), max_frames, max_trajs, multiple_of, boundaries, side
         )
-        return self._rekeyed(batches, episodes._contents.after("batch_by_length"))
+        return self._rekeyed(batches, episodes._info.after("batch_by_length"))
 
     def subsample(self, fraction: float, *, seed: int | None = None) -> DLataset:
         """Keeps each element with probability `fraction`.
 
-        With a seed, the same ones on every pass. Without, the draw comes from `_seed`, and varies.
+        With a seed, the same ones in every epoch. Without, the draw comes from `_seed`, and varies.
         """
-        earlier = self._contents.subsamples
+        earlier = self._info.subsamples
         kept = subsample(plain(self), fraction, seed, earlier)
-        return _holding(kept, replace(self._contents, subsamples=earlier + 1))
+        return _holding(kept, replace(self._info, subsamples=earlier + 1))
 
     def tap(
         self,
@@ -357,7 +399,7 @@ class DLataset(tf.data.Dataset):
         It does so for the `first` few of each pass, and for every `every`-th. `file` is a stream or
         a path, and defaults to standard output.
         """
-        return _holding(tap(plain(self), keys, first, every, file), self._contents)
+        return _holding(tap(plain(self), keys, first, every, file), self._info)
 
     def distribute(self, address: str, *, timeout: float = 60) -> DLataset:
         """Runs the pipeline so far on the workers of a tf.data service, which share out its files.
@@ -369,7 +411,7 @@ class DLataset(tf.data.Dataset):
             address: `HOST:PORT` of a `dlimp serve dispatcher`.
             timeout: How many seconds to wait for the dispatcher to come up.
         """
-        return _holding(distributed(plain(self), address, timeout), self._contents)
+        return _holding(distributed(plain(self), address, timeout), self._info)
 
     def iterator(self, *, prefetch: int = tf.data.AUTOTUNE, sharding: Any = None) -> Iterator:
         """Iterates over NumPy elements, preparing `prefetch` ahead: 4 for AUTOTUNE, or none for 0.
@@ -378,7 +420,7 @@ class DLataset(tf.data.Dataset):
         the host, a short batch is padded to full size, and `_valid` marks the real rows.
         """
         require_fitting_shards(plain(self), sharding)
-        return Iterator(plain(self), prefetch, sharding, self._contents.batch_size)
+        return Iterator(plain(self), prefetch, sharding, self._info.batch_size)
 
     def with_ram_budget(self, gb: float) -> DLataset:
         """Limits the memory that the autotuner spends on buffers to `gb` GiB."""
@@ -390,10 +432,10 @@ class DLataset(tf.data.Dataset):
         """Returns `transformation_func(self)`. A plain result is taken to be at the same level."""
         result = transformation_func(self)
         if isinstance(result, DLataset):
-            return _holding(result, result._contents)
+            return _holding(result, result._info)
         if not isinstance(result, tf.data.Dataset):
             raise TypeError(f"apply needs a function that returns a dataset. Got {result!r}.")
-        return _holding(result, replace(self._contents, encodings=encodings.in_dataset(result)))
+        return _holding(result, replace(self._info, encodings=encodings.in_dataset(result)))
 
     def concatenate(self, dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> DLataset:
         """As in tf.data. Both must hold trajectories, or both frames."""
@@ -437,15 +479,15 @@ class DLataset(tf.data.Dataset):
         return _holding(zipped, replace(subclass.shared_level(datasets, "zip"), encodings=known))
 
     def _as_trajectories(self) -> DLataset:
-        return _holding(self, self._contents.as_trajectories(self.element_spec))
+        return _holding(self, self._info.as_trajectories(self.element_spec))
 
     def _single_trajectories(self, method: str) -> DLataset:
         episodes = self._as_trajectories()
-        if episodes.is_flattened or episodes._contents.batch_axes:
+        if episodes.is_flattened or episodes._info.batch_axes:
             raise ValueError(f"{method} needs trajectories. Call it before flatten() and batch().")
         return episodes
 
-    def _rekeyed(self, dataset: tf.data.Dataset, held: Contents) -> DLataset:
+    def _rekeyed(self, dataset: tf.data.Dataset, held: ElementInfo) -> DLataset:
         """Wraps a dataset whose keys hold what they do here, though some were added or dropped."""
         return _by_key(dataset, held, subclass.encodings_by_key(self))
 
@@ -503,7 +545,7 @@ def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
     return [dataset.map(align) for dataset in datasets]
 
 
-def _holding(dataset: tf.data.Dataset, held: Contents) -> DLataset:
+def _holding(dataset: tf.data.Dataset, held: ElementInfo) -> DLataset:
     result = DLataset.__new__(DLataset)
     result._hold(dataset, held)
     return result
@@ -520,8 +562,20 @@ def _mixable(datasets: Iterable[tf.data.Dataset]) -> list[tf.data.Dataset]:
                 mixing.with_seed(plain(dataset), axes, number),
                 subclass.encodings_by_key(dataset),
             )
-            datasets[number] = _by_key(seeded, subclass.contents_of(dataset), known)
+            datasets[number] = _by_key(seeded, subclass.info_of(dataset), known)
     return datasets
+
+
+def _from_stored(
+    stored: StoredDataset,
+    split: Any,
+    keys: Any,
+    options: ReadOptions,
+    lazy: bool,
+    index_dir: Any = None,
+) -> DLataset:
+    options = replace(options, prepare=_indexing(lazy, index_dir))
+    return _loaded(*_any_format.load(stored, split or stored.default_split, keys, options))
 
 
 def _indexing(lazy: bool, index_dir: Any) -> Callable[..., Any] | None:
@@ -531,10 +585,10 @@ def _indexing(lazy: bool, index_dir: Any) -> Callable[..., Any] | None:
 
 
 def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:
-    return _by_key(dataset, Contents(), by_key)
+    return _by_key(dataset, ElementInfo(), by_key)
 
 
-def _by_key(dataset: tf.data.Dataset, held: Contents, by_key: Mapping[str, Any]) -> DLataset:
+def _by_key(dataset: tf.data.Dataset, held: ElementInfo, by_key: Mapping[str, Any]) -> DLataset:
     return _holding(
         dataset, replace(held, encodings=tuple(map(by_key.get, subclass.keys_of(dataset))))
     )

@@ -29,4 +29,4 @@ expect_kernels wheel native
 
 echo "Without a compiler"
 CC=false wheel/bin/pip install --quiet --no-deps --no-cache-dir --force-reinstall dist/*.tar.gz
-expect_kernels wheel "TensorFlow twins"
+expect_kernels wheel "TensorFlow fallbacks"

@@ -13,7 +13,7 @@ from factories import numbered_episodes, write_with_tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
 from dlimp import _native
-from dlimp._core import notices
+from dlimp._base import notices
 
 # Older TFDS releases ask Google Cloud Storage about every builder that is constructed.
 gcs_utils._is_gcs_disabled = True
@@ -53,7 +53,7 @@ def real_data():
     return folder
 
 
-@pytest.fixture(params=["native", "twin"])
+@pytest.fixture(params=["native", "fallback"])
 def kernels(request, monkeypatch):
     monkeypatch.setenv("DLIMP_NATIVE", "1" if request.param == "native" else "0")
     if request.param == "native" and _native.reason_unused():

@@ -21,9 +21,11 @@ from factories import feature, raw, record_starts, write_records
 from google.protobuf.message import DecodeError
 
 from dlimp import _native
-from dlimp._formats import framing
-from dlimp._lazy import fetch, references
-from dlimp._lazy.slim import MalformedRecordError, Slimmer
+from dlimp._base import references
+from dlimp._formats import fetching
+from dlimp._formats.records import framing
+from dlimp._formats.records.strip import ImageStripper, MalformedRecordError
+from dlimp._pipeline import fetch
 
 ID = "0123456789abcdef"
 JPEG = b"\xff\xd8\xff"
@@ -70,7 +72,7 @@ def scanner(random, folder):
     assert theirs == ours[: len(theirs)]
 
 
-def slimmer(random, folder):
+def stripper(random, folder):
     """Whatever protobuf parses is refused, or comes back whole once its references are resolved."""
 
     def strings():
@@ -80,7 +82,7 @@ def slimmer(random, folder):
     def tensor():
         return feature(tf.constant(strings(), tf.string)).bytes_list.value[0]
 
-    own_reference = references.make(ID.encode(), 0, b"\n")
+    own_reference = references.to_range(ID.encode(), 0, b"\n")
     kinds = [
         lambda: raw(*strings()),
         lambda: raw(*(tensor() for _ in range(random.randint(1, 2)))),
@@ -91,23 +93,23 @@ def slimmer(random, folder):
     sound = tf.train.Example(features={"feature": features}).SerializeToString(deterministic=True)
     record, holds_tensors = mutated(sound, random), random.random() < 0.5
     try:
-        slim = Slimmer(ID, ["c"], holds_tensors).slim(record, 0)
+        stripped = ImageStripper(ID, ["c"], holds_tensors).strip(record, 0)
     except MalformedRecordError:
         assert record != sound
         return
 
     def fetched(string):
-        if not references.is_reference(string):
+        if not references.parse(string):
             return string
         offset, length = int(string[24:36], 16), int(string[36:44], 16)
-        assert string == references.make(ID.encode(), offset, record[offset : offset + length])
+        assert string == references.to_range(ID.encode(), offset, record[offset : offset + length])
         return record[offset : offset + length]
 
     try:
         expected = _as_loaded(record, holds_tensors, bytes)
     except DecodeError:
         return
-    assert _as_loaded(slim, holds_tensors, fetched) == expected
+    assert _as_loaded(stripped, holds_tensors, fetched) == expected
 
 
 def _as_loaded(record, holds_tensors, convert):
@@ -122,17 +124,17 @@ def _as_loaded(record, holds_tensors, convert):
 
 
 def fetch_op(random, folder):
-    """The native op and its twin give the same strings, or both name a file."""
+    """The native op and its fallback give the same strings, or both name a file."""
     contents, shards = random.randbytes(200), {}
     for number in range(random.randint(1, 3)):
         path = folder / f"shard é %s {number}"
         path.write_bytes(contents[: 150 if random.random() < 0.1 else None])
         is_missing = random.random() < 0.05
-        shards[f"{number:016x}"] = references.Shard(f"{path}{'x' * is_missing}", len(contents))
+        shards[f"{number:016x}"] = fetching.Shard(f"{path}{'x' * is_missing}", len(contents))
 
     def string():
         start, shard_id = random.randint(0, 201), b"%016x" % random.randrange(4)
-        reference = references.make(shard_id, start, contents[start:][: random.randrange(60)])
+        reference = references.to_range(shard_id, start, contents[start:][: random.randrange(60)])
         odd = [b"", b"\0", reference + b"\0", reference.upper(), reference[:24] + b"f" * 28]
         return random.choices([reference, mutated(reference, random), *odd], [60, 2, *[2] * 5])[0]
 
@@ -140,7 +142,7 @@ def fetch_op(random, folder):
     arrays = [np.array([string() for _ in np.ndindex(s)], object).reshape(s) for s in shapes]
     tensors = [tf.constant(array, tf.string) for array in arrays[: random.randint(1, 3)]]
     outcomes = []
-    for resolve in (fetch.resolver(shards), fetch._twin(shards)):
+    for resolve in (fetch.resolver(shards), fetch._tf_fallback(shards)):
         try:
             outcomes.append(
                 [(r.shape, tf.reshape(r, [-1]).numpy().tolist()) for r in resolve(tensors)]
@@ -151,7 +153,7 @@ def fetch_op(random, folder):
     assert outcomes[0] == outcomes[1]
 
 
-TARGETS = [scanner, slimmer, fetch_op]
+TARGETS = [scanner, stripper, fetch_op]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -1,4 +1,4 @@
-"""Small recordings in each layout that `dlimp convert` reads, and ways to see what it wrote."""
+"""Small recordings in each format that dlimp reads, and ways to see what a conversion wrote."""
 
 import io
 import json
@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from factories import encode
 from PIL import Image
 
@@ -221,3 +222,64 @@ def _write_lerobot_v3(root, episodes, tables, codec):
         "data_path": "rows/{chunk_index}/{file_index}.parquet",
         "video_path": "films/{video_key}/{chunk_index}/{file_index}.mp4" if codec else None,
     }
+
+
+def write_zarr(path, arrays, ends, zarr_format=2, **options):
+    """`options` are for the arrays that they are named after."""
+    root = pytest.importorskip("zarr").open_group(path, mode="w", zarr_format=zarr_format)
+    root.create_group("meta").create_array("episode_ends", data=np.array(ends))
+    data = root.create_group("data")
+    for name, rows in arrays.items():
+        chosen = {"chunks": (2, *rows.shape[1:])} | options.get(name, {})
+        data.create_array(name, data=rows, config={"write_empty_chunks": True}, **chosen)
+    return path
+
+
+class Bag:
+    """Collects messages at times in seconds, and writes them as "ros1", "sqlite3" or "mcap"."""
+
+    def __init__(self, kind):
+        typesys = pytest.importorskip("rosbags.typesys")
+        self.kind, self.messages = kind, []
+        stores = typesys.Stores
+        self.store = typesys.get_typestore(stores.ROS1_NOETIC if kind == "ros1" else stores.LATEST)
+
+    def make(self, kind, /, **fields):
+        return self.store.types[kind.replace("/", "/msg/")](**fields)
+
+    def add(self, seconds, topic, kind, /, **fields):
+        if kind.startswith("sensor_msgs"):
+            stamp = self.make("builtin_interfaces/Time", sec=0, nanosec=0)
+            count = {"seq": 0} if self.kind == "ros1" else {}
+            fields["header"] = self.make("std_msgs/Header", stamp=stamp, frame_id="", **count)
+        self.messages.append((10**18 + round(seconds * 1e9), topic, self.make(kind, **fields)))
+
+    def joints(self, seconds, **positions):
+        values = np.float64([*positions.values()])
+        fields = {"position": values, "velocity": values * 10, "effort": np.float64([])}
+        self.add(seconds, "/joints", "sensor_msgs/JointState", name=[*positions], **fields)
+
+    def image(self, seconds, pixels, encoding="rgb8", topic="/camera", padding=0):
+        rows = np.frombuffer(pixels.tobytes(), np.uint8).reshape(len(pixels), -1)
+        rows = np.pad(rows, [(0, 0), (0, padding)])
+        size = {"height": len(pixels), "width": pixels.shape[1], "step": rows.shape[1]}
+        order = {"encoding": encoding, "is_bigendian": int(pixels.dtype.byteorder == ">")}
+        self.add(seconds, topic, "sensor_msgs/Image", data=rows.ravel(), **size, **order)
+
+    def write(self, path):
+        from rosbags import rosbag1, rosbag2
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if self.kind == "ros1":
+            path = path.with_suffix(".bag")
+            writer, serialize = rosbag1.Writer(path), self.store.serialize_ros1
+        else:
+            plugin = rosbag2.StoragePlugin[self.kind.upper()]
+            writer = rosbag2.Writer(path, version=9, storage_plugin=plugin)
+            serialize = self.store.serialize_cdr
+        with writer:
+            kinds = {topic: message.__msgtype__ for _, topic, message in self.messages}
+            links = {t: writer.add_connection(t, k, typestore=self.store) for t, k in kinds.items()}
+            for time, topic, message in sorted(self.messages, key=lambda entry: entry[0]):
+                writer.write(links[topic], time, serialize(message, kinds[topic]))
+        return path

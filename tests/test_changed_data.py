@@ -10,8 +10,8 @@ import pytest
 from factories import F, assert_same, encode, firsts, noise, table_of, write_with_tfds
 
 import dlimp as dl
-from dlimp._formats import digests, framing
-from dlimp._lazy import index
+from dlimp._base import storage
+from dlimp._formats.records import digests, framing
 
 
 def write(folder, negated=()):
@@ -87,9 +87,9 @@ def test_only_the_checksums_are_read(tmp_path, monkeypatch):
 
 def test_an_index_within_one_tick_of_the_clock(tmp_path, monkeypatch):
     folder = write(tmp_path)
-    stamps, stamp = {}, index._stamp
-    monkeypatch.setattr(index, "_stamp", lambda path: stamps.setdefault(path, stamp(path)))
-    monkeypatch.setattr(index, "_TICK_SECONDS", 1000)
+    stamps, stamp = {}, storage.stamp
+    monkeypatch.setattr(storage, "stamp", lambda path: stamps.setdefault(path, stamp(path)))
+    monkeypatch.setattr(storage, "_TICK_SECONDS", 1000)
     for negated, expected in [((), [1] * 6), ([1], [1, -1, 1, 1, 1, 1])]:
         write(tmp_path, negated)
         assert firsts(dl.DLataset.from_rlds(folder, shuffle=False, lazy=True), "action") == expected

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 import dlimp as dl
 from dlimp._cli import main
 from dlimp._cli.commands import demo
-from dlimp._formats.span import Span, between, numbered
+from dlimp._formats.records.spans import Span, between, numbered
 
 
 @pytest.fixture

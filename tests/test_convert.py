@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recordings import convert, converted, read_back, write, write_npz_episodes
 
+import dlimp as dl
+from dlimp._base import storage
+from dlimp._base.sources import Handle
 from dlimp._cli import main
-from dlimp._cli.commands import convert as command
-from dlimp._convert import kinds, sources, splitting
-from dlimp._convert.source import Handle
-from dlimp._convert.sources import numpy as numpy_source
-from dlimp._formats import storage
-from dlimp._viewing.opening import open_dataset
+from dlimp._formats import numpy as numpy_source
+from dlimp._formats import registry
+from dlimp._formats.opening import open_dataset
+from dlimp._write.convert import hold_out
 
 FORMATS = ["tfrecord", "rlds"]
 HALVES = ["--train-proportion", 0.5]
@@ -39,7 +40,9 @@ def output(tmp_path):
 def reads(monkeypatch):
     """The names of the files that have been read."""
     names, read = [], numpy_source.read
-    monkeypatch.setattr(numpy_source, "read", lambda h: names.append(Path(h.path).name) or read(h))
+    monkeypatch.setattr(
+        numpy_source, "read", lambda h, opened: names.append(Path(h.path).name) or read(h, opened)
+    )
     return names
 
 
@@ -53,7 +56,7 @@ def files(folder):
 
 def is_readable(output):
     try:
-        return bool(open_dataset(output).load("train"))
+        return bool(dl.DLataset.from_path(output, "train"))
     except (OSError, ValueError):
         return False
 
@@ -62,7 +65,7 @@ def is_readable(output):
 def test_holding_out(count, percent, seed):
     def split(root, count):
         handles = [Handle(f"{root}/{n:03d}") for n in range(count)]
-        parts = splitting.hold_out({"train": handles}, root, percent / 100, seed)
+        parts = hold_out({"train": handles}, root, percent / 100, seed)
         return [[int(handle.path[-3:]) for handle in parts[name]] for name in ("train", "val")]
 
     train, val = split("/a", count)
@@ -99,7 +102,7 @@ def test_overwriting(source, output, capsys, output_format):
     assert ids(output) == list(range(6))
     assert open_dataset(output).splits == ("train",)
     assert len([*output.rglob("*.tfrecord*")]) == len([*output.rglob("notes.txt")]) == 1
-    assert not [*output.rglob(".*")]
+    assert {path.name for path in output.rglob(".*")} <= {".dlimp-lock"}
 
 
 def test_output_that_is_or_holds_the_input_is_refused(source, tmp_path, capsys):
@@ -115,7 +118,7 @@ def test_output_that_is_or_holds_the_input_is_refused(source, tmp_path, capsys):
 def test_train_waits_for_val_and_is_not_written_twice(source, tmp_path, reads, output_format):
     flags = [*HALVES, "--format", output_format, "--shard-size", 1]
     assert convert("numpy", source, tmp_path / "whole", *flags) == 0
-    first, _, last = reads[3:]
+    first_of_train, _, _, first, _, last = reads
     contents = (source / last).read_bytes()
     write(source / last, "broken")
     assert convert("numpy", source, tmp_path / "out", *flags) == 1
@@ -124,8 +127,8 @@ def test_train_waits_for_val_and_is_not_written_twice(source, tmp_path, reads, o
     write(source / last, contents)
     reads.clear()
     assert convert("numpy", source, tmp_path / "out", *flags) == 0
-    # The writer reads one finished episode again, to see that nothing has changed.
-    assert reads == [first, last]
+    # The writer reads one finished episode of each split again, to see that nothing has changed.
+    assert reads == [first_of_train, first, last]
     assert files(tmp_path / "out") == files(tmp_path / "whole")
 
 
@@ -216,20 +219,21 @@ def test_a_mistake_is_one_line(source, output, capsys, kind, flags, message):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "dlimp._convert.sources.hdf5", raising=False)
+    monkeypatch.delitem(sys.modules, "dlimp._formats.hdf5", raising=False)
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="pip install h5py"):
-        kinds.source_of("hdf5")
+        registry.reader_of("hdf5")
 
 
-def test_each_kind_has_a_module_and_only_rlds_brings_tensorflow():
-    modules = {path.stem for path in Path(sources.__file__).parent.glob("[!_]*.py")}
-    assert modules == set(kinds.KINDS) == set(command._KINDS)
-    script = f"""
+def test_workers_need_tensorflow_only_for_records():
+    pytest.importorskip("zarr"), pytest.importorskip("rosbags")
+    script = """
 import sys
-from dlimp._convert import kinds, loader
-for kind in {modules - {"rlds"}}:
-    kinds.source_of(kind)
+from dlimp._formats import registry
+from dlimp._formats.rlds import sink
+from dlimp._write import edits, worker
+for name in registry.FORMATS.keys() - {"rlds", "tfrecord"}:
+    registry.reader_of(name)
 assert "tensorflow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

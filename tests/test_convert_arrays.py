@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from recordings import convert, converted, decoded, numbered_frame, psnr, write_numbered_clip
 
-from dlimp._convert.source import Options
-from dlimp._convert.sources import hdf5
-from dlimp._convert.time_axis import align
+from dlimp._formats.opening import open_dataset
 
 
 def datasets(group):
@@ -73,15 +71,13 @@ def test_d4rl_is_cut_after_each_flag_and_loses_no_row(tmp_path_factory, rows):
     rows = np.array(rows)
     flags = {"terminals": rows == "terminal", "timeouts": np.float32(rows == "timeout")}
     path = write_hdf5(tmp_path_factory.mktemp("d4rl") / "x.h5", flags | {"n": range(len(rows))})
-    episodes = [
-        {key: value() if callable(value) else value for key, value in hdf5.read(handle)}
-        for handle in hdf5.find(str(path), Options())["train"]
-    ]
-    numbers = [episode[("n",)] for episode in episodes]
+    source = open_dataset(path).source()
+    numbers = [source.read(n, ["n"]).columns[0].rows for n in range(len(source))]
+    flags = [source.read(n, ["is_terminal"]).columns[0].rows for n in range(len(source))]
     assert_array_equal(np.concatenate(numbers), range(len(rows)))
     assert all((rows[n[:-1]] == "step").all() for n in numbers)
     assert all(rows[n[-1]] != "step" for n in numbers[:-1])
-    assert_exact(np.concatenate([e[("is_terminal",)] for e in episodes]), rows == "terminal")
+    assert_exact(np.concatenate(flags), rows == "terminal")
 
 
 def test_isaac_lab_and_libero_demos(tmp_path):
@@ -169,9 +165,10 @@ def test_numpy_with_one_fewer_action(tmp_path, output_format):
         ({"state": 5, "image": 5, "intrinsics": 3}, "intrinsics"),
     ],
 )
-def test_no_other_difference_in_length_is_padded(lengths, culprit):
-    with pytest.raises(ValueError, match=f"Key '{culprit}' has {lengths[culprit]} rows"):
-        align({(key,): np.zeros((length, 2)) for key, length in lengths.items()})
+def test_no_other_difference_in_length_is_padded(tmp_path, capsys, lengths, culprit):
+    np.savez(tmp_path / "x.npz", **{key: np.zeros((n, 2)) for key, n in lengths.items()})
+    assert convert("numpy", tmp_path / "x.npz", tmp_path / "out") == 1
+    assert f"Key '{culprit}' has {lengths[culprit]} rows" in capsys.readouterr().err
 
 
 def test_numpy_objects_are_not_unpickled(tmp_path, capsys):
@@ -236,7 +233,8 @@ def test_frames_in_other_layouts(tmp_path, capsys, name):
 
     (encoded,) = converted("numpy", source, tmp_path / "png", "--bgr", "*", "--image-format", "png")
     assert_exact(decoded(encoded["camera"]), PIXELS[..., ::-1])
-    assert not capsys.readouterr().err
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert "--bgr leaves key 'point_cloud' alone" in notice
     for key, values in others.items():
         assert_exact(raw[key], values), assert_exact(encoded[key], values)
 
@@ -280,3 +278,17 @@ def test_files_of_one_name_are_told_apart(tmp_path):
         episodes = converted(kind, tmp_path / "in", tmp_path / kind)
         names = [episode["traj_metadata/converted_from"][0].decode() for episode in episodes]
         assert names == [f"episode_{n}/trajectory.{suffix}" for n in range(2)]
+
+
+def test_floats_become_images_only_under_a_cameras_name(tmp_path):
+    grid = np.float32(noise(2, 16, 16, 3) > 128)
+    np.savez(source := tmp_path / "x.npz", occupancy=grid, wrist=grid)
+    (episode,) = converted("numpy", source, tmp_path / "out", "--image-format", "png")
+    assert_exact(episode["occupancy"], grid)
+    assert_exact(decoded(episode["wrist"]), np.uint8(grid * 255))
+
+
+def test_dropping_the_last_step_says_what_it_loses(tmp_path, capsys):
+    np.savez(source := tmp_path / "x.npz", obs=np.zeros(3), action=np.ones(2), reward=[0, 0, 1])
+    assert convert("numpy", source, tmp_path / "out", "--last-action", "drop") == 0
+    assert "loses the last value of 'reward'" in capsys.readouterr().err

@@ -27,7 +27,7 @@ from recordings import (
     write_numbered_clip,
 )
 
-from dlimp._convert import pickles
+from dlimp._base import pickles
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 BRIDGE = SCRIPTS / "bridgedata/raw_to_tfrecord.py"
@@ -173,7 +173,7 @@ def test_kinetics_skips_and_counts_what_is_missing_or_corrupt(tmp_path, script, 
 
     assert script("kinetics/raw_to_tfrecord.py", source, output, "--aspect_ratio") == 0
     said = capsys.readouterr().err
-    assert "Missing train clips (1)" in said and "Skipped 2 episode(s) of train" in said
+    assert "Missing train clips (1)" in said and f"Skipped 2 episode(s). {output}/train" in said
     assert [len(episode["obs"]) for episode in read_back(output)] == [9]
     (episode,) = read_back(output, "val")
     assert set(episode) == {"obs", "label"} and episode["label"][0] == b"ski jumping"

@@ -29,7 +29,7 @@ from recordings import (
     write_numbered_clip,
 )
 
-from dlimp._convert import clips
+from dlimp._media import clips
 
 IMAGES = CAMERA.replace(".", "/")
 
@@ -92,13 +92,14 @@ def clip(request, tmp_path_factory):
 @given(first=st.integers(0, 30), rows=st.sets(st.integers(0, 9), min_size=1))
 def test_rows_find_their_frames_anywhere_in_a_clip(clip, first, rows):
     rows = np.array(sorted(rows))
-    frames = clips.frames_for_rows(str(clip), rows / FPS, FPS, first / FPS, (first + 10) / FPS)
+    stamps = clips.stamps_for_rows(str(clip), rows / FPS, FPS, first / FPS, (first + 10) / FPS)
+    frames = clips.frames_at(str(clip), stamps)
     assert frame_numbers([encode(frame) for frame in frames]) == (first + rows).tolist()
 
 
 def test_a_clip_with_too_few_frames_is_an_error(clip):
     with pytest.raises(ValueError, match="40 frames for 41 rows, and none for row 40"):
-        list(clips.frames_for_rows(str(clip), np.arange(41) / FPS, FPS, 0, math.inf))
+        clips.stamps_for_rows(str(clip), np.arange(41) / FPS, FPS, 0, math.inf)
 
 
 def test_missing_files(tmp_path, capsys):
@@ -197,8 +198,8 @@ def test_rows_out_of_order_or_missing(tmp_path, capsys):
     "change, kept, message",
     [
         (lambda e: {FROM: 0.0, TO: 0.4} if e["episode_index"] == 1 else {}, [2], "episode 0 too"),
-        # Episode 0 is a frame short, and must not take the first of episode 1.
-        (lambda e: {FROM: 0.1} if e["episode_index"] == 0 else {}, [1, 2], "3 frames for 4 rows"),
+        # By its length, episode 0 reaches into episode 1, and either entry may be the wrong one.
+        (lambda e: {FROM: 0.1} if e["episode_index"] == 0 else {}, [2], "episode 1 too"),
     ],
 )
 def test_no_episode_takes_the_frames_of_another(tmp_path, capsys, change, kept, message):
@@ -295,6 +296,8 @@ def test_language_columns_and_subtasks(tmp_path):
         found = [json.loads(text) for episode in episodes for text in episode[key]]
         assert found == [row[key] for row in added]
     assert [text for e in episodes for text in e["subtask"]] == [b"", b"b", b"a", b""]
+    write(root / "meta/subtasks.parquet", pa.table({"other": [1]}))
+    assert len(converted("lerobot", root, tmp_path / "without", "--drop", "subtask*")) == 3
 
 
 @pytest.mark.parametrize("group_size", [7, 1000])

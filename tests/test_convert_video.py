@@ -21,7 +21,8 @@ from recordings import (
     write_numbered_clip,
 )
 
-from dlimp._convert import annotations, clips
+from dlimp._base import annotations
+from dlimp._media import clips
 
 
 def test_a_real_clip(real_data, tmp_path):

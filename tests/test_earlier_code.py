@@ -136,6 +136,11 @@ def test_a_builders_own_as_dataset_keeps_the_loaders_promises(builder):
             from_rlds(own, **option)
 
 
+def test_a_builder_that_shuffles_cannot_be_sharded(builder):
+    with pytest.raises(ValueError, match="shard= needs a fixed order"):
+        from_rlds(with_method(builder, "as_dataset", lambda d: d.shuffle(9)), shard=(0, 2))
+
+
 def test_a_patched_builder_that_decodes_its_steps(builder):
     with mock.patch.object(builder, "as_dataset", return_value=builder.as_dataset("val").take(1)):
         (episode,) = from_rlds(builder).iterator()
@@ -143,6 +148,9 @@ def test_a_patched_builder_that_decodes_its_steps(builder):
 
 
 def test_mock_data(builder, tmp_path):
+    pytest.importorskip(
+        "tensorflow_datasets.testing.mocking", reason="TFDS 4.9.2 needs dill for it"
+    )
     with tfds.testing.mock_data(num_examples=3, policy=tfds.testing.MockPolicy.USE_CODE):
         episodes = list(from_rlds(type(builder)(data_dir=tmp_path)).iterator())
     assert sorted(episode["_traj_index"][0] for episode in episodes) == [0, 1, 2]

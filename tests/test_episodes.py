@@ -37,11 +37,11 @@ def test_round_trip_and_seeds():
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ({"a": np.zeros(2), "b": np.zeros(1)}, "Episode 1 .*'a': 2, 'b': 1"),
+        ({"a": np.zeros(2), "b": np.zeros(1)}, "Episode 1: Key 'b' has 1 steps, but key 'a' has 2"),
         ({"a": np.zeros(2)}, "'b' is missing in episode 1"),
         ({"a": np.zeros(2), "b": np.zeros(2), "c": 1}, "'c' is int64 .. in episode 1"),
         ({"a": np.zeros(2), "b": np.zeros((2, 3))}, r"'b' is float64 \[3\] in episode 1"),
-        ({"a": np.zeros(2), "b": [[1], [2, 3]]}, "Episode 1, key 'b'"),
+        ({"a": np.zeros(2), "b": [[1], [2, 3]]}, "Episode 1: Key 'b'"),
     ],
 )
 def test_drift_is_named(second, message):

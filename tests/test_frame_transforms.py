@@ -149,7 +149,7 @@ def test_augment_without_seeds():
 
     frame = {"image": jnp.asarray(IMAGE), "_traj_index": 3}
     assert gap(run(frame, False), run(frame, False)) > 0
-    with pytest.warns(UserWarning, match="on every pass"):
+    with pytest.warns(UserWarning, match="in every epoch"):
         assert gap(run(frame, True), run(frame, True)) == 0
 
 

@@ -127,3 +127,10 @@ def test_a_branch_that_swaps_or_encodes_again_is_not_taken_for_the_original(buil
     frame = next(dl.DLataset.from_rlds(builder).flatten().map(changed).iterator())
     assert_same([frame[key].shape for key in "abc"], [(12, 16, 1), (12, 16, 3), (2, 16, 3)])
     assert frame["a"].dtype == np.uint16
+
+
+def test_rolling_keeps_the_type():
+    episodes = dl.DLataset.from_episodes([{"depth": [png(DEEP)] * 2}])
+    frames = episodes.traj_map(lambda t: {"depth": tf.roll(t["depth"], 1, 0)}).flatten()
+    decoded = frames.map(lambda frame: T.decode_images(frame, "depth"))
+    assert_same(next(decoded.iterator())["depth"], DEEP)

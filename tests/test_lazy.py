@@ -31,9 +31,10 @@ from hypothesis import strategies as st
 
 import dlimp as dl
 from dlimp import transforms as T
+from dlimp._base import references
 from dlimp._cli import main
-from dlimp._lazy import index, references
-from dlimp._lazy.slim import MalformedRecordError, Slimmer
+from dlimp._formats.records import index
+from dlimp._formats.records.strip import ImageStripper, MalformedRecordError
 
 IMAGES = [encode(noise(8, 8, 3, seed=n), kind) for n, kind in enumerate(["PNG", "JPEG"] * 2)]
 
@@ -99,10 +100,11 @@ def test_every_way_that_records_hold_images(tmp_path, kernels):
     path = write_records(tmp_path / "a.tfrecord", [record])
     lazy = dl.DLataset.from_tfrecords(path, seed=0, lazy=True)
     assert_same(everything(lazy.fetch()), everything(dl.DLataset.from_tfrecords(path, seed=0)))
-    (slim,) = everything(lazy)
-    assert [len(s) for s in [*slim["tensor"].flat, *slim["list"], *slim["one"]]] == [52, 0] + [
-        52
-    ] * 6
+    (stripped,) = everything(lazy)
+    assert [len(s) for s in [*stripped["tensor"].flat, *stripped["list"], *stripped["one"]]] == [
+        52,
+        0,
+    ] + [52] * 6
     pairs = lazy.map(lambda t: (t["one"][0], tf.RaggedTensor.from_tensor(t["tensor"]))).fetch()
     one, ragged = next(iter(pairs))
     assert one == IMAGES[3] and ragged.to_list() == record["tensor"]
@@ -211,12 +213,12 @@ def test_a_killed_build_resumes(tmp_path, scans):
     script = """
 import os, signal, sys
 import dlimp as dl
-from dlimp._lazy import index
-index._SHARDS_AT_ONCE, calls, slim = 1, [], index.Slimmer.slim
+from dlimp._formats.records import index
+index._SHARDS_AT_ONCE, calls, strip = 1, [], index.ImageStripper.strip
 def fatal(*arguments):
     calls.append(1)
-    return os.kill(os.getpid(), signal.SIGKILL) if len(calls) == 6 else slim(*arguments)
-index.Slimmer.slim = fatal
+    return os.kill(os.getpid(), signal.SIGKILL) if len(calls) == 6 else strip(*arguments)
+index.ImageStripper.strip = fatal
 dl.DLataset.from_tfrecords(sys.argv[1], lazy=True)
 """
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -signal.SIGKILL
@@ -302,22 +304,24 @@ def test_the_index_command(builder, tmp_path, scans, capsys):
 def test_slimming_agrees_with_protobuf(strings, changes):
     features = tf.train.Features(feature={key: raw(*values) for key, values in strings.items()})
     record = tf.train.Example(features=features).SerializeToString()
-    slim = tf.train.Example.FromString(Slimmer("0" * 16, (), False).slim(record, 0))
+    stripped = tf.train.Example.FromString(ImageStripper("0" * 16, (), False).strip(record, 0))
 
     def restored(string):
-        if not references.is_reference(string):
+        if not references.parse(string):
             assert string not in IMAGES
             return string
         return record[int(string[24:36], 16) :][: int(string[36:44], 16)]
 
-    found = {k: list(map(restored, f.bytes_list.value)) for k, f in slim.features.feature.items()}
+    found = {
+        k: list(map(restored, f.bytes_list.value)) for k, f in stripped.features.feature.items()
+    }
     assert found == strings
 
     damaged = bytearray(record + b"\0")
     for place, byte in changes:
         damaged[place % len(damaged)] = byte
     with contextlib.suppress(MalformedRecordError):
-        assert len(Slimmer("0" * 16, (), True).slim(bytes(damaged), 0)) <= 20 * len(damaged)
+        assert len(ImageStripper("0" * 16, (), True).strip(bytes(damaged), 0)) <= 20 * len(damaged)
 
 
 def test_ctrl_c_ends_the_wait_for_an_index_lock(tmp_path):
@@ -326,6 +330,8 @@ def test_ctrl_c_ends_the_wait_for_an_index_lock(tmp_path):
     (note,) = cache.rglob("*.json")
     note.unlink()
     lock = filelock.FileLock(note.with_name("lock"), thread_local=False)
+    # A shell starts background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     interrupt = threading.Timer(1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     # So that a wait which ignores the signal fails the test, and does not hang it.
     rescue = threading.Timer(30, lock.release)

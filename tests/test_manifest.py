@@ -10,7 +10,7 @@ import tensorflow as tf
 from factories import firsts, record_starts
 
 import dlimp as dl
-from dlimp._formats import framing
+from dlimp._formats.records import framing
 
 
 @pytest.fixture

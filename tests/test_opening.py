@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 from factories import copy_of, firsts, numbered_records, stored_ids, table_of, write_records
 
-from dlimp._viewing.opening import open_dataset
+import dlimp as dl
+from dlimp._formats.opening import open_dataset
+
+from_path = dl.DLataset.from_path
 
 
 @pytest.fixture
@@ -21,17 +24,17 @@ def test_rlds_opens_from_its_dataset_or_version_folder(builder):
     stored = open_dataset(version.parent)
     assert stored == open_dataset(version)
     assert (stored.format, stored.path, stored.splits) == ("rlds", str(version), ("train", "val"))
-    episodes = stored.load("val", shuffle=False, keys=["traj_metadata/id"])
+    episodes = from_path(version.parent, "val", False, keys=["traj_metadata/id"])
     assert firsts(episodes, "traj_metadata/id") == stored_ids(builder, "val")
 
 
 def test_subfolders_of_records_are_splits(converted):
     stored = open_dataset(converted)
     assert (stored.format, stored.splits) == ("tfrecord", ("train", "val"))
-    for split, ids in {None: [0, 1, 2], "val": [3], "all": [0, 1, 2, 3]}.items():
-        assert firsts(stored.load(split, shuffle=False, decode_tensors=True), "id") == ids
+    for split, ids in {"train": [0, 1, 2], "val": [3], "all": [0, 1, 2, 3]}.items():
+        assert firsts(from_path(converted, split, False), "id") == ids
     with pytest.raises(ValueError, match=r"no split 'test'.*'train', 'val'"):
-        stored.load("test")
+        from_path(converted, "test")
 
 
 @pytest.mark.parametrize(
@@ -40,7 +43,7 @@ def test_subfolders_of_records_are_splits(converted):
 def test_a_folder_file_or_glob_is_one_split(converted, path, ids):
     stored = open_dataset(converted / path)
     assert stored.splits == ("all",)
-    assert firsts(stored.load(shuffle=False), "id") == ids
+    assert firsts(from_path(converted / path, shuffle=False), "id") == ids
 
 
 def test_subfolders_beside_records_are_not_left_out_in_silence(converted):

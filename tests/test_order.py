@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._formats.span import Span, numbered, share
+from dlimp._formats.records.spans import Span, numbered, share
 
 
 @pytest.fixture(scope="module", params=["rlds", "tfrecords"])

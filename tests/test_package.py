@@ -18,11 +18,13 @@ from dlimp._cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
+    "_base",
+    "_media",
+    "_tf",
     "_core",
     "_native",
     "_images",
     "_formats",
-    "_lazy",
     "utils",
     "augmentations",
     "transforms",
@@ -32,9 +34,8 @@ LAYERS = [
     "_service",
     "dataset",
     "_statistics",
-    "_writing",
-    "_convert",
-    "_viewing",
+    "_write",
+    "_tools",
     "torch",
     "_cli",
 ]
@@ -62,7 +63,7 @@ def test_demo_generates_a_dataset(demo):
 
 def test_demo_names_its_kernels(builder, kernels, capsys):
     assert main(["demo", str(builder.data_dir), "--seconds", "0.1"]) == 0
-    expected = "native" if kernels == "native" else "TensorFlow twins (DLIMP_NATIVE=0)"
+    expected = "native" if kernels == "native" else "TensorFlow fallbacks (DLIMP_NATIVE=0)"
     assert f"Image kernels: {expected}" in capsys.readouterr().out
 
 
@@ -89,9 +90,16 @@ def test_the_example_learns_the_demo_task_and_survives_a_kill(demo, tmp_path):
     assert 0 < len(resumed) <= 8 and resumed == expected[-len(resumed) :]
 
 
-@pytest.mark.parametrize("name", ["bridge_dataset", "d4rl_mujoco_hopper"])
+@pytest.mark.parametrize("name", ["rlds/bridge_dataset", "rlds/d4rl_mujoco_hopper"])
 def test_the_example_learns_real_data(real_data, name):
-    assert_learns(real_data / "rlds" / name)
+    assert_learns(real_data / name)
+
+
+def test_the_example_trains_on_lerobot_in_place(real_data):
+    arguments = [real_data / "raw/lerobot_v3", "--steps", 10, "--batch-size", 8]
+    output = python(ROOT / "examples/train_jax.py", *arguments)
+    assert "8 episodes; the policy sees observation/images/top" in output
+    assert len(re.findall(r"loss \d", output)) == 10
 
 
 def test_the_octo_style_example(real_data):
@@ -130,6 +138,7 @@ def documented(page):
 def undocumented(page):
     sections, missing = documented(page), []
     at_top = [*sections["Statistics and mixing"], *sections["Writing"], *sections["Many machines"]]
+    at_top += sections["Describing"]
     at_top += [*sections["dlimp.utils"], *(heading.removeprefix("dlimp.") for heading in sections)]
     # The page gives these where they are defined, and says in a sentence where else they are.
     images = sections["dlimp.utils"] | sections["dlimp.augmentations"]
@@ -191,6 +200,13 @@ def test_imports_point_down():
         for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/**/*.py")]:
             package = ".".join(path.relative_to(ROOT).parent.parts)
             assert imported_layers(path.read_text(), package) <= set(LAYERS[: rank + 1]), path
+
+
+def test_private_tensorflow_stays_in_one_package():
+    # `DLataset` has to define `_inputs`, as every subclass does.
+    private = r"tensorflow\.python|(?<!super\(\))\._(input|variant_tensor|as_serialized|map_func)"
+    users = {path for path in ROOT.glob("dlimp/**/*.py") if re.search(private, path.read_text())}
+    assert {path.parent.name for path in users} == {"_tf"}
 
 
 @pytest.mark.parametrize(

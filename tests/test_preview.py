@@ -11,7 +11,7 @@ import pytest
 from factories import encode, gap, stored_ids, write_records
 from PIL import Image
 
-import dlimp._viewing
+import dlimp._tools
 from dlimp._cli import main
 
 
@@ -138,8 +138,8 @@ def test_a_failed_mp4_leaves_the_earlier_file(tmp_path, capsys, monkeypatch):
     assert "no images" in capsys.readouterr().err
 
     monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.delitem(sys.modules, "dlimp._viewing.movie")
-    monkeypatch.delattr(dlimp._viewing, "movie")
+    monkeypatch.delitem(sys.modules, "dlimp._tools.movie")
+    monkeypatch.delattr(dlimp._tools, "movie")
     assert main(["preview", str(path), "-o", str(video)]) == 1
     assert "dlimp[video]" in capsys.readouterr().err
     assert video.read_text() == "earlier" and set(tmp_path.iterdir()) == {path, video}

@@ -246,7 +246,8 @@ UNKNOWN = {
     "without a seed": [
         lambda d: dl.DLataset.choose_from_datasets(
             [d], tf.data.Dataset.random().map(lambda n: n * 0)
-        )
+        ),
+        lambda d: d.flat_map(lambda e: tf.data.Dataset.sample_from_datasets([twice(e), twice(e)])),
     ],
 }
 

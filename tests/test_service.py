@@ -31,8 +31,8 @@ import dlimp as dl
 from dlimp import _native
 from dlimp import transforms as T
 from dlimp._cli import main
-from dlimp._core import lineage
 from dlimp._service import network, servers
+from dlimp._tf import lineage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="loopback servers need Linux")
 FILES, PER_FILE = 30, 4
@@ -267,7 +267,7 @@ def test_a_killed_worker_costs_only_the_episodes_that_it_held(service, episodes)
 def test_each_pass_of_the_divisible_form_is_whole(folder, seed, shuffle, hosts):
     loaded = dl.DLataset.from_tfrecords(folder, shuffle, 1, seed=seed, shard=(hosts - 1, hosts))
     own = sorted(firsts(loaded))
-    ids = firsts(lineage.origins(loaded)[0].divisible(2))
+    ids = firsts(lineage.origins(loaded)[0].build_for_service(2))
     assert sorted(ids) == sorted(2 * own)
     assert (ids == 2 * own) != shuffle
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import dlimp as dl
-from dlimp._core.encodings import Encoding
-from dlimp._writing import records
+from dlimp._base.schema import Encoding, Field
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -22,7 +21,7 @@ def grown(cls):
 def classes(request, monkeypatch):
     if request.param != "as they are":
         monkeypatch.setattr("dlimp._images.decode.Encoding", grown(Encoding))
-        monkeypatch.setattr(records, "Field", grown(records.Field))
+        monkeypatch.setattr("dlimp._base.episodes.Field", grown(Field))
 
 
 def test_the_digest_of_a_table_with_images(classes):

@@ -25,8 +25,8 @@ from hypothesis import strategies as st
 
 import dlimp as dl
 from dlimp._cli import main
-from dlimp._viewing.opening import open_dataset
-from dlimp._viewing.verification import Verification
+from dlimp._formats.opening import open_dataset
+from dlimp._tools.verification import Verification
 
 
 @pytest.fixture

@@ -162,3 +162,15 @@ def test_the_next_observation_over_a_gap_warns_and_resumes():
     with pytest.warns(UserWarning, match="add_next_obs spans a gap"):
         assert next(iterator)["next_observations"].tolist() == [1, 5]
     assert iterator.state_dict()["step"] == 1
+
+
+def test_the_gap_check_does_not_stand_in_the_way():
+    traj = next(iter(counting(4)))
+    following = lambda t: T.add_next_obs(t, key="x")["next_observations"]  # noqa: E731
+    stacked = tf.nest.map_structure(lambda value: value[None], traj)
+    for found in (
+        tf.function(following, jit_compile=True)(traj),
+        tf.vectorized_map(following, stacked)[0],
+        following(traj | {"_frame_index": traj["_frame_index"][:-1]}),
+    ):
+        assert found.numpy().tolist() == [1, 2, 3, 3]

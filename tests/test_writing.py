@@ -16,7 +16,7 @@ from toy_episodes import files_in, manifest_in, picture, recording
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._writing import records, wire
+from dlimp._formats.records import wire
 
 pytestmark = pytest.mark.filterwarnings("ignore:dlimp. RLDS holds float64")
 
@@ -296,7 +296,7 @@ def test_a_bad_episode_is_named_with_its_key(tmp_path, change, message):
 
 
 def test_a_record_of_many_images_over_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(wire, "MAX_RECORD_BYTES", 1000)
     with pytest.raises(ValueError, match=r"Episode 0: It is over the 2 GB .* key 'image'"):
         dl.write_rlds([GOOD], tmp_path, name="big")
 

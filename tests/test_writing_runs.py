@@ -20,7 +20,7 @@ from factories import copy_of, firsts
 from toy_episodes import calls, files_in, logged, recording
 
 import dlimp as dl
-from dlimp._formats import storage
+from dlimp._base import storage
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import dlimp
+from dlimp._base import notices
 from dlimp._cli import commands, messages
 
 # As a shell reports them.
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     tf = messages.import_tensorflow_quietly()
+    notices.forget()
     try:
         with messages.one_line_warnings():
             status = int(arguments.run(arguments))

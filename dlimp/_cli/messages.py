@@ -38,7 +38,7 @@ def say(problem: Exception | str, prefix: str = "") -> None:
     # These are slow to import.
     from tqdm import tqdm
 
-    from dlimp._viewing.wording import one_line
+    from dlimp._base.wording import one_line
 
     # Through tqdm, which keeps the line clear of a progress bar.
     tqdm.write(f"dlimp: {prefix}{one_line(problem).removeprefix('dlimp: ')}", sys.stderr)

@@ -3,15 +3,58 @@
 import argparse
 import math
 from collections.abc import Callable
+from typing import Any
+
+from dlimp._formats.registry import IN_PLACE
 
 
 def add_dataset(parser: argparse.ArgumentParser, default_split: str) -> None:
-    parser.add_argument(
-        "dataset",
-        metavar="DATASET",
-        help="an RLDS folder; a folder, file or glob of TFRecords; or a folder of such splits",
-    )
+    parser.add_argument("dataset", metavar="DATASET", help="a folder or file of any known format")
+    add_reading(parser, default_split)
+
+
+def add_reading(parser: argparse.ArgumentParser, default_split: str) -> None:
     parser.add_argument("--split", help=f"default: {default_split}")
+    parser.add_argument("--format", choices=IN_PLACE, help="default: found from the files")
+    add_bags(parser)
+
+
+def add_bags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for ROS bags").add_argument
+    add(
+        "--topic",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="KEY=TOPIC",
+        help="such as observation/state=/joint_states; repeat for more",
+    )
+    add("--reference", metavar="TOPIC", help="the topic whose messages each make a step")
+    add("--rate", type=float, metavar="HZ", help="steps per second, in place of --reference")
+    add("--max-age", type=float, metavar="SECONDS", help="of a message in a step (default: 0.1)")
+
+
+def read_options(arguments: argparse.Namespace, **others: Any) -> Any:
+    from dlimp._base.sources import Options
+
+    if len(topics := dict(arguments.topic)) < len(arguments.topic):
+        raise ValueError("--topic gives one key twice.")
+    timing = {name: getattr(arguments, name) for name in ("reference", "rate", "max_age")}
+    return Options(topics=topics, **timing, **others)
+
+
+def open_dataset(arguments: argparse.Namespace) -> Any:
+    from dlimp._formats import opening
+
+    options = read_options(arguments)
+    return opening.open_dataset(arguments.dataset, arguments.format, options, prefers_records=True)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, _, topic = text.partition("=")
+    if not key or not topic:
+        raise argparse.ArgumentTypeError(f"must be like action=/commands, not {text!r}")
+    return key, topic
 
 
 def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:

@@ -7,9 +7,9 @@ from typing import Any
 import filelock
 import numpy as np
 
-from dlimp._formats.paths import INFO_FILE, cache_folder
-from dlimp._writing.rlds_output import VERSION
-from dlimp._writing.writers import write_rlds
+from dlimp._base.storage import INFO_FILE, cache_folder
+from dlimp._formats.rlds.sink import VERSION
+from dlimp._write.writers import write_rlds
 
 _EPISODES = 256
 _SHARDS = 4

@@ -7,32 +7,14 @@ through renames, gathers, padding and branches.
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage
+from dlimp._base.schema import Encoding
 from dlimp._core.graph import without_autograph
-
-
-@dataclass(frozen=True)
-class Encoding:
-    dtype: tf.DType = tf.uint8
-    height: int | None = None
-    width: int | None = None
-    channels: int | None = None
-    # The shape of one stored image, for padding where the shape is not declared.
-    sample_shape: tuple[int, int, int] = field(default=(0, 0, 3), compare=False)
-    # For strings that are all `""`, which fit any other encoding.
-    is_padding: bool = False
-    # Whether `channels` is what a caller asks for, at any loss, and not what the images hold.
-    is_forced: bool = False
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        return (self.height, self.width, self.channels)
-
+from dlimp._tf import lineage
 
 # For each leaf of `tf.nest.flatten(element)`: its `Encoding`, None, or if the leaf is a dataset,
 # the `Encodings` of its elements. Empty when nothing is known.
@@ -44,7 +26,7 @@ _TAG = "_dlimp_encoding"
 _CARRIERS = re.compile(
     "BroadcastTo|ConcatV2|EnsureShape|ExpandDims|Fill|GatherNd|GatherV2|Identity|Pack|Pad|PadV2|"
     "Reshape|ReverseV2|Select|SelectV2|Slice|SplitV?|Squeeze|StridedSlice|Tile|Transpose|Unpack|"
-    "MirrorPad|RandomShuffle|StatelessShuffle|StopGradient|TensorScatterUpdate"
+    "MirrorPad|RandomShuffle|Roll|StatelessShuffle|StopGradient|TensorScatterUpdate"
 )
 # Stages whose elements have the leaves of their input's.
 _CARRYING_STAGES = {"AssertCardinality", "Batch", "Cache", "Filter", "IgnoreErrors", "Options"}
@@ -127,7 +109,7 @@ def _argument(placeholder: tf.Tensor, call: tf.Operation | None) -> Any:
 @without_autograph
 def in_dataset(dataset: tf.data.Dataset, depth: int = 0) -> Encodings:
     """An entry for each leaf. For a plain dataset, it looks back to tagged strings or datasets."""
-    contents = getattr(dataset, "_contents", None)
+    contents = getattr(dataset, "_info", None)
     known = getattr(dataset, _TAG, None) if contents is None else contents.encodings
     if known is None and depth < _DEEPEST:
         known = _in_stage(dataset, depth + 1)

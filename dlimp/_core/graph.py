@@ -1,11 +1,15 @@
 """Small helpers for code that runs both eagerly and while a graph is traced."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from dlimp._base.notices import warn_once
+
+_WARNING_OP = "dlimp_warning"
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -44,3 +48,33 @@ def positive(name: str, value: Any) -> int:
 def first_where(condition: tf.Tensor, values: Any) -> tf.Tensor:
     """The first of `values` whose condition holds, or the very first if none does."""
     return tf.gather(values, tf.argmax(tf.cast(condition, tf.int32)))
+
+
+@without_autograph
+def warn_once_if(condition: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns true. A graph must use that, or the warning is pruned."""
+    if not tf.executing_eagerly():
+        return tf.cond(condition, lambda: _warner(message)(condition), lambda: tf.constant(True))
+    if condition:
+        warn_once(message)
+    return tf.constant(True)
+
+
+def is_warning(node: tf.compat.v1.NodeDef) -> bool:
+    """Whether it is the Python op of `warn_once_if`, which only passes on its input."""
+    return node.name == _WARNING_OP and node.op == "PyFuncStateless"
+
+
+# Kept for good, since a graph can outlive the Python objects that built it.
+@functools.cache
+def _warner(message: str) -> Any:
+    def warn(true: Any) -> Any:
+        warn_once(message)
+        return true
+
+    def call(true: tf.Tensor) -> tf.Tensor:
+        # Marked stateless, since a stateful op would block checkpoints.
+        return tf.reshape(tf.numpy_function(warn, [true], tf.bool, False, _WARNING_OP), [])
+
+    with tf.init_scope():
+        return tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec([], tf.bool))

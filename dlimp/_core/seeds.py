@@ -42,9 +42,9 @@ def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Ten
     return tf.raw_ops.StatelessRandomUniform(shape=shape, seed=seed, dtype=dtype)
 
 
-def for_visit(pass_key: tf.Tensor, traj_index: tf.Tensor) -> tf.Tensor:
+def for_episode(epoch_key: tf.Tensor, traj_index: tf.Tensor) -> tf.Tensor:
     """Column 0 of `_seed`: one int32 for this trajectory in this pass."""
-    return scrambled(tf.stack([pass_key, traj_index]))[0]
+    return scrambled(tf.stack([epoch_key, traj_index]))[0]
 
 
 @without_autograph

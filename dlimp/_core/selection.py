@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dlimp._core import key_names, trees
+from dlimp._base.keys import is_bookkeeping, is_selected
+from dlimp._core import trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.key_names import is_bookkeeping
 from dlimp._core.trees import Path
 
 
@@ -15,7 +15,7 @@ def matching(x: Mapping[str, Any], glob: str, caller: str) -> list[Path]:
     paths = [
         path
         for path, _ in trees.leaves(x)
-        if key_names.is_selected(trees.join(path), [glob])
+        if is_selected(trees.join(path), [glob])
         and (not is_bookkeeping(path) or glob.startswith(path[0]))
     ]
     if not paths:

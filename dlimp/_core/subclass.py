@@ -1,4 +1,4 @@
-"""Carries the `DLataset` class, and its `Contents`, through the methods of `tf.data.Dataset`."""
+"""Carries the `DLataset` class, and its `ElementInfo`, through the methods of `tf.data.Dataset`."""
 
 import functools
 import inspect
@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from dlimp._core import encodings, passes, trees
-from dlimp._core.contents import Contents, ranks
-from dlimp._core.encodings import Encoding
-from dlimp._core.lineage import plain
+from dlimp._base.schema import Encoding
+from dlimp._core import encodings, epochs, trees
+from dlimp._core.element_info import ElementInfo, ranks
+from dlimp._tf import lineage
+from dlimp._tf.lineage import plain
 
 # The methods that call a function with elements, and the name of that function's parameter.
 _FUNCTIONS = {
@@ -27,13 +28,13 @@ _FUNCTIONS = {
 _REWRITING = ("flat_map", "group_by_window", "interleave", "scan", "window")
 
 
-def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> None:
+def inherit(cls: type, holding: Callable[[tf.data.Dataset, ElementInfo], Any]) -> None:
     """Wraps whatever this TensorFlow offers, since the set and the signatures vary by version."""
 
     def as_method(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def inherited(self: tf.data.Dataset, *args: Any, **kwargs: Any) -> Any:
-            name, held = method.__name__, contents_of(self)
+            name, held = method.__name__, info_of(self)
             if name in _FUNCTIONS:
                 result, held = _call_tracking(method, held, plain(self), *args, **kwargs)
             else:
@@ -44,7 +45,7 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
             if name in _REWRITING:
                 held = held.fitted_to(result.element_spec)
             if name in ("cache", "snapshot"):
-                result = passes.with_new_visits(result)
+                result = epochs.with_new_seeds(result)
             return holding(result, held)
 
         return inherited
@@ -53,8 +54,11 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
         @functools.wraps(function)
         def inherited(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            known = _in_list_of_datasets([*args, *kwargs.values()]) or encodings.in_dataset(result)
-            return holding(result, Contents(encodings=known).fitted_to(result.element_spec))
+            inside = _datasets_in([*args, *kwargs.values()])
+            shared = encodings.common_to_all(list(map(encodings.in_dataset, inside)))
+            known = (shared,) if inside else encodings.in_dataset(result)
+            lineage.keep_alive(result, *inside)
+            return holding(result, ElementInfo(encodings=known).fitted_to(result.element_spec))
 
         return inherited
 
@@ -68,8 +72,8 @@ def inherit(cls: type, holding: Callable[[tf.data.Dataset, Contents], Any]) -> N
 
 
 def _call_tracking(
-    method: Callable[..., Any], held: Contents, *args: Any, **kwargs: Any
-) -> tuple[tf.data.Dataset, Contents]:
+    method: Callable[..., Any], held: ElementInfo, *args: Any, **kwargs: Any
+) -> tuple[tf.data.Dataset, ElementInfo]:
     """Calls a method of `_FUNCTIONS`, and follows the encodings into its function and out."""
     name, call = method.__name__, inspect.signature(method).bind(*args, **kwargs)
     # These two pass a key or a state first, and the former then a dataset of elements.
@@ -85,16 +89,14 @@ def _call_tracking(
     return result, replace(held, encodings=tuple(known))
 
 
-def _in_list_of_datasets(arguments: list[Any]) -> encodings.Encodings:
-    """For `from_tensor_slices([a, b])` and `from_tensors(a)`, whose one leaf is a dataset."""
-    datasets = arguments[0] if arguments and isinstance(arguments[0], list) else arguments[:1]
-    if not datasets or not all(isinstance(dataset, tf.data.Dataset) for dataset in datasets):
-        return ()
-    return (encodings.common_to_all(list(map(encodings.in_dataset, datasets))),)
+def _datasets_in(arguments: list[Any]) -> list[tf.data.Dataset]:
+    """Those of `from_tensor_slices([a, b])` or `from_tensors(a)`, whose one leaf is a dataset."""
+    given = arguments[0] if arguments and isinstance(arguments[0], list) else arguments[:1]
+    return given if all(isinstance(dataset, tf.data.Dataset) for dataset in given) else []
 
 
-def contents_of(dataset: tf.data.Dataset) -> Contents:
-    return getattr(dataset, "_contents", None) or Contents(encodings=encodings.in_dataset(dataset))
+def info_of(dataset: tf.data.Dataset) -> ElementInfo:
+    return getattr(dataset, "_info", None) or ElementInfo(encodings=encodings.in_dataset(dataset))
 
 
 def keys_of(dataset: tf.data.Dataset) -> list[str]:
@@ -105,13 +107,13 @@ def encodings_by_key(dataset: tf.data.Dataset) -> dict[str, Encoding | None]:
     return dict(zip(keys_of(dataset), encodings.in_dataset(dataset), strict=True))
 
 
-def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
+def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> ElementInfo:
     leveled = [dataset for dataset in datasets if _has_level(dataset)]
-    frames = [d for d in leveled if d.is_flattened and not contents_of(d).batch_axes]
+    frames = [d for d in leveled if d.is_flattened and not info_of(d).batch_axes]
     # Hand-made frames are not marked as such, but have the axes of those that are.
     shapes = [ranks(dataset.element_spec) for dataset in frames]
     marked = [d for d in leveled if d.is_flattened or ranks(d.element_spec) not in shapes]
-    parts = [contents_of(dataset) for dataset in marked]
+    parts = [info_of(dataset) for dataset in marked]
     if len({part.is_flattened for part in parts}) > 1:
         raise ValueError(
             f"{method} was given both frames and trajectories: is_flattened is "
@@ -119,8 +121,8 @@ def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
             "is_flattened on a dataset that you flattened in another way."
         )
     if not parts:
-        return Contents()
-    return Contents(
+        return ElementInfo()
+    return ElementInfo(
         parts[0].is_flattened,
         parts[0].batch_axes,
         batch_size=parts[0].batch_size if len({part.batch_size for part in parts}) == 1 else 1,
@@ -129,7 +131,7 @@ def shared_level(datasets: Iterable[tf.data.Dataset], method: str) -> Contents:
     )
 
 
-def mixed(datasets: Sequence[tf.data.Dataset], method: str) -> Contents:
+def mixed(datasets: Sequence[tf.data.Dataset], method: str) -> ElementInfo:
     """What holds for the elements of all `datasets`."""
     known = encodings.common_to_all(list(map(encodings.in_dataset, datasets)))
     return replace(shared_level(datasets, method), encodings=known)
@@ -137,7 +139,7 @@ def mixed(datasets: Sequence[tf.data.Dataset], method: str) -> Contents:
 
 def _has_level(dataset: tf.data.Dataset) -> bool:
     """A plain dataset has none, and an unflattened one only if it can hold trajectories."""
-    if not hasattr(dataset, "_contents"):
+    if not hasattr(dataset, "_info"):
         return False
     spec = dataset.element_spec
     return dataset.is_flattened or (0 not in ranks(spec) and tf.nest.is_nested(spec))

@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import METADATA, VALID
 from dlimp._core import trees
-from dlimp._core.graph import checked, without_autograph
-from dlimp._core.key_names import METADATA, VALID
-from dlimp._core.notices import warn_once_if
+from dlimp._core.graph import checked, warn_once_if, without_autograph
 from dlimp._core.trees import Tree
+from dlimp._tf import private
 
 GAP_WARNING = (
     "spans a gap in `_frame_index`, and so joins steps that were not neighbours. To keep "
@@ -83,13 +83,14 @@ def in_one_episode(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str
 def warning_of_gaps(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
     """Returns `length`, and warns once if the real steps are not evenly spaced."""
     index = tf.convert_to_tensor(trajectory.get("_frame_index", 0))
-    if index.shape.rank != 1 or not index.dtype.is_integer:
+    if index.shape.rank != 1 or not index.dtype.is_integer or not private.can_call_python():
         return length
-    is_real = tf.ones_like(index, tf.bool)
+    is_real = tf.ones_like(index[:length], tf.bool)
     for key in ("_len", VALID):
         if key in trajectory and tf.convert_to_tensor(trajectory[key]).shape.rank == 1:
-            is_real &= tf.cast(trajectory[key], tf.bool)
-    steps = tf.gather(index, tf.where(is_real[:length])[:, 0])
+            flags = tf.cast(trajectory[key], tf.bool)[: tf.size(is_real)]
+            is_real = is_real[: tf.size(flags)] & flags
+    steps = tf.gather(index, tf.where(is_real)[:, 0])
     strides = steps[1:] - steps[:-1]
     has_gap = tf.reduce_any(strides != strides[:1])
     return checked(length, warn_once_if(has_gap, f"{caller} {GAP_WARNING}"), "")
@@ -121,8 +122,15 @@ def repeat_in_time(values: Any, length: tf.Tensor) -> Any:
     return rows(single, tf.zeros([length], tf.int32))
 
 
+def stretched(value: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """`value` with `length` rows. It has that many already, or only one."""
+    return tf.cond(
+        tf.shape(value)[0] == length, lambda: value, lambda: repeat_in_time(value[0], length)
+    )
+
+
 def with_reserved_keys(
-    trajectory: Tree, length: tf.Tensor, traj_index: tf.Tensor, visit_seed: tf.Tensor
+    trajectory: Tree, length: tf.Tensor, traj_index: tf.Tensor, episode_seed: tf.Tensor
 ) -> Tree:
     frames = tf.range(length)
     return {
@@ -130,11 +138,13 @@ def with_reserved_keys(
         "_len": tf.fill([length], length),
         "_traj_index": tf.fill([length], tf.cast(traj_index, tf.int64)),
         "_frame_index": frames,
-        "_seed": tf.stack([tf.fill([length], visit_seed), frames], axis=1),
+        "_seed": tf.stack([tf.fill([length], episode_seed), frames], axis=1),
     }
 
 
-def from_rlds_episode(episode: Mapping[str, Any], index: tf.Tensor, visit_seed: tf.Tensor) -> Tree:
+def from_rlds_episode(
+    episode: Mapping[str, Any], index: tf.Tensor, episode_seed: tf.Tensor
+) -> Tree:
     """An episode as TFDS gives it, in the form of `from_rlds`."""
     steps = episode["steps"]
     if isinstance(steps, tf.data.Dataset):
@@ -142,4 +152,4 @@ def from_rlds_episode(episode: Mapping[str, Any], index: tf.Tensor, visit_seed: 
     length = length_of(tf.nest.flatten(steps)[0])
     metadata = {key: value for key, value in episode.items() if key != "steps"}
     trajectory = {**steps, METADATA: repeat_in_time(metadata, length)}
-    return with_reserved_keys(trajectory, length, index, visit_seed)
+    return with_reserved_keys(trajectory, length, index, episode_seed)

@@ -1,1 +1,1 @@
-"""Stored episodes to plain `tf.data.Dataset`s of trajectories."""
+"""One module or package for each format, with its reading beside its writing."""

@@ -1,1 +1,1 @@
-"""Decoding, resampling and colour: the native op, its TensorFlow twin, and their callers."""
+"""Decoding, resampling and colour: the native op, its TensorFlow fallback, and their callers."""

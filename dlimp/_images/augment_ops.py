@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.notices import warn_once
 from dlimp._core.graph import without_autograph
-from dlimp._core.notices import warn_once
-from dlimp._images import draws, twin
+from dlimp._images import draws, tf_fallback
 from dlimp._images.render import as_images
 
 
@@ -24,7 +24,7 @@ def random_resized_crop(image: Any, scale: Any, ratio: Any, seed: Any) -> tf.Ten
     """
     image = as_images(image)
     boxes = draws.crop(scale, ratio).boxes(image, tf.convert_to_tensor(seed))
-    cropped = twin.as_batch(lambda batch: twin.crop(batch, boxes), image)
+    cropped = tf_fallback.as_batch(lambda batch: tf_fallback.crop(batch, boxes), image)
     cropped.set_shape(image.shape)
     return cropped
 
@@ -34,7 +34,7 @@ def random_rot90(image: Any, seed: Any) -> tf.Tensor:
     """Rotates by 0 to 3 quarter turns."""
     image = as_images(image)
     turns = tf.random.stateless_uniform([], seed, 0, 4, tf.int32)
-    rotated = twin.as_batch(lambda batch: tf.image.rot90(batch, turns), image)
+    rotated = tf_fallback.as_batch(lambda batch: tf.image.rot90(batch, turns), image)
     if image.shape.rank is not None:
         side = image.shape[-2] if image.shape[-3] == image.shape[-2] else None
         rotated.set_shape([*image.shape[:-3], side, side, image.shape[-1]])

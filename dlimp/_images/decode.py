@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import is_depth
+from dlimp._base.limits import MAX_PIXELS
 from dlimp._core.encodings import Encoding, encoding_of
 from dlimp._core.graph import checked, first_where, without_autograph
-from dlimp._core.image_headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, SIDES
-from dlimp._core.key_names import is_depth
-from dlimp._core.limits import MAX_PIXELS
 from dlimp._core.vectorize import map_rows
+from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, SIDES
 
 _SIGNATURES = (JPEG, PNG, b"GIF8", b"BM", b"RIFF")
 _RGBA = 6
@@ -32,9 +32,9 @@ def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
     except tf.errors.InvalidArgumentError:
         return None
     if first.startswith(PNG) and first[BIT_DEPTH] == 16:
-        return Encoding(tf.uint16, channels=channels, sample_shape=(height, width, channels))
+        return Encoding("uint16", channels=channels, sample_shape=(height, width, channels))
     if first.startswith(PNG) and first[COLOUR_TYPE] == _RGBA and is_depth(key):
-        return Encoding(tf.float32, channels=1, sample_shape=(height, width, 1))
+        return Encoding("float32", channels=1, sample_shape=(height, width, 1))
     # Forcing later images to grey would lose their colour.
     return Encoding(
         channels=channels if channels >= 3 else None, sample_shape=(height, width, channels)
@@ -49,11 +49,11 @@ def find_encoding(encoded: tf.Tensor, key: str, dtype: Any = None) -> Encoding |
         encoding = None
     if encoding is None and not tf.is_symbolic_tensor(encoded):
         encoding = sniff(tf.reshape(encoded, [-1]).numpy(), key)
-    if dtype is None or (encoding and encoding.dtype == dtype):
+    if dtype is None or (encoding and encoding.dtype == tf.as_dtype(dtype).name):
         return encoding
     if dtype not in (tf.uint8, tf.uint16, tf.float32):
         raise ValueError(f"Images decode to uint8, uint16 or float32, not {dtype}.")
-    return Encoding(tf.as_dtype(dtype), channels=1 if dtype == tf.float32 else None)
+    return Encoding(tf.as_dtype(dtype).name, channels=1 if dtype == tf.float32 else None)
 
 
 @without_autograph
@@ -77,7 +77,7 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
     pixels = tf.reduce_prod(tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], -1), -1)
     is_deep = header[:, BIT_DEPTH] == 16
     if is_depth(key) and (
-        encoding is None or (encoding.dtype == tf.uint8 and encoding.channels != 4)
+        encoding is None or (encoding.dtype == "uint8" and encoding.channels != 4)
     ):
         is_deep |= header[:, COLOUR_TYPE] == _RGBA
     faults = {
@@ -86,12 +86,12 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
         f"Key {key} holds a PNG that states over 2^27 pixels, which is the limit. It is most "
         "likely damaged: find it with `dlimp verify`.": is_png & (pixels > MAX_PIXELS),
     }
-    if encoding is None or encoding.dtype == tf.uint8:
+    if encoding is None or encoding.dtype == "uint8":
         faults[
             f"Key {key} holds a PNG with more than 8 bits of depth. Decode it with decode_images"
             "(x, match, dtype=tf.uint16), or tf.float32 for a float image from TFDS."
         ] = is_png & is_deep
-    elif encoding.dtype == tf.float32:
+    elif encoding.dtype == "float32":
         faults[_unlike(key, encoding)] = is_png & is_deep
     return first_where([*map(tf.reduce_any, faults.values()), True], [*faults, ""])
 
@@ -113,12 +113,12 @@ def decode(encoded: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
         image.set_shape([None, None, encoding.channels if encoding.is_forced else None])
         return image
 
-    if encoding.dtype == tf.float32:
+    if encoding.dtype == "float32":
         image = read(tf.uint8)
         image = checked(image, tf.shape(image)[2] == 4, _unlike(key, encoding))
         image.set_shape([None, None, 4])
         return tf.bitcast(image, tf.float32)[..., None]
-    if encoding.dtype == tf.uint16:
+    if encoding.dtype == "uint16":
         # Asked for 16 bits, TensorFlow would stretch the values of an 8-bit image.
         header = tf.io.decode_raw(
             tf.strings.substr(encoded, 0, _HEADER_SIZE), tf.uint8, fixed_length=_HEADER_SIZE
@@ -152,7 +152,7 @@ def _with_channels(image: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
 
 def _unlike(key: str, encoding: Encoding) -> str:
     return (
-        f"Key {key} holds {encoding.dtype.name} images of {encoding.channels} channel(s), and one "
+        f"Key {key} holds {encoding.dtype} images of {encoding.channels} channel(s), and one "
         "of another type that cannot be converted exactly. Find it with `dlimp verify`, and store "
         "all alike."
     )
@@ -216,7 +216,7 @@ def _as_declared(image: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
         image,
         tf.reduce_all(shape[:2] == [encoding.height, encoding.width]),
         f"Key {key} holds an image that is not {encoding.height}x{encoding.width}, as its dataset "
-        "declares. Correct features.json, or use process_images with a size.",
+        "declares or begins with. Use process_images with a size, or correct features.json.",
     )
     image.set_shape(encoding.shape)
     return image

@@ -1,4 +1,4 @@
-"""One pass over an image: resample once, then adjust colours. `native` and `twin` both run it."""
+"""One pass over an image, for the native op or its fallback: resample once, then adjust colours."""
 
 import enum
 from dataclasses import dataclass

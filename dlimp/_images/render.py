@@ -1,4 +1,4 @@
-"""Runs a `Plan` on the native op or its twin, and checks what both are given."""
+"""Runs a `Plan` on the native op or its fallback, and checks what both are given."""
 
 import numbers
 from typing import Any
@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from dlimp import _native
 from dlimp._core.graph import without_autograph
-from dlimp._images import native, twin
-from dlimp._images.plan import Plan
+from dlimp._images import tf_fallback
+from dlimp._images.plan import WHOLE_IMAGE, Plan
 
 # The limits of csrc/render.c.
 _MAX_SIDE = 2**16
@@ -24,12 +24,24 @@ def render(images: tf.Tensor, plan: Plan, dtype: tf.DType) -> tf.Tensor:
     shape = resized_shape(images.shape, plan.size)
     if images.dtype not in _RENDERED_DTYPES:
         images = tf.image.convert_image_dtype(images, tf.float32)
-    renderer = native if _native.is_active() else twin
-    rendered = renderer.render(images, plan, dtype if dtype in _RENDERED_DTYPES else tf.float32)
+    run = _render_natively if _native.is_active() else tf_fallback.render
+    rendered = run(images, plan, dtype if dtype in _RENDERED_DTYPES else tf.float32)
     if rendered.dtype != dtype:
         rendered = tf.image.convert_image_dtype(rendered, dtype, saturate=True)
     rendered.set_shape(shape)
     return rendered
+
+
+def _render_natively(images: tf.Tensor, plan: Plan, dtype: tf.DType) -> tf.Tensor:
+    return _native.op("dlimp_render")(
+        images,
+        size=tf.constant([], tf.int32) if plan.size is None else list(plan.size),
+        sampler=int(plan.sampler),
+        boxes=WHOLE_IMAGE if plan.boxes is None else plan.boxes,
+        adjustments=tf.constant([int(kind) for kind, _ in plan.adjustments], tf.int32),
+        amounts=[amount for _, amount in plan.adjustments],
+        out_type=dtype,
+    )
 
 
 @without_autograph

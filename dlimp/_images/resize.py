@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core.graph import without_autograph
-from dlimp._images import twin
+from dlimp._images import tf_fallback
 from dlimp._images.plan import Plan, Sampler
 from dlimp._images.render import as_images, as_size, render, resized_shape
 
@@ -24,7 +24,7 @@ def resize_image(image: Any, size: Any, *, method: str = "lanczos3") -> tf.Tenso
         )
     if method == "lanczos3":
         return render(image, Plan(Sampler.LANCZOS3, size), tf.uint8)
-    resized = twin.as_batch(
+    resized = tf_fallback.as_batch(
         lambda batch: tf.image.resize(batch, size, method, antialias=True), image
     )
     return _restored(resized, image, size)
@@ -48,7 +48,9 @@ def resize_depth_image(depth_image: Any, size: Any) -> tf.Tensor:
 
 @without_autograph
 def resample_depth(depth: tf.Tensor, size: Any, boxes: tf.Tensor | None) -> tf.Tensor:
-    resized = twin.as_batch(lambda batch: twin.resample(batch, size, boxes, "triangle"), depth)
+    resized = tf_fallback.as_batch(
+        lambda batch: tf_fallback.resample(batch, size, boxes, "triangle"), depth
+    )
     return _restored(resized, depth, size)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from dlimp._base.keys import VALID
 from dlimp._core import trees
-from dlimp._core.key_names import VALID
 from dlimp._core.padding import NO_EPISODE
 from dlimp._core.trees import Path, Tree
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._tf import private
+
 # Starting a thread makes a busy caller wait for the scheduler, so one is kept between quick steps.
 _IDLE_SECONDS = 0.5
 
@@ -98,7 +100,7 @@ def _to_numpy(value: Any) -> Any:
     """Read-only, as in `as_numpy_iterator`, since it shares the tensor's memory."""
     if not isinstance(value, tf.Tensor):
         return value.numpy() if isinstance(value, tf.RaggedTensor) else value
-    array = value._numpy()
+    array = private.as_array(value)
     if isinstance(array, np.ndarray):
         array.setflags(write=False)
     return array

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dlimp._core import lineage
-from dlimp._core.notices import warn_once
+from dlimp._base.notices import warn_once
+from dlimp._tf import lineage
 
 _FIX = "Load with shard=dlimp.shard_for(sharding), and the same seed= in every process."
 

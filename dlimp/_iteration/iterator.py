@@ -12,11 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage
-from dlimp._core.notices import warn_once
+from dlimp._base.notices import warn_once
 from dlimp._iteration import checkpoints, snapshots, state
 from dlimp._iteration.fetch import Fetch, Worker, as_numpy
 from dlimp._iteration.positions import Positions
+from dlimp._tf import lineage, private
 
 # One batch in transfer and one ready are enough to hide the copy.
 _BATCHES_ON_DEVICE = 2
@@ -24,7 +24,7 @@ _BATCHES_ON_DEVICE = 2
 PREFETCH = 4
 
 
-class Iterator(tf.data.NumpyIterator):
+class Iterator(private.Resumable):
     """Yields NumPy or device elements. It resumes from `state_dict` or a `tf.train.Checkpoint`.
 
     Attributes:
@@ -33,7 +33,6 @@ class Iterator(tf.data.NumpyIterator):
         wait_seconds: The total time that the caller has been kept waiting for data.
     """
 
-    _iterator: Any
     _dataset: Any
     _running: Any
 
@@ -58,7 +57,7 @@ class Iterator(tf.data.NumpyIterator):
         # The size of tf.data's last buffer. It is `prefetch`, unless a state needs another.
         self._buffer = prefetch
         self._positions = Positions.of(dataset)
-        self._is_later_pass, self._was_moved = state.is_later_pass(dataset), False
+        self._is_later_epoch, self._was_moved = state.is_later_epoch(dataset), False
         self._is_symbolic = not self._positions and snapshots.is_symbolic(dataset)
         self._spec = dataset.element_spec
         self._pending: collections.deque[Fetch] = collections.deque()
@@ -108,8 +107,8 @@ class Iterator(tf.data.NumpyIterator):
         """
         self._require_open()
         identity = self._identity
-        if self._is_later_pass and not self._is_endless:
-            state.warn_of_later_passes()
+        if self._is_later_epoch and not self._is_endless:
+            state.warn_of_later_epochs()
         if not self._positions:
             saved = {"step": self.step, "data": self._data_digests, "tf_data": self._snapshot()}
             return state.sealed(saved, identity)
@@ -132,7 +131,7 @@ class Iterator(tf.data.NumpyIterator):
         else:
             state.require_same_data(state_dict, self._pipeline)
             try:
-                self._restore_from_tensors(snapshots.from_text(state_dict["tf_data"]))
+                self._restored(snapshots.from_text(state_dict["tf_data"]))
             except tf.errors.OpError as error:
                 raise ValueError(
                     f"tf.data cannot read this state: {error.message} Resume with the pipeline "
@@ -142,10 +141,10 @@ class Iterator(tf.data.NumpyIterator):
 
     def save(self) -> Any:
         """The position, in a form that only `restore` reads."""
-        return self._serialize_to_tensors()
+        return self._saved()
 
     def restore(self, state: Any) -> None:
-        self._restore_from_tensors(state)
+        self._restored(state)
 
     @functools.cached_property
     def _identity(self) -> Any:
@@ -166,7 +165,7 @@ class Iterator(tf.data.NumpyIterator):
             if self._pending and (before := self._pending[0].wait().before):
                 tensors = {**before, **self._own_state([])}
             else:
-                tensors = self._serialize_to_tensors()
+                tensors = self._saved()
         except tf.errors.OpError as error:
             raise state.refusal(
                 f"tf.data says: {error.message} Random ops must be stateless and seeded with "
@@ -214,7 +213,7 @@ class Iterator(tf.data.NumpyIterator):
         self.wait_seconds += time.perf_counter() - start
         return fetch
 
-    def _serialize_to_tensors(self) -> dict[str, Any]:
+    def _saved(self) -> dict[str, Any]:
         """Elements that were taken from tf.data but not delivered are saved beside its state."""
         self._require_open()
         if self._was_moved and not self._is_endless:
@@ -223,18 +222,18 @@ class Iterator(tf.data.NumpyIterator):
         for fetch in ahead:
             if fetch.error is not None:
                 raise fetch.error
-        return {**super()._serialize_to_tensors(), **self._own_state(ahead)}
+        return {**private.state_of(self._iterator), **self._own_state(ahead)}
 
     def _own_state(self, ahead: list[Fetch]) -> dict[str, tf.Tensor]:
         largest_size = self._placement.largest_size if self._placement else 0
         return checkpoints.pack(self.step, largest_size, [fetch.element for fetch in ahead])
 
-    def _restore_from_tensors(self, restored_tensors: Mapping[str, Any]) -> Any:
-        step, largest_size, ahead = checkpoints.unpack(restored_tensors, self._spec)
+    def _restored(self, tensors: Mapping[str, Any]) -> Any:
+        step, largest_size, ahead = checkpoints.unpack(tensors, self._spec)
         # tf.data first, so that a state that it refuses leaves this iterator as it was.
         for fetch in self._pending:
             fetch.wait()
-        restored = self._restore_tf_data(restored_tensors)
+        restored = self._restore_tf_data(tensors)
         self._drop_pending()
         self.step = step
         if self._placement:
@@ -246,13 +245,13 @@ class Iterator(tf.data.NumpyIterator):
     def _restore_tf_data(self, tensors: Mapping[str, Any]) -> Any:
         """tf.data's state names each stage, so it fits only with or only without a last buffer."""
         try:
-            return super()._restore_from_tensors(tensors)
+            return private.restore(self._iterator, tensors)
         except tf.errors.OpError:
             before = self._iterator, self._dataset, self._buffer
         self._buffer = 0 if self._buffer else max(self._prefetch, 1)
         self._start(self._running)
         try:
-            restored = super()._restore_from_tensors(tensors)
+            restored = private.restore(self._iterator, tensors)
         except tf.errors.OpError:
             self._iterator, self._dataset, self._buffer = before
             raise
@@ -265,7 +264,7 @@ class Iterator(tf.data.NumpyIterator):
 def _state_if_any(iterator: Any) -> Any:
     """A pipeline that cannot be saved must still run."""
     with contextlib.suppress(tf.errors.OpError):
-        return iterator._serialize_to_tensors()
+        return private.state_of(iterator)
 
 
 def _deliver(placement: Callable[[Any], Any] | None, element: Any) -> Any:

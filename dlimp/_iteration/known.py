@@ -7,15 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage
 from dlimp._iteration import snapshots
+from dlimp._tf import lineage
 
-_STAGES = {"AssertCardinality", "Batch", "Cache", "Concatenate", "DenseToRagged", "Filter"}
-_STAGES |= {"DenseToSparseBatch", "DirectedInterleave", "FlatMap", "GroupByWindow", "IgnoreErrors"}
-_STAGES |= {"Interleave", "Map", "Options", "PaddedBatch", "Prefetch", "Random", "Range", "Rebatch"}
-_STAGES |= {"Repeat", "Restructured", "Scan", "Shard", "Shuffle", "Skip", "Take", "TakeWhile"}
-_STAGES |= {"Tensor", "TensorSlice", "TextLineDatasetV2", "TFRecordDatasetV2", "Unbatch", "Unique"}
-_STAGES |= {"Window", "Zip"}
 # Options that change only the speed, or that `snapshots` looks at itself.
 _OPTIONS = {"autotune", "dataset_name", "framework_type", "threading"}
 _OPTIONS |= {f"experimental_{name}" for name in ("distribute", "optimization", "service", "slack")}
@@ -26,6 +20,8 @@ _VALUES = {
     "experimental_deterministic": True,
     "experimental_external_state_policy": tf.data.experimental.ExternalStatePolicy.FAIL,
 }
+# Which input of each random dataset op is its seed.
+_SEED_INPUTS = {"RandomDataset": 0, "ShuffleDataset": 2}
 _UNORDERED = (
     "it has a stage with deterministic=False, whose order is left to chance. Leave that out"
 )
@@ -37,7 +33,7 @@ def unknown_part(dataset: tf.data.Dataset) -> str | None:
             reason = origin.unknown_part
         elif (choices := lineage.choices_behind(stage)) is not None:
             reason = unknown_part(choices) or snapshots.obstacle(choices)
-        elif _is_enumeration(stage):
+        elif lineage.is_enumeration(stage):
             continue
         else:
             reason = unknown_stage(stage) or _unknown_inside(stage)
@@ -54,20 +50,12 @@ def unknown_option(dataset: tf.data.Dataset) -> str | None:
 
 
 def unknown_stage(stage: tf.data.Dataset) -> str | None:
-    if lineage.kind(stage) not in _STAGES or not type(stage).__module__.startswith("tensorflow."):
+    if not lineage.is_known(stage):
         return (
             f"dlimp does not know the stage {type(stage).__name__}. Build the pipeline from the "
             "methods of DLataset"
         )
     return _UNORDERED if lineage.setting(stage, "deterministic") == "false" else None
-
-
-def _is_enumeration(stage: tf.data.Dataset) -> bool:
-    """`enumerate` hides its range behind a bare variant."""
-    if lineage.kind(stage) != "Variant":
-        return False
-    nodes = lineage.graph_of(tf.data.experimental.to_variant(stage)).node
-    return [node.op for node in nodes if "Dataset" in node.op] == ["RangeDataset"]
 
 
 def _unknown_inside(stage: tf.data.Dataset) -> str | None:
@@ -77,6 +65,8 @@ def _unknown_inside(stage: tf.data.Dataset) -> str | None:
             "outside. Join them with sample_from_datasets, choose_from_datasets or concatenate"
         )
     nodes = lineage.function_nodes(stage)
+    if any(map(_draws_unseeded, lineage.function_graphs(stage))):
+        return "a function of it shuffles or samples without a seed. Pass seed= there"
     if lineage.kind(stage) == "Interleave" and lineage.setting(stage, "num_parallel_calls"):
         # This one's Python object does not keep its `deterministic`.
         nodes = lineage.nodes_in(lineage.graph_of(tf.data.experimental.to_variant(stage)))
@@ -85,3 +75,13 @@ def _unknown_inside(stage: tf.data.Dataset) -> str | None:
 
 def _is_unordered(node: Any) -> bool:
     return "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
+
+
+def _draws_unseeded(graph: Any) -> bool:
+    for op in graph.get_operations():
+        place = next((n for name, n in _SEED_INPUTS.items() if op.type.startswith(name)), None)
+        if place is not None and tf.get_static_value(op.inputs[place]) == 0:
+            return True
+        if any(map(_draws_unseeded, lineage.called_graphs(op))):
+            return True
+    return False

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage
 from dlimp._iteration import known
+from dlimp._tf import lineage
 
 # Stages whose count of elements tells how many frames they took.
 _COUNTABLE = ("Batch", "Map", "Options", "Prefetch", "Take")

@@ -8,8 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage, subclass
+from dlimp._core import subclass
 from dlimp._iteration import checkpoints
+from dlimp._tf import lineage
 
 # Stages that hold on to their input after it has ended, and so keep its count of passes in a state.
 _KEEPING = ("AssertCardinality", "Interleave", "Map", "Options", "Prefetch", "Repeat")

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage
-from dlimp._core.notices import warn_once
+from dlimp._base.notices import warn_once
 from dlimp._iteration.known import unknown_part
 from dlimp._iteration.snapshots import stateful_draw
+from dlimp._tf import lineage
 
 VERSION = 1
 _iterated: weakref.WeakSet[lineage.Origin] = weakref.WeakSet()
@@ -70,7 +70,7 @@ def warn_of_own_draws(dataset: tf.data.Dataset) -> None:
             )
 
 
-def is_later_pass(dataset: tf.data.Dataset) -> bool:
+def is_later_epoch(dataset: tf.data.Dataset) -> bool:
     """Notes a new iterator, and tells whether an earlier one took a pass of a loader's."""
     varying = {origin for origin in lineage.origins(dataset) if origin.varies}
     is_later = any(origin in _iterated for origin in varying)
@@ -78,7 +78,7 @@ def is_later_pass(dataset: tf.data.Dataset) -> bool:
     return is_later
 
 
-def warn_of_later_passes() -> None:
+def warn_of_later_epochs() -> None:
     warn_once(
         "A state resumes one iterator. In a loop that makes one for each epoch, the epochs after "
         "a resume may repeat earlier orders. Use one iterator, over a loader with repeat()."

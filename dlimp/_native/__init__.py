@@ -1,4 +1,4 @@
-"""Loads the compiled ops. Each has a twin that runs when they are missing or switched off."""
+"""Loads the compiled ops. Each has a fallback that runs when they are missing or switched off."""
 
 import importlib.util
 import os
@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core.notices import warn_once
+from dlimp._base.notices import warn_once
 
 
 def _load() -> tuple[Any, str | None]:
@@ -28,12 +28,12 @@ _library, _load_failure = _load()
 
 
 def reason_unused() -> str | None:
-    """Why the twins run in place of the native ops. None if they do not."""
+    """Why the fallbacks run in place of the native ops. None if they do not."""
     return "DLIMP_NATIVE=0" if _switched_off() else _load_failure
 
 
 def op(name: str) -> Any:
-    """The compiled op, or None if its twin must run."""
+    """The compiled op, or None if its fallback must run."""
     return None if reason_unused() else getattr(_library, name, None)
 
 

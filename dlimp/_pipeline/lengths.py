@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import VALID
 from dlimp._core import trajectories
 from dlimp._core.graph import checked, positive, without_autograph
-from dlimp._core.key_names import VALID
 from dlimp._core.padding import pad_tree
 from dlimp._core.trees import Tree
 from dlimp.transforms import pad, unpad

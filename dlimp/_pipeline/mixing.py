@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from dlimp._core import encodings, passes, seeds, trees
+from dlimp._base.keys import PRESENT, is_bookkeeping
+from dlimp._base.schema import Encoding
+from dlimp._core import encodings, epochs, seeds, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.key_names import PRESENT, is_bookkeeping
 from dlimp._core.trees import Path, Tree
 
 
@@ -59,12 +60,12 @@ def with_seed(dataset: tf.data.Dataset, axes: int, number: int) -> tf.data.Datas
         steps = tf.reshape(position * count + tf.range(count), leading)
         # The frames of an episode share the first column, and a trajectory is a visit of its own.
         visit = position if axes else tf.cast(element.get("_traj_index", position), tf.int64)
-        first = seeds.for_visit(tf.constant(number, tf.int64), visit)
+        first = seeds.for_episode(tf.constant(number, tf.int64), visit)
         seed = tf.stack([tf.fill(leading, first), tf.cast(steps % 2**31, tf.int32)], -1)
         seed.set_shape([*tf.nest.flatten(element)[0].shape[:axes], 2])
         return {**element, "_seed": seed}
 
-    return passes.with_new_visits(dataset.enumerate().map(seeded))
+    return epochs.with_new_seeds(dataset.enumerate().map(seeded))
 
 
 def _alike(a: Any, b: Any, first_axis: int | None) -> bool:
@@ -92,7 +93,7 @@ class _Target(NamedTuple):
     dtype: tf.DType
     shape: list[int]
     widths_differ: bool
-    encoding: encodings.Encoding | None
+    encoding: Encoding | None
 
 
 def aligner(

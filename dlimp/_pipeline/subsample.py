@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import lineage, seeds
+from dlimp._core import seeds
 from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import first_step
+from dlimp._tf import lineage
 
 
 def subsample(

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import key_names, selection, trees
+from dlimp._base.keys import read_globs
+from dlimp._core import selection, trees
 from dlimp._core.graph import positive, without_autograph
 from dlimp._core.trees import Tree
 
@@ -17,7 +18,7 @@ _SHOWN_BYTES = 40
 def tap(
     dataset: tf.data.Dataset, keys: str | Iterable[str], first: int, every: int | None, file: Any
 ) -> tf.data.Dataset:
-    paths = selection.matching_any(dataset.element_spec, key_names.read_globs(keys), "tap")
+    paths = selection.matching_any(dataset.element_spec, read_globs(keys), "tap")
     period = None if every is None else positive("every", every)
 
     def write(position: np.ndarray, *arrays: Any) -> bool:

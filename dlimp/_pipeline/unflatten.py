@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dlimp._base.keys import VALID
 from dlimp._core import trajectories
 from dlimp._core.graph import checked, without_autograph
-from dlimp._core.key_names import VALID
 from dlimp._core.trees import Tree
 
 # A run of frames that ends early was filtered or interleaved. This many such runs are remembered,

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from dlimp._core import lineage
-from dlimp._lazy.fetch import unfetched_shards
+from dlimp._pipeline.fetch import unfetched_shards
 from dlimp._service import graphs, network, obstacles
+from dlimp._tf import lineage
 
 
 def distributed(dataset: tf.data.Dataset, address: str, timeout: float) -> tf.data.Dataset:
-    obstacles.require_divisible(dataset)
-    graph = graphs.substituted(dataset, _divisible_loaders(dataset))
+    obstacles.require_distributable(dataset)
+    graph = graphs.substituted(dataset, _service_loaders(dataset))
     graphs.keep_splits(graph)
     graphs.drop_warnings(graph)
     obstacles.require_no_python(lineage.nodes_in(graph), "a dataset that one of its functions uses")
@@ -31,7 +31,7 @@ def distributed(dataset: tf.data.Dataset, address: str, timeout: float) -> tf.da
     return received.with_options(here)
 
 
-def _divisible_loaders(dataset: tf.data.Dataset) -> Iterator[tuple[tf.data.Dataset, ...]]:
+def _service_loaders(dataset: tf.data.Dataset) -> Iterator[tuple[tf.data.Dataset, ...]]:
     """Each loader, and what replaces it. One that knows of its `repeat` can reorder each pass."""
 
     def is_repeated_loader(stage: tf.data.Dataset) -> bool:
@@ -41,8 +41,8 @@ def _divisible_loaders(dataset: tf.data.Dataset) -> Iterator[tuple[tf.data.Datas
 
     for stage in filter(is_repeated_loader, lineage.stages(dataset)):
         (origin,) = lineage.origins(stage)
-        if origin.divisible:
-            yield stage, origin.divisible(lineage.setting(stage, "count"))
+        if origin.build_for_service:
+            yield stage, origin.build_for_service(lineage.setting(stage, "count"))
     for stage in lineage.stages(dataset, stop=is_repeated_loader):
-        if (loader := lineage.origin_of(stage)) and loader.divisible:
-            yield stage, loader.divisible(1)
+        if (loader := lineage.origin_of(stage)) and loader.build_for_service:
+            yield stage, loader.build_for_service(1)

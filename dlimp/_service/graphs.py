@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from dlimp._core import lineage, notices
+from dlimp._core.graph import is_warning
+from dlimp._tf import lineage
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 _RESULT = "_Retval"
@@ -21,7 +22,7 @@ def substituted(
         replaced = {node.name for node in graph.node if _label(node) == label}
         if not label or not replaced:
             raise RuntimeError(f"distribute() cannot read graphs of TensorFlow {tf.__version__}.")
-        replacement = _merge(graph, _graph_of(new), f"divisible_{number}/")
+        replacement = _merge(graph, _graph_of(new), f"service_{number}/")
         _rewire(graph, dict.fromkeys(replaced, replacement))
     return graph
 
@@ -45,7 +46,7 @@ def keep_splits(graph: GraphDef) -> None:
 
 def drop_warnings(graph: GraphDef) -> None:
     """dlimp's own warnings are Python ops, which workers cannot run."""
-    for node in filter(notices.is_warning, lineage.nodes_in(graph)):
+    for node in filter(is_warning, lineage.nodes_in(graph)):
         node.op = "Identity"
         node.ClearField("attr")
         node.attr["T"].type = tf.bool.as_datatype_enum

@@ -2,8 +2,9 @@
 
 import tensorflow as tf
 
-from dlimp._core import lineage, notices
-from dlimp._lazy.fetch import unfetched_shards
+from dlimp._core.graph import is_warning
+from dlimp._pipeline.fetch import unfetched_shards
+from dlimp._tf import lineage
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 # Stages that count, pair up or replay elements. Each worker would do that to its own part.
@@ -20,7 +21,7 @@ _WHOLE_STREAM = {
 }
 
 
-def require_divisible(dataset: tf.data.Dataset) -> None:
+def require_distributable(dataset: tf.data.Dataset) -> None:
     # From the sources on, since one call such as cache() can add stages that the user never named.
     stages = list(lineage.stages(dataset))[::-1]
     # subsample() numbers its input only to draw by, which each worker can do for itself.
@@ -36,7 +37,7 @@ def require_divisible(dataset: tf.data.Dataset) -> None:
 
 
 def require_no_python(nodes: list[tf.compat.v1.NodeDef], place: str) -> None:
-    if any(node.op in _PYTHON_OPS and not notices.is_warning(node) for node in nodes):
+    if any(node.op in _PYTHON_OPS and not is_warning(node) for node in nodes):
         raise _refusal(
             f"workers run no Python, but {place} does, as tap(), from_generator, tf.py_function "
             "and tf.numpy_function do. Move that after distribute(), or use TensorFlow ops"
@@ -54,6 +55,9 @@ def _obstacle(stage: tf.data.Dataset) -> str | None:
             f"{_WHOLE_STREAM[kind]} needs the whole stream, but each worker sees a part. Call it "
             "after distribute()"
         )
+    is_part_of_known = lineage.is_enumeration(stage) or lineage.choices_behind(stage) is not None
+    if not lineage.is_known(stage) and not is_part_of_known:
+        return f"dlimp does not know the stage {type(stage).__name__}. Call it after distribute()"
     if kind == "Concatenate" and len({bool(lineage.origins(s)) for s in lineage.inputs(stage)}) > 1:
         return (
             "only one worker would get what concatenate() adds to the loader's "
@@ -77,7 +81,7 @@ def _loader_obstacle(origin: lineage.Origin) -> str | None:
         return origin.unknown_part
     if origin.python_use:
         return f"workers run no Python, which its loader needs for {origin.python_use}"
-    if not origin.divisible:
+    if not origin.build_for_service:
         return "workers share out files, and from_episodes has none. Use write_tfrecords first"
     return None
 

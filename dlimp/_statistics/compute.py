@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._core import key_names, lineage, selection, trees
+from dlimp._base.keys import MASK, PRESENT, VALID, read_globs
+from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.key_names import MASK, PRESENT, VALID
 from dlimp._core.trees import Path, Tree
 from dlimp._statistics.scaling import require_finite
 from dlimp._statistics.statistics import Statistics, from_summaries
 from dlimp._statistics.summary import Summary
+from dlimp._tf import lineage
 from dlimp.dataset import DLataset
 
 _MAX_VALUES = 4096
@@ -36,8 +37,8 @@ def compute_statistics(
             "compute_statistics needs a dataset that ends. Call it before repeat(), or give "
             "from_tables epochs=1."
         )
-    spec, axes = dataset.element_spec, dataset._contents.leading_axes
-    paths = selection.matching_any(spec, key_names.read_globs(keys), "compute_statistics")
+    spec, axes = dataset.element_spec, dataset._info.leading_axes
+    paths = selection.matching_any(spec, read_globs(keys), "compute_statistics")
     summaries = {trees.join(path): Summary.empty(_frame_shape(spec, path, axes)) for path in paths}
     first_key = trees.join(paths[0])
     wanted = {*summaries, VALID, "_len", "_traj_index", "_frame_index"}

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._formats import storage
-from dlimp._formats.paths import as_path
-from dlimp._formats.storage import read_json
+from dlimp._base import storage
+from dlimp._base.storage import as_path, read_json
 
 COUNTS = ("num_transitions", "num_trajectories")
 _VERSION_KEY, _VERSION = "format_version", 1

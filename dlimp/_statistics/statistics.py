@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base.notices import warn_once
 from dlimp._core import trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.notices import warn_once
 from dlimp._statistics import files
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.scaling import Scaling, require_finite

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import socket
 import tempfile
 import weakref
 from array import array
@@ -11,20 +10,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._core import lineage, trees
-from dlimp._core.encodings import Encoding
-from dlimp._core.notices import warn_once
-from dlimp._lazy import REFERENCE
-from dlimp._lazy.fetch import unfetched_shards
-from dlimp._lazy.references import Shards
+from dlimp._base import references, storage
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Encoding
+from dlimp._base.storage import TABLE_FILE
+from dlimp._core import trees
+from dlimp._formats.fetching import Shards
+from dlimp._pipeline.fetch import unfetched_shards
 from dlimp._table import store
 from dlimp._table.columns import STARTS, STRINGS, Column
-from dlimp._table.frame_table import FILE_NAME, FrameTable, local_folder
+from dlimp._table.frame_table import FrameTable, local_folder
+from dlimp._table.targets import stored_targets
+from dlimp._tf import lineage
 
 _COMPARED_BYTES = 2**20
 
@@ -90,18 +91,17 @@ def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> 
         sections = {name: store.Section(scratch) for name in names}
         description = {
             "columns": [c.to_json() for c in _write_sections(dataset, columns, sections, shards)],
-            "shards": {key: [shards[key].path, shards[key].size] for key in sorted(shards)},
+            **stored_targets(shards),
         }
-        with filelock.FileLock(folder / f".{FILE_NAME}.lock"):
-            draft = folder / f".{FILE_NAME}.draft-{socket.gethostname()}"
-            stack.callback(draft.unlink, missing_ok=True)
-            with draft.open("wb") as file:
-                store.write(file, sections, description)
-                file.flush()
-                os.fsync(file.fileno())
-            # Ranks that build the same table must not replace the file that others are reading.
-            if not _is_same(draft, folder / FILE_NAME):
-                draft.replace(folder / FILE_NAME)
+        with storage.lock(str(folder / f".{TABLE_FILE}.lock")):
+            storage.remove_partials(str(folder))
+            with storage.replacing(str(folder / TABLE_FILE)) as draft:
+                with open(draft, "wb") as file:
+                    store.write(file, sections, description)
+                    storage.sync(file)
+                # Ranks that build the same table must not replace the file that others are reading.
+                if _is_same(Path(draft), folder / TABLE_FILE):
+                    os.remove(draft)
             stack.close()
             return FrameTable.open(folder)
 
@@ -153,7 +153,7 @@ def _write_sections(
 
 
 def _has_references(strings: list[bytes], shards: Shards, column: Column) -> bool:
-    ids = {match[1].decode() for match in map(REFERENCE.fullmatch, strings) if match}
+    ids = {found.target for found in map(references.parse, strings) if found}
     if not ids <= shards.keys():
         raise ValueError(
             f"Key {trees.join(column.path)!r} holds references that no lazy loader of this "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core.encodings import Encoding
+from dlimp._base.schema import Encoding
 from dlimp._core.trees import Path
 from dlimp._table.store import Store
 
@@ -39,7 +39,7 @@ class Column:
     def to_json(self) -> dict[str, Any]:
         """Version 1. The keys and their order go into the table's digest, which states hold."""
         encoding = self.encoding and {
-            "dtype": self.encoding.dtype.name,
+            "dtype": self.encoding.dtype,
             "height": self.encoding.height,
             "width": self.encoding.width,
             "channels": self.encoding.channels,
@@ -59,7 +59,7 @@ class Column:
     def from_json(stored: dict[str, Any]) -> "Column":
         image = stored["encoding"]
         encoding = image and Encoding(
-            dtype=tf.as_dtype(image["dtype"]),
+            dtype=tf.as_dtype(image["dtype"]).name,
             height=image["height"],
             width=image["width"],
             channels=image["channels"],

@@ -1,29 +1,21 @@
 """`FrameTable`: random access to every frame of a dataset."""
 
 import functools
-import itertools
 import operator
-import os
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from dlimp._base.storage import TABLE_FILE, as_path, is_remote
 from dlimp._core import trees
 from dlimp._core.trees import Tree
-from dlimp._formats import digests
-from dlimp._formats.paths import as_path, is_remote
-from dlimp._lazy import references
-from dlimp._lazy.references import Shard, Shards
+from dlimp._formats import fetching
+from dlimp._formats.fetching import Shards
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.store import MISFITS, Store
+from dlimp._table.targets import open_targets
 
-FILE_NAME = "frames.table"
-# Dataset, config, version and split: how far above the shards a new root may be.
-_ROOT_DEPTH = 4
 _SCANNED_AT_ONCE = 2**20
 
 
@@ -53,15 +45,11 @@ class FrameTable:
 
         If the dataset has moved since, `root` is its new folder.
         """
-        file = local_folder(path) / FILE_NAME
+        file = local_folder(path) / TABLE_FILE
         if not file.is_file():
             raise FileNotFoundError(f"{file.parent} has no frame table. Build one with to_table.")
         store = Store(file)
-        shards = _listed_shards(store)
-        if root is not None and shards:
-            shards = _moved(shards, as_path(root))
-        _require_unchanged(shards, file)
-        return FrameTable(store, shards)
+        return FrameTable(store, open_targets(store, None if root is None else as_path(root)))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -75,7 +63,7 @@ class FrameTable:
         flat = rows.ravel().astype(np.int64) % len(self)
         values = {column: column.take(self._store, flat) for column in self._columns}
         lazy = [column for column in values if column.has_references]
-        fetched = references.resolve([values[column] for column in lazy], self._shards)
+        fetched = fetching.resolve([values[column] for column in lazy], self._shards)
         values.update(zip(lazy, fetched, strict=True))
         return trees.nest(
             (c.path, value.reshape(rows.shape + c.shape)[()]) for c, value in values.items()
@@ -132,52 +120,8 @@ def local_folder(path: Any) -> Path:
     return Path(folder)
 
 
-def _listed_shards(store: Store) -> Shards:
-    try:
-        listed = store.description["shards"].items()
-        return {key: Shard(os.fspath(path), operator.index(size)) for key, (path, size) in listed}
-    except MISFITS:
-        raise store.damaged() from None
-
-
 def _reopen(file: Path, shards: Shards, digest: str) -> FrameTable:
     table = FrameTable(Store(file), shards)
     if table._digest != digest:
         raise ValueError(f"{file} was built again, with other contents, since it was pickled.")
     return table
-
-
-def _moved(shards: Shards, root: str) -> Shards:
-    def parts(shard: Shard) -> list[str]:
-        return shard.path.split("/")
-
-    levels = zip(*(parts(shard)[:-1] for shard in shards.values()), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    options = [
-        {
-            key: shard._replace(path=os.path.join(root, *parts(shard)[shared - depth :]))
-            for key, shard in shards.items()
-        }
-        for depth in range(min(shared, _ROOT_DEPTH) + 1)
-    ]
-    first = next(iter(shards))
-    return next((one for one in options if tf.io.gfile.exists(one[first].path)), options[0])
-
-
-def _require_unchanged(shards: Mapping[str, Shard], file: Path) -> None:
-    """A shard's id is the digest of its checksums."""
-
-    def size_of(shard: Shard) -> int:
-        if not tf.io.gfile.exists(shard.path):
-            raise FileNotFoundError(
-                f"{file} needs the shard {shard.path}, which is missing. If the dataset has "
-                "moved, give its new folder: FrameTable.open(path, root=...)."
-            )
-        return int(tf.io.gfile.stat(shard.path).length)
-
-    with ThreadPoolExecutor(16) as pool:
-        sizes = list(pool.map(size_of, shards.values()))
-    found = digests.of_shards([shard.path for shard in shards.values()])
-    for (shard_id, shard), size, digest in zip(shards.items(), sizes, found, strict=True):
-        if size != shard.size or digest not in (None, shard_id):
-            raise ValueError(f"{shard.path} has changed since {file} was built. Build it again.")

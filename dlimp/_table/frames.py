@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import lineage, passes, trees
+from dlimp._core import trees
+from dlimp._core.epochs import is_seeded, seed_pair
 from dlimp._core.graph import positive, without_autograph
 from dlimp._core.trees import Path, Tree
-from dlimp._formats.span import read_shard
-from dlimp._lazy.fetch import resolver
+from dlimp._formats.records.spans import read_shard
+from dlimp._pipeline.fetch import resolver
 from dlimp._pipeline.mixing import read_weights
 from dlimp._table import order
 from dlimp._table.frame_table import FrameTable
-from dlimp._table.gather import Layout, read_layout
+from dlimp._table.gather import FrameSpec, read_frame_spec
 from dlimp._table.sequence import HORIZON, FrameSequence
+from dlimp._tf import lineage
 
 # Python gathers many frames in one call, since each call competes for its lock with the training
 # loop. Their images are then fetched a few at a time, to keep memory small.
@@ -35,7 +37,7 @@ _GATHERS_AT_ONCE = 2
 class Frames:
     """All that decides a pipeline of table frames. It can be made anew at any position."""
 
-    layout: Layout
+    spec: FrameSpec
     sequence: FrameSequence
     start: int
     is_seeded: bool
@@ -52,15 +54,15 @@ class Frames:
         """What gives a position its meaning. The hosts, batches and epochs may change."""
         sequence = self.sequence
         weights = [str(weight / sum(sequence.weights)) for weight in sequence.weights]
-        return [[table._digest for table in self.layout.tables], weights, sequence.shuffle]
+        return [[table._digest for table in self.spec.tables], weights, sequence.shuffle]
 
     def between(self, start: int, end: int, seed: int) -> "Frames":
         sequence = dataclasses.replace(self.sequence, seed=seed, end=end)
         return dataclasses.replace(self, start=start, sequence=sequence)
 
     def dataset(self) -> tf.data.Dataset:
-        lazy = self.layout.lazy_paths()
-        fitting = max(1, _GATHER_BYTES // self.layout.bytes_per_frame())
+        lazy = self.spec.lazy_paths()
+        fitting = max(1, _GATHER_BYTES // self.spec.bytes_per_frame())
         limit = min(_GATHER_FRAMES, fitting)
         size = self.batch_size or (min(_FETCH_FRAMES, limit) if lazy else limit)
         factor = _STATE_GATHER_FACTOR if self.batch_size and not lazy else 1
@@ -71,7 +73,7 @@ class Frames:
             dataset = dataset.map(self._fetcher(lazy), tf.data.AUTOTUNE)
         if not self.batch_size:
             # In TensorFlow 2.19, unbatch crashes on a value with no elements.
-            is_hollow = any(0 in spec.shape for spec in self.layout.specs.values())
+            is_hollow = any(0 in spec.shape for spec in self.spec.specs.values())
             slices = tf.data.Dataset.from_tensor_slices
             dataset = dataset.flat_map(slices) if is_hollow else dataset.unbatch()
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(self._cardinality()))
@@ -94,15 +96,15 @@ class Frames:
         return rounds // size if self.drop_remainder else -(-rounds // size)
 
     def _gathered(self, rounds: int) -> tf.data.Dataset:
-        sequence, specs = self.sequence, self.layout.specs
+        sequence, specs = self.sequence, self.spec.specs
 
         def gather(start: np.ndarray) -> list[np.ndarray]:
-            return self.layout.gather(sequence, sequence.own_positions(int(start), rounds))
+            return self.spec.gather(sequence, sequence.own_positions(int(start), rounds))
 
         @without_autograph
         def frames_from(start: tf.Tensor) -> Tree:
             dtypes = [spec.dtype for spec in specs.values()]
-            return self.layout.finish(tf.numpy_function(gather, [start], dtypes, stateful=False))
+            return self.spec.finish(tf.numpy_function(gather, [start], dtypes, stateful=False))
 
         starts = tf.data.Dataset.range(self.start, sequence.end, rounds * sequence.hosts)
         return starts.map(frames_from, _GATHERS_AT_ONCE)
@@ -121,7 +123,7 @@ class Frames:
         return tf.data.Dataset.range(0, stop, size).map(part)
 
     def _fetcher(self, lazy: list[Path]) -> Any:
-        resolve = resolver({k: s for table in self.layout.tables for k, s in table._shards.items()})
+        resolve = resolver({k: s for table in self.spec.tables for k, s in table._shards.items()})
 
         @without_autograph
         def fetch(frames: Tree) -> Tree:
@@ -159,13 +161,14 @@ def load(
     shares = _read_shares(weights, sizes)
     epoch = sum(size for size, share in zip(sizes, shares, strict=True) if share)
     end = HORIZON if epochs is None else min(HORIZON, positive("epochs", epochs) * epoch)
-    key = int(order.hashed(0, *(part % 2**64 for part in passes.seed_pair(seed)))[0])
+    key = int(order.hashed(0, *(part % 2**64 for part in seed_pair(seed)))[0])
     sequence = FrameSequence(sizes, shares, key, bool(shuffle), end, *read_shard(shard))
 
-    layout = read_layout(tables, window, fill, goal, pads=shard is not None and epochs is not None)
-    is_seeded = passes.is_seeded(seed)
-    frames = Frames(layout, sequence, operator.index(start), is_seeded, shard is not None)
-    return frames.dataset(), layout.encodings()
+    spec = read_frame_spec(
+        tables, window, fill, goal, pads=shard is not None and epochs is not None
+    )
+    frames = Frames(spec, sequence, operator.index(start), is_seeded(seed), shard is not None)
+    return frames.dataset(), spec.encodings()
 
 
 def batched(dataset: tf.data.Dataset, size: Any, drop_remainder: Any) -> tf.data.Dataset | None:

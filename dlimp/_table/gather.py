@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import encodings, key_names, selection, trees, windows
-from dlimp._core.key_names import MASK, VALID
-from dlimp._core.notices import warn_once
+from dlimp._base.keys import MASK, VALID, read_globs
+from dlimp._base.notices import warn_once
+from dlimp._core import encodings, selection, trees, windows
 from dlimp._core.padding import NO_EPISODE
 from dlimp._core.trajectories import GAP_WARNING
 from dlimp._core.trees import Path, Tree
@@ -24,7 +24,7 @@ _SEED, _DATASET_INDEX = ("_seed",), ("_dataset_index",)
 
 
 @dataclass(frozen=True)
-class Layout:
+class FrameSpec:
     """The keys of a frame. `origins` gives the stored key that each is read from."""
 
     tables: Sequence[FrameTable]
@@ -94,14 +94,14 @@ class Layout:
         return {
             (VALID,): np.ones(len(rows), bool),
             **values,
-            _SEED: np.stack([draws.visit_seeds(episodes), rows - first], 1).astype(np.int32),
+            _SEED: np.stack([draws.episode_seeds(episodes), rows - first], 1).astype(np.int32),
             _DATASET_INDEX: np.full(len(rows), draws.table, np.int32),
         }
 
 
-def read_layout(
+def read_frame_spec(
     tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, pads: bool
-) -> Layout:
+) -> FrameSpec:
     stored = [
         trees.nest((c.path, tf.TensorSpec(c.shape, c.dtype)) for c in table._columns)
         for table in tables
@@ -116,7 +116,7 @@ def read_layout(
     if goal and GOAL in frame:
         raise ValueError(f"goal= adds the key {GOAL!r}, which the table has. Rename that one.")
 
-    for path in selection.matching_any(frame, key_names.read_globs(goal), "goal") if goal else ():
+    for path in selection.matching_any(frame, read_globs(goal), "goal") if goal else ():
         origins[(GOAL, *path)], specs[(GOAL, *path)] = path, specs[path]
     offsets = windows.read_offsets(frame, window or {})
     if any(shifts.any() for shifts in offsets.values()) and any(t._has_gaps for t in tables):
@@ -133,7 +133,7 @@ def read_layout(
         specs.setdefault((VALID,), tf.TensorSpec([], tf.bool))
     goals = [path for path, origin in origins.items() if path != origin]
     fills = windows.read_fills(frame, fill, offsets)
-    return Layout(tables, origins, offsets, fills, goals, specs)
+    return FrameSpec(tables, origins, offsets, fills, goals, specs)
 
 
 def _mask_of(path: Path) -> Path:

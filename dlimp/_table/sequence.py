@@ -24,7 +24,7 @@ class Draws(NamedTuple):
     # A hash that all frames of an epoch share: one for each, or one for all.
     epoch_keys: np.ndarray
 
-    def visit_seeds(self, episodes: np.ndarray) -> np.ndarray:
+    def episode_seeds(self, episodes: np.ndarray) -> np.ndarray:
         return order.below(order.hashed(self.epoch_keys, _VISIT, episodes), 2**31)
 
     def goal_distances(self, steps_left: np.ndarray) -> np.ndarray:

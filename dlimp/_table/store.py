@@ -20,7 +20,8 @@ import numpy as np
 
 from dlimp._table import mapping
 
-VERSION = 1
+# Version 2 adds references into sources, which a reader of version 1 would leave unresolved.
+_VERSIONS = (1, 2)
 _MAGIC = b"dlimp-table"
 _ENDING = struct.Struct(f"<II{len(_MAGIC)}s")
 _BLOCK = 4096
@@ -69,7 +70,11 @@ def write(file: BinaryIO, sections: Mapping[str, Section], description: Mapping[
                 checksums.append(google_crc32c.value(block))
                 file.write(block)
     digest = _digest(checksums, description["columns"])
-    own = {"format_version": VERSION, "sections": places, "blocks": len(checksums)}
+    own = {
+        "format_version": _VERSIONS["sources" in description],
+        "sections": places,
+        "blocks": len(checksums),
+    }
     text = json.dumps({**description, **own, "digest": digest}).encode()
     file.write(checksums.tobytes() + text)
     file.write(_ENDING.pack(len(text), google_crc32c.value(text), _MAGIC))
@@ -174,13 +179,13 @@ class Store:
         try:
             description: dict[str, Any] = json.loads(text)
             version = description["format_version"]
-            fits = version == VERSION and self._fits(description, length)
+            fits = version in _VERSIONS and self._fits(description, length)
         except MISFITS:
             raise self.damaged() from None
-        if version != VERSION:
+        if version not in _VERSIONS:
             raise ValueError(
                 f"{self.path} is a frame table of version {version}, and this dlimp reads "
-                f"version {VERSION}. Upgrade dlimp, or build the table again."
+                f"up to version {_VERSIONS[-1]}. Upgrade dlimp, or build the table again."
             )
         if not fits:
             raise self.damaged()

@@ -1,14 +1,13 @@
 """Selecting, renaming and mapping keys. A window's or a robot's mask follows its key."""
 
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import MASK, PRESENT, is_bookkeeping, matches
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.key_names import MASK, PRESENT, is_bookkeeping
 from dlimp._core.trees import Path
 
 
@@ -68,13 +67,11 @@ def _first_present(x: Mapping[str, Any], olds: list[str]) -> list[tuple[Path, Pa
         ]
         if below:
             return below
-        matches = [
-            n for n, path in paths.items() if fnmatchcase(n, old) and not is_bookkeeping(path)
-        ]
-        if len(matches) > 1:
-            raise ValueError(f"rename_keys: {old!r} matches several keys: {matches}. Name one.")
-        if matches:
-            return [(paths[matches[0]], ())]
+        fitting = [n for n, path in paths.items() if matches(n, old) and not is_bookkeeping(path)]
+        if len(fitting) > 1:
+            raise ValueError(f"rename_keys: {old!r} matches several keys: {fitting}. Name one.")
+        if fitting:
+            return [(paths[fitting[0]], ())]
     raise ValueError(f"rename_keys: none of {olds} exists. The keys are {list(paths)}.")
 
 

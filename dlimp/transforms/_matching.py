@@ -1,14 +1,14 @@
 """Chooses the leaves that a transform acts on."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import matches
+from dlimp._base.notices import warn_once
 from dlimp._core import trees
 from dlimp._core.graph import without_autograph
-from dlimp._core.notices import warn_once
 from dlimp._core.padding import as_tensor
 from dlimp._core.trees import Path, Tree
 
@@ -20,7 +20,7 @@ Match = str | Predicate | Iterable[str]
 def by_glob(match: Match) -> Predicate:
     """A string is a glob on the path, and a list holds substrings of it."""
     if isinstance(match, str):
-        return lambda path, _: fnmatchcase(path, match)
+        return lambda path, _: matches(path, match)
     return by_substring(match)
 
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import matches
+from dlimp._base.schema import Encoding
 from dlimp._core import seeds, trees
-from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Path
 from dlimp._core.vectorize import map_leading_axes
@@ -117,15 +117,11 @@ def _per_key(name: str, settings: Mapping[str, Any], paths: Collection[Path]) ->
     """For each path, the setting of the first glob that matches it or its last name, else None."""
     chosen: dict[Path, Any] = {}
     for glob, value in settings.items():
-        matches = [
-            path
-            for path in paths
-            if fnmatchcase(trees.join(path), glob) or fnmatchcase(_last_name(path), glob)
-        ]
-        if not matches:
+        fitting = [path for path in paths if matches(path, glob) or matches(_last_name(path), glob)]
+        if not fitting:
             keys = [trees.join(path) for path in paths]
             raise ValueError(f"process_images: {glob!r} in `{name}` matches none of {keys}.")
-        chosen = {**dict.fromkeys(matches, value), **chosen}
+        chosen = {**dict.fromkeys(fitting, value), **chosen}
     return {path: chosen.get(path) for path in paths}
 
 

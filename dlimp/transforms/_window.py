@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.keys import MASK, VALID
 from dlimp._core import trajectories, trees, windows
 from dlimp._core.graph import checked, without_autograph
-from dlimp._core.key_names import MASK, VALID
 from dlimp._core.padding import as_tensor
 from dlimp.transforms import _matching
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Encoding
 from dlimp._core import seeds, trees
-from dlimp._core.encodings import Encoding
 from dlimp._core.graph import without_autograph
-from dlimp._core.notices import warn_once
 from dlimp._core.vectorize import map_leading_axes
 from dlimp._images import augment as augmenting
 from dlimp._images import decode
@@ -111,7 +111,7 @@ def _frame_seeds(x: Mapping[str, Any], traj_identical: bool) -> tf.Tensor | None
     if not traj_identical:
         return None
     if "_traj_index" in x:
-        warn_once("augment draws the same for a trajectory on every pass. Keep the key `_seed`.")
+        warn_once("augment draws the same for a trajectory in every epoch. Keep the key `_seed`.")
         return tf.cast(x["_traj_index"], tf.int32)[..., None] * [1, 0]
     warn_once("augment cannot tell which frames share a trajectory. Keep the key `_seed`.")
     return None

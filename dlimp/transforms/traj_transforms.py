@@ -30,5 +30,7 @@ def add_next_obs(
         return trees.copy({**traj, next_key: trajectories.rows(traj[key], following)})
     trajectories.shared_length(traj, "add_next_obs")
     shortened = trees.map_leaves(traj, lambda _, value: value[:-1])
-    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:length], traj[key])
+    # A graph keeps the warning only if the length is used. Arrays may refuse a tensor as a bound.
+    stop = None if tf.executing_eagerly() else length
+    shortened[next_key] = tf.nest.map_structure(lambda value: value[1:stop], traj[key])
     return trajectories.with_len(shortened)

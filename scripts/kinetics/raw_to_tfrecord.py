@@ -2,8 +2,7 @@
 
 from absl import flags
 
-from dlimp._cli import main
-from dlimp._convert import script_flags
+from dlimp._cli import main, script_flags
 
 if __name__ == "__main__":
     script_flags.run(

@@ -19,9 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._cli import bottleneck
-    from dlimp._viewing.opening import open_dataset
+    from dlimp._cli import measuring
 
-    stored, split, keys = open_dataset(arguments.dataset), arguments.split, arguments.keys
-    bottleneck.run(stored, split, keys, arguments.table, arguments.size, arguments.seconds)
+    stored, split, keys = options.open_dataset(arguments), arguments.split, arguments.keys
+    measuring.bench(stored, split, keys, arguments.table, arguments.size, arguments.seconds)
     return 0

@@ -3,24 +3,11 @@
 import argparse
 import re
 
-_KINDS = {
-    "hdf5": "robomimic, LIBERO, Isaac Lab, ALOHA or D4RL: a file, or a folder of them",
-    "lerobot": "a LeRobot dataset of version 2.0, 2.1 or 3.0",
-    "numpy": "a folder with one .npz file per episode",
-    "rlds": "an RLDS dataset",
-    "video": "a folder of clips",
-    "bridgedata": "raw BridgeData",
-    "ego4d": "folders of Ego4D frames, with manifest.csv",
-    "kinetics": "Kinetics clips, with annotations/",
-    "somethingsomething": "Something-Something V2 clips, with annotations/",
-}
-# The flags that only one kind takes.
-_KIND_OF_FLAG = {
-    "captions": "video",
-    "depth": "bridgedata",
-    "aspect_ratio": "kinetics",
-    "label_path": "somethingsomething",
-}
+from dlimp._cli import options
+from dlimp._formats.registry import FORMATS
+
+_KINDS = {"auto": "whichever of these INPUT is, apart from the last four"}
+_KINDS |= {name: known.summary for name, known in FORMATS.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,29 +67,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--depth", type=_count, help="bridgedata: the level of the dated folders (default: 5)")
     add("--aspect-ratio", action="store_const", const=True, help="kinetics: crop to 4:3 first")
     add("--label-path", metavar="JSON", help="somethingsomething: keys are the templates to keep")
+    options.add_bags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {name: getattr(arguments, name) for name in _KIND_OF_FLAG}
-    given = {name: value for name, value in given.items() if value is not None}
-    for name in given:
-        if _KIND_OF_FLAG[name] != arguments.kind:
-            raise ValueError(f"--{name.replace('_', '-')} is only for {_KIND_OF_FLAG[name]}.")
     if arguments.name and arguments.format != "rlds":
         raise ValueError("--name is only for --format rlds.")
     if arguments.pipeline_option and not arguments.runner:
         raise ValueError("--pipeline-option needs a --runner, such as DirectRunner.")
 
-    from dlimp._convert.conversion import Conversion
-    from dlimp._convert.loader import Edits
-    from dlimp._convert.source import Options
+    from dlimp._write.convert import Conversion
 
+    names = ["skip_missing", "drop", "metadata", "last_action"]
+    names += ["captions", "depth", "aspect_ratio", "label_path"]
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     Conversion(
         kind=arguments.kind,
         input=arguments.input,
         output=arguments.output,
-        options=Options(skip_missing=arguments.skip_missing, drop=arguments.drop, **given),
-        edits=Edits(arguments.drop, arguments.metadata, arguments.bgr, arguments.float32),
+        options=options.read_options(arguments, **given),
+        bgr=arguments.bgr,
+        float32=arguments.float32,
         format=arguments.format,
         name=arguments.name,
         train_proportion=arguments.train_proportion,
@@ -111,7 +96,6 @@ def run(arguments: argparse.Namespace) -> int:
         resize=dict(arguments.resize),
         image_format=arguments.image_format,
         jpeg_quality=arguments.jpeg_quality,
-        last_action=arguments.last_action,
     ).run(
         overwrite=arguments.overwrite,
         on_error=arguments.on_error,

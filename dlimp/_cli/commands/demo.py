@@ -2,20 +2,25 @@
 
 import argparse
 
+from dlimp._cli import options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "dataset",
         nargs="?",
         metavar="DATASET",
-        help="an RLDS folder (default: generate a small reaching task)",
+        help="a folder or file of any known format (default: generate a small reaching task)",
     )
-    parser.add_argument("--split", default="train", help="default: %(default)s")
+    options.add_reading(parser, "train, or else the first")
     parser.add_argument("--seconds", type=float, default=3, help="time to measure (default: 3)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._cli import streaming_demo
+    from dlimp._cli import measuring, reaching
 
-    streaming_demo.run(arguments.dataset, arguments.split, arguments.seconds)
+    arguments.dataset = (
+        reaching.ensure_dataset() if arguments.dataset is None else arguments.dataset
+    )
+    measuring.demo(options.open_dataset(arguments), arguments.split, arguments.seconds)
     return 0

@@ -11,12 +11,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._lazy.fetch import unfetched_shards
-    from dlimp._lazy.index import index_folder
-    from dlimp._viewing.opening import ALL, open_dataset
+    from dlimp._formats import fetching
+    from dlimp._formats.opening import ALL
+    from dlimp._formats.records.index import index_folder
+    from dlimp._formats.records.spans import ReadOptions
+    from dlimp._pipeline.fetch import unfetched_shards
+    from dlimp.dataset import _from_stored
 
-    split, folder = arguments.split or ALL, arguments.index_dir
-    episodes = open_dataset(arguments.dataset).load(split, lazy=True, index_dir=folder)
-    shards = len(unfetched_shards(episodes))
-    print(f"{len(episodes):,} episodes in {shards:,} shards are indexed in {index_folder(folder)}")
+    stored, folder = options.open_dataset(arguments), arguments.index_dir
+    episodes = _from_stored(stored, arguments.split or ALL, None, ReadOptions(), True, folder)
+    shards, sources = fetching.split(unfetched_shards(episodes))
+    if sources:
+        print(f"{len(episodes):,} episodes are ready. {stored.format} is read with no index.")
+    else:
+        where = index_folder(folder)
+        print(f"{len(episodes):,} episodes in {len(shards):,} shards are indexed in {where}")
     return 0

@@ -18,9 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._viewing import inspection
-    from dlimp._viewing.opening import open_dataset
+    from dlimp._tools import inspection
 
-    report = inspection.inspect(open_dataset(arguments.dataset), arguments.split, arguments.sample)
+    report = inspection.inspect(options.open_dataset(arguments), arguments.split, arguments.sample)
     print(json.dumps(report, indent=2) if arguments.json else inspection.as_text(report))
     return 0

@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
+from dlimp._cli import options
 from dlimp._cli.options import add_dataset, whole_number
 
 # For each flag, its type, its default and its meaning.
 _NUMBERS = {
     "--episodes": (whole_number(1), 8, "how many episodes to show"),
     "--start": (whole_number(0), 0, "the first one's number in the split"),
-    "--fps": (whole_number(1, 1000), 10, "steps per second"),
+    "--fps": (whole_number(1, 1000), None, "steps per second (default: the dataset's, or 10)"),
     "--size": (whole_number(16, 2048), 320, "the longest side of a picture, in pixels"),
     "--max-frames": (whole_number(1), 200, "the most pictures on a page per camera and episode"),
 }
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an .html or .mp4 file (default: %(default)s)",
     )
     for flag, (kind, default, meaning) in _NUMBERS.items():
-        described = f"{meaning} (default: {default})"
+        described = meaning if default is None else f"{meaning} (default: {default})"
         parser.add_argument(flag, type=kind, default=default, metavar="N", help=described)
 
 
@@ -37,10 +38,9 @@ def _output(text: str) -> Path:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._viewing import previews
-    from dlimp._viewing.opening import open_dataset
+    from dlimp._tools import previews
 
-    stored = open_dataset(arguments.dataset)
+    stored = options.open_dataset(arguments)
     settings = previews.Settings(
         arguments.start, arguments.episodes, arguments.fps, arguments.size, arguments.max_frames
     )

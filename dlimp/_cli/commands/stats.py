@@ -17,10 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._viewing import figures
-    from dlimp._viewing.opening import open_dataset
+    from dlimp._tools import figures
 
-    stored = open_dataset(arguments.dataset)
+    stored = options.open_dataset(arguments)
     split = arguments.split or stored.default_split
     if arguments.output:
         figures.require_replaceable(arguments.output)

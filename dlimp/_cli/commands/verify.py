@@ -22,10 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from dlimp._viewing.opening import open_dataset
-    from dlimp._viewing.table_verification import TableVerification, table_folder
-    from dlimp._viewing.verification import Verification
-    from dlimp._viewing.wording import counted
+    from dlimp._base.wording import counted
+    from dlimp._tools.table_verification import TableVerification, table_folder
+    from dlimp._tools.verification import Verification
 
     verification: Verification | TableVerification
     if folder := table_folder(arguments.dataset):
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.root is not None:
         raise ValueError(f"--root is for frame tables, and {arguments.dataset} holds none.")
     else:
-        verification = Verification(open_dataset(arguments.dataset), arguments.allow_nan)
+        verification = Verification(options.open_dataset(arguments), arguments.allow_nan)
     faults = 0
     for fault in verification.faults(arguments.split):
         faults += 1

@@ -1,5 +1,5 @@
 /* Registers the op DlimpFetch, which replaces references by the bytes that they stand for. Its
- * twin must take Python's lock for every read, and so stalls beside a busy training loop. */
+ * fallback must take Python's lock for every read, and so stalls beside a busy training loop. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

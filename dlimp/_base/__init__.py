@@ -1,0 +1,1 @@
+"""What every layer shares: keys, schemas, episodes, sources and files. No TensorFlow."""

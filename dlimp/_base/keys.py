@@ -1,0 +1,49 @@
+"""What the names of keys mean, and the one way to match them."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+# A key as its parts, because real keys contain "/" and a joined path cannot be split again.
+Key = tuple[Any, ...]
+
+METADATA = "traj_metadata"
+INSTRUCTION = "language_instruction"
+RESERVED = ("_len", "_traj_index", "_frame_index", "_seed")
+# Which steps are real, which places of a window are, and which values a robot really has.
+VALID, MASK, PRESENT = "_valid", "_mask", "_present"
+
+
+def joined(key: Key | str) -> str:
+    return key if isinstance(key, str) else "/".join(map(str, key))
+
+
+def is_bookkeeping(path: Sequence[Any]) -> bool:
+    return path[0] in (*RESERVED, VALID, MASK, PRESENT)
+
+
+def is_depth(key: str) -> bool:
+    """A float32 image is stored as the RGBA of its bytes, and only its key tells the two apart."""
+    return "depth" in key.lower()
+
+
+def read_globs(keys: str | Iterable[str] | None) -> list[str]:
+    return ["*"] if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+
+def matches(key: Key | str, glob: str) -> bool:
+    """Whether the whole key fits `glob`. A key with brackets in it always fits its own name."""
+    return joined(key) == glob or fnmatchcase(joined(key), glob)
+
+
+def is_selected(key: Key | str, globs: Iterable[str]) -> bool:
+    """Whether the key matches one of `globs`, or lies under a match."""
+    return any(matches(key, glob) or matches(key, f"{glob}/*") for glob in globs)
+
+
+def select(available: Sequence[str], globs: Sequence[str]) -> set[str]:
+    """The selected paths. There must be a glob, and each must select something."""
+    for glob in globs or [""]:
+        if not any(is_selected(path, [glob]) for path in available):
+            raise ValueError(f"keys: {glob!r} matches nothing. The keys are {sorted(available)}.")
+    return {path for path in available if is_selected(path, globs)}

@@ -1,0 +1,60 @@
+"""Short strings that stand for images until they are fetched.
+
+A reference holds no path, so it can only name a shard or a source that the caller already knows.
+Its fields are hexadecimal, and the first is that one's id (16 digits).
+
+- `@dlimp1:` is a range of a shard: the offset (12), the length (8) and the CRC-32C of the bytes
+  (8). csrc/ranges.c reads the same fields.
+- `@dlimp2:` is a frame of a source: the episode (8), the CRC-32C of the camera's key (8), and the
+  frame's position in its file plus 2^63 (16).
+"""
+
+import re
+from typing import NamedTuple
+
+import google_crc32c
+
+from dlimp._base.keys import Key, joined
+
+_RANGE = re.compile(rb"@dlimp1:([0-9a-f]{16})([0-9a-f]{12})([0-9a-f]{8})([0-9a-f]{8})")
+_FRAME = re.compile(rb"@dlimp2:([0-9a-f]{16})([0-9a-f]{8})([0-9a-f]{8})([0-9a-f]{16})")
+
+
+class Range(NamedTuple):
+    target: str
+    offset: int
+    length: int
+    checksum: int
+
+
+class Frame(NamedTuple):
+    target: str
+    episode: int
+    camera: int
+    position: int
+
+
+def to_range(shard_id: bytes, offset: int, contents: bytes) -> bytes:
+    return b"@dlimp1:%b%012x%08x%08x" % (
+        shard_id,
+        offset,
+        len(contents),
+        google_crc32c.value(contents),
+    )
+
+
+def to_frame(source_id: str, episode: int, camera: int, position: int) -> bytes:
+    return b"@dlimp2:%b%08x%08x%016x" % (source_id.encode(), episode, camera, position + 2**63)
+
+
+def camera_number(key: Key) -> int:
+    return int(google_crc32c.value(joined(key).encode()))
+
+
+def parse(string: bytes) -> Range | Frame | None:
+    if match := _RANGE.fullmatch(string):
+        return Range(match[1].decode(), int(match[2], 16), int(match[3], 16), int(match[4], 16))
+    if match := _FRAME.fullmatch(string):
+        position = int(match[4], 16) - 2**63
+        return Frame(match[1].decode(), int(match[2], 16), int(match[3], 16), position)
+    return None

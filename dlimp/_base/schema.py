@@ -1,0 +1,140 @@
+"""What a dataset holds: its fields, and what is known of the robot that recorded them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dlimp._base.keys import Key
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What the images in a key's strings decode to. None is a side that is not known."""
+
+    dtype: str = "uint8"
+    height: int | None = None
+    width: int | None = None
+    channels: int | None = None
+    # The shape of one stored image, for padding where the shape is not declared.
+    sample_shape: tuple[int, int, int] = field(default=(0, 0, 3), compare=False)
+    # For strings that are all `""`, which fit any other encoding.
+    is_padding: bool = False
+    # Whether `channels` is what a caller asks for, at any loss, and not what the images hold.
+    is_forced: bool = False
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return (self.height, self.width, self.channels)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} images of shape {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Field:
+    path: Key
+    # Of one step. An image is a string.
+    dtype: str
+    shape: tuple[int | None, ...]
+    # "steps" for numbers with a time axis, "constant" for those without, "text", "image", or
+    # "blank" for strings that have all been empty, which may turn out to be text or images.
+    kind: str
+    encoding: Encoding | None = None
+    # Whether `""` has stood in for an image.
+    has_gaps: bool = False
+    # "jpeg" or "png", if all its images are.
+    image_format: str = ""
+
+    def __str__(self) -> str:
+        shape = list(self.shape)
+        return {
+            "steps": f"{self.dtype} with steps of shape {shape}",
+            "constant": f"{self.dtype} of shape {shape} without a time axis",
+            "image": str(self.encoding),
+        }.get(self.kind, f"text of shape {shape}")
+
+    def merged(self, other: "Field") -> "Field | None":
+        """The field that holds both, if there is one."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return None
+        for blank, known in ((self, other), (other, self)):
+            if blank.kind == "blank":
+                return replace(known, has_gaps=known.kind == "image")
+        if (self.kind, self.encoding) != (other.kind, other.encoding):
+            return None
+        image_format = self.image_format if self.image_format == other.image_format else ""
+        return replace(self, has_gaps=self.has_gaps or other.has_gaps, image_format=image_format)
+
+
+# By `/`-joined key.
+Fields = dict[str, Field]
+
+
+@dataclass(frozen=True)
+class Schema:
+    fields: Fields = field(default_factory=dict)
+    fps: float | None = None
+    robot_type: str | None = None
+    # By key, a name for each of its dimensions.
+    names: Mapping[str, list[str]] = field(default_factory=dict)
+    description: str | None = None
+    citation: str | None = None
+
+    def about(self) -> dict[str, Any]:
+        """All but the fields, as a manifest holds it. What is not known is left out."""
+        return {name: getattr(self, name) for name in _ABOUT if getattr(self, name)}
+
+    @staticmethod
+    def from_about(stored: Mapping[str, Any]) -> "Schema":
+        return Schema(**{name: stored[name] for name in _ABOUT if stored.get(name)})
+
+
+_ABOUT = ("fps", "robot_type", "names", "description", "citation")
+
+
+def merge(known: Fields, new: Fields, where_known: str) -> Fields:
+    """The fields that hold both. Raises for a key that differs."""
+    if not known or known == new:
+        return new
+    merged = {}
+    for key in sorted({*known, *new}):
+        both = known[key].merged(new[key]) if key in known and key in new else None
+        if both is None:
+            advice = "Episodes need the same keys, dtypes and shapes."
+            images = [fields[key].encoding for fields in (known, new) if key in fields]
+            if len(images) == 1 and images[0]:
+                advice = 'Give "" for a missing camera.'
+            elif len({image.shape[:2] for image in images if image}) == 2:
+                advice = "Resize the images to one size."
+            raise ValueError(
+                f"Key {key!r} is {new.get(key, 'missing')}, but {known.get(key, 'missing')} "
+                f"in {where_known}. {advice}"
+            )
+        merged[key] = both
+    return merged
+
+
+def to_json(fields: Fields) -> dict[str, Any]:
+    """Version 1, as manifests and unfinished writes hold it. An image's are those of its pixels."""
+    return {
+        key: {
+            "path": list(one.path),
+            "dtype": (one.encoding or one).dtype,
+            "shape": list((one.encoding or one).shape),
+            "kind": one.kind,
+            "has_gaps": one.has_gaps,
+            "image_format": one.image_format,
+        }
+        for key, one in sorted(fields.items())
+    }
+
+
+def from_json(stored: Mapping[str, Any]) -> Fields:
+    def read(one: Mapping[str, Any]) -> Field:
+        path, dtype, shape = tuple(one["path"]), one["dtype"], tuple(one["shape"])
+        if one["kind"] != "image":
+            return Field(path, dtype, shape, one["kind"])
+        encoding = Encoding(dtype, *shape)
+        return Field(path, "string", (), "image", encoding, one["has_gaps"], one["image_format"])
+
+    return {key: read(one) for key, one in stored.items()}

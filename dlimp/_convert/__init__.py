@@ -1,1 +1,0 @@
-"""Recordings in other layouts, through the writers, to datasets."""

@@ -1,0 +1,98 @@
+"""Resolves references in Python: ranges of shards, and frames of sources."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import google_crc32c
+import numpy as np
+
+from dlimp._base import references
+from dlimp._base.storage import is_remote
+from dlimp._tf.private import read_range
+
+# Also the most files that one call has open.
+_READS_AT_ONCE = 16
+
+
+class Shard(NamedTuple):
+    path: str
+    size: int
+
+
+# What references point into, by id: each a `Shard` or an `EpisodeSource`.
+Shards = Mapping[str, Any]
+# Those of this process's lazy loaders, by a string that the loader's graph holds.
+KNOWN: dict[bytes, tuple[str, Any]] = {}
+
+
+class _Range(NamedTuple):
+    path: str
+    offset: int
+    length: int
+    checksum: int
+
+
+def remember(source_id: str, source: Any) -> bytes:
+    label = os.fsencode(f"{source_id} {source.root}")
+    KNOWN[label] = source_id, source
+    return label
+
+
+def split(shards: Shards) -> tuple[dict[str, Shard], dict[str, Any]]:
+    """The shards, and the sources."""
+    files = {key: shard for key, shard in shards.items() if isinstance(shard, Shard)}
+    return files, {key: source for key, source in shards.items() if key not in files}
+
+
+def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
+    """Replaces each reference into `shards` by its bytes, and keeps every other string."""
+    ranges: dict[bytes, _Range] = {}
+    frames: dict[str, list[bytes]] = {}
+    for string in dict.fromkeys(string for array in arrays for string in array.flat):
+        found = references.parse(string)
+        target = shards.get(found.target) if found else None
+        if isinstance(found, references.Range) and isinstance(target, Shard):
+            if found.offset + found.length <= target.size:
+                ranges[string] = _Range(target.path, found.offset, found.length, found.checksum)
+        elif found and target is not None and not isinstance(target, Shard):
+            frames.setdefault(found.target, []).append(string)
+    wanted = list(ranges.values())
+    if any(is_remote(part.path) for part in wanted):
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            contents = list(pool.map(lambda part: read_range(*part[:3]), wanted))
+    else:
+        groups = (wanted[i : i + _READS_AT_ONCE] for i in range(0, len(wanted), _READS_AT_ONCE))
+        contents = [read for group in groups for read in _read_local(group)]
+    resolved = dict(zip(ranges, map(_verified, contents, wanted), strict=True))
+    for source_id, strings in frames.items():
+        resolved.update(zip(strings, shards[source_id].fetch(strings), strict=True))
+    return [
+        np.array([resolved.get(s, s) for s in array.flat], object).reshape(array.shape)
+        for array in arrays
+    ]
+
+
+def _read_local(ranges: list[_Range]) -> list[bytes]:
+    files: dict[str, Any] = {}
+    try:
+        for path, offset, length, _ in ranges:
+            if path not in files:
+                files[path] = os.open(path, os.O_RDONLY)
+            # Announcing every range first lets the disk work on all of them at once.
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(files[path], offset, length, os.POSIX_FADV_WILLNEED)
+        return [os.pread(files[path], length, offset) for path, offset, length, _ in ranges]
+    finally:
+        for file in files.values():
+            os.close(file)
+
+
+def _verified(contents: bytes, part: _Range) -> bytes:
+    if len(contents) != part.length or google_crc32c.value(contents) != part.checksum:
+        raise OSError(
+            f"{part.path} is damaged at byte {part.offset}, or has changed since it was indexed. "
+            "Restore the file, or load the dataset and build any table again."
+        )
+    return contents

@@ -1,0 +1,79 @@
+"""Listing a dataset's files, and reporting those that are missing."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dlimp._base.notices import warn_once
+from dlimp._base.sources import Handle
+from dlimp._base.storage import natural_key
+
+Name = TypeVar("Name", str, Path)
+# The usual names of folders that each hold a split.
+SPLITS = {"train", "val", "validation", "test", "eval"}
+
+
+def report_missing(what: str, missing: Sequence[Any], remedy: str, *, skip: bool) -> None:
+    if missing:
+        examples = ", ".join(map(str, missing[:2])) + (" and more" if missing[2:] else "")
+        stop_or_warn(f"Missing {what} ({len(missing)}): {examples}.", remedy, skip=skip)
+
+
+def stop_or_warn(problem: str, remedy: str, *, skip: bool) -> None:
+    """Raises, or with `skip` warns that it goes on to `remedy`."""
+    if not skip:
+        raise FileNotFoundError(f"{problem} Pass --skip-missing to `dlimp convert` to {remedy}.")
+    warn_once(f"{problem} Going on to {remedy}.")
+
+
+def present(handles: Iterable[Handle], what: str, *, skip: bool) -> list[Handle]:
+    """The handles whose files exist."""
+    found: list[Handle] = []
+    missing: list[Handle] = []
+    for handle in handles:
+        (found if os.path.exists(handle.path) else missing).append(handle)
+    report_missing(what, missing, "leave out those episodes", skip=skip)
+    return found
+
+
+def in_natural_order(paths: Iterable[Name]) -> list[Name]:
+    return sorted(paths, key=lambda path: natural_key(str(path)))
+
+
+def walk(root: str, *, skips_errors: bool = False) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, through links and past hidden folders. Clearing the subfolders skips them."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    visited = set()
+    for folder, subfolders, names in os.walk(
+        root, onerror=None if skips_errors else refuse, followlinks=True
+    ):
+        # A link such as `latest` would bring its episodes twice.
+        if os.path.realpath(folder) in visited:
+            subfolders.clear()
+            continue
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield folder, subfolders, names
+
+
+def files_under(root: str, suffixes: Sequence[str]) -> list[Path]:
+    """`root` if it is a file, else the files at any depth in it that are not hidden."""
+    if os.path.isfile(root):
+        return [Path(root)]
+    paths = (Path(folder, n) for folder, _, names in walk(root) for n in names if n[0] != ".")
+    files = [path for path in paths if path.suffix.lower() in suffixes]
+    if not files:
+        raise FileNotFoundError(f"{root} holds no files that end in {', '.join(suffixes)}.")
+    return in_natural_order(files)
+
+
+def warn_of_joined_splits(root: str, handles: Sequence[Handle]) -> None:
+    """For the episodes of one split, so that nobody trains on held-out ones unawares."""
+    prefix = os.path.join(root, "")
+    folders = {handle.path.removeprefix(prefix).partition(os.sep)[0] for handle in handles}
+    if len(joined := sorted(folders & SPLITS)) > 1:
+        warn_once(f"The folders {joined} of {root} are read as one split. To part them, pass each.")

@@ -1,0 +1,73 @@
+"""LeRobot's depth, in video and in TIFF files, as uint16 millimetres."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dlimp._base.keys import is_depth
+from dlimp._base.notices import notice
+from dlimp._media import clips
+
+_CODE_BITS = 12
+# In metres.
+_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+_FARTHEST = np.iinfo(np.uint16).max
+
+
+def settings_of(feature: Mapping[str, Any]) -> dict[str, Any]:
+    """Older datasets keep them under `video_info`, and put `video.` before more of them."""
+    stored = {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
+    return {name.removeprefix("video."): value for name, value in stored.items()}
+
+
+def frame_reader(name: str, settings: Mapping[str, Any]) -> Callable[[Any], np.ndarray]:
+    """A function from a frame of the camera's video to its pixels."""
+    declared = {key: settings[key] for key in _DEFAULTS if settings.get(key) is not None}
+
+    def read(frame: Any) -> np.ndarray:
+        bits = frame.format.components[0].bits
+        if settings.get("is_depth_map") and bits == _CODE_BITS:
+            return _rounded(_millimetres_by_code(**_DEFAULTS | declared)[clips.deep_luma(frame)])
+        pixels = clips.as_pixels(frame)
+        if settings.get("is_depth_map") or pixels.dtype != np.uint8:
+            notice(
+                f"{name!r} keeps the values that its video stores. Only 12-bit video with "
+                "is_depth_map in meta/info.json is turned into millimetres."
+            )
+        return pixels
+
+    return read
+
+
+def from_image(values: np.ndarray, name: str, settings: Mapping[str, Any]) -> np.ndarray | None:
+    """`[H, W, 1]`, or None if `values` are floats or wide integers that are not known as depth."""
+    if values.dtype.itemsize > 2 and not (settings.get("is_depth_map") or is_depth(name)):
+        return None
+    is_float = values.dtype.kind == "f"
+    if is_float:
+        notice(f"{name!r} is rounded to whole millimetres, with 0 where it is not a number.")
+    unit = settings.get("depth_unit") or ("m" if is_float else "mm")
+    return _rounded(values.astype(np.float64) * (1000 if unit == "m" else 1))[..., None]
+
+
+@functools.cache
+def _millimetres_by_code(depth_min: float, depth_max: float, shift: float, use_log: bool) -> Any:
+    if not 0 <= depth_min < depth_max or (use_log and depth_min + shift <= 0):
+        raise ValueError(
+            f"meta/info.json gives depth from {depth_min} to {depth_max} m, shifted by {shift}. "
+            "Correct it."
+        )
+    if use_log:
+        metres = np.geomspace(depth_min + shift, depth_max + shift, 2**_CODE_BITS) - shift
+    else:
+        metres = np.linspace(depth_min, depth_max, 2**_CODE_BITS)
+    return 1000 * metres
+
+
+def _rounded(millimetres: np.ndarray) -> np.ndarray:
+    finite = np.rint(np.nan_to_num(millimetres, posinf=0, neginf=0))
+    if finite.min() < 0 or finite.max() > _FARTHEST:
+        notice(f"Depth outside 0 to {_FARTHEST:,} mm is stored as the nearer of the two.")
+    return finite.clip(0, _FARTHEST).astype(np.uint16)

@@ -1,0 +1,228 @@
+"""What the `meta` folder of a LeRobot dataset says about its episodes and tasks."""
+
+import collections
+import glob
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlimp._base import annotations
+from dlimp._base.annotations import Row
+from dlimp._base.notices import warn_once
+from dlimp._formats.finding import in_natural_order, stop_or_warn
+from dlimp._formats.lerobot import parquet
+
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
+EPISODE_INDEX = "episode_index"
+
+
+class Video(NamedTuple):
+    path: str
+    # In seconds, where the file holds other episodes too. The next one's frames begin at `limit`.
+    start: float = 0
+    stop: float = math.inf
+    limit: float = math.inf
+    # Another episode that the metadata gives some of the same frames.
+    shared_with: int | None = None
+
+
+class Episode(NamedTuple):
+    root: str
+    number: int
+    length: int
+    tasks: tuple[str, ...]
+    table: str
+    videos: dict[str, Video]
+    # The table's rows from its first to its last, or None to read all.
+    rows: range | None = None
+
+
+def read_info(root: Path) -> Row:
+    path = root / "meta" / "info.json"
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing. Pass the folder that holds meta/ and data/.")
+    info = Row(str(path), annotations.read_json(path, dict))
+    if (version := info.text("codebase_version")) not in _VERSIONS:
+        raise ValueError(
+            f"{path} has the version {version!r}. These can be read: {', '.join(_VERSIONS)}."
+        )
+    features, fps = info.get("features"), info.get("fps")
+    if not isinstance(features, dict) or not all(isinstance(f, dict) for f in features.values()):
+        raise ValueError(f"{path}: 'features' must hold an object for each name.")
+    if not isinstance(fps, int | float) or not fps > 0:
+        raise ValueError(f"{path}: 'fps' must be a positive number. Got {fps!r}.")
+    return info
+
+
+def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
+    info = read_info(root)
+    cameras = [name for name, f in info.get("features").items() if f.get("dtype") == "video"]
+    listing = _packed_episodes if _is_packed(info) else _single_episodes
+    episodes: dict[int, Episode] = {}
+    for episode in listing(root, info, cameras):
+        if episodes.setdefault(episode.number, episode) != episode:
+            raise ValueError(f"{root / 'meta'} has two entries for episode {episode.number}.")
+    totals = {n: info.integer(n) for n in ("total_episodes", "total_frames") if n in info.values}
+    frames = sum(episode.length for episode in episodes.values())
+    if len(episodes) < (total := totals.get("total_episodes", 0)):
+        problem = f"{root / 'meta'} lists only {len(episodes)} of the {total} episodes."
+        stop_or_warn(problem, "convert those", skip=skip_missing)
+    elif totals.get("total_frames", frames) != frames:
+        warn_once(
+            f"{info.where} counts {totals['total_frames']} frames, but its episodes have {frames}."
+        )
+
+    listed = [episodes[number] for number in sorted(episodes)]
+    pattern = re.sub(r"{.*?}", "*", glob.escape(info.text("data_path")))
+    tables = [str(root / name) for name in glob.glob(pattern, root_dir=root)]
+    if _is_packed(info):
+        return _with_video_limits(_with_rows(listed, tables), info.get("fps"))
+    _say_unlisted(sorted(set(tables) - {episode.table for episode in listed}))
+    return listed
+
+
+def text_files(root: Path) -> dict[str, Path]:
+    """The files that give a text to each task and, if there is one, to each subtask."""
+    suffix = ".parquet" if _is_packed(read_info(root)) else ".jsonl"
+    files = {"task": root / "meta" / f"tasks{suffix}"}
+    for path in (root / "meta" / "subtasks.jsonl", root / "meta" / "subtasks.parquet"):
+        if path.exists():
+            files["subtask"] = path
+    return files
+
+
+def read_texts(path: Path, kind: str) -> dict[int, str]:
+    """`kind` is `task` or `subtask`."""
+    rows: Iterable[Row]
+    if path.suffix == ".jsonl":
+        rows, column = annotations.read_json_lines(path), kind
+    else:
+        table = parquet.read(str(path))
+        # The text is the index of a pandas frame, which has a name in some releases only.
+        column = kind if kind in table.column_names else "__index_level_0__"
+        rows = _rows(path, table)
+    texts: dict[int, str] = {}
+    for row in rows:
+        number, text = row.integer(f"{kind}_index"), row.text(column)
+        if texts.setdefault(number, text) != text:
+            raise ValueError(
+                f"{row.where} gives {kind}_index {number} the text {text!r}, but it has "
+                f"{texts[number]!r} already. Remove the wrong one."
+            )
+    return texts
+
+
+def _is_packed(info: Row) -> bool:
+    return info.text("codebase_version").startswith("v3")
+
+
+def _single_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Episode]:
+    for row in annotations.read_json_lines(root / "meta" / "episodes.jsonl"):
+        number = row.integer(EPISODE_INDEX)
+        chunk = number // max(1, info.integer("chunks_size"))
+        place = {"episode_chunk": chunk, EPISODE_INDEX: number}
+        videos = {
+            name: Video(_fill(root, info, "video_path", video_key=name, **place))
+            for name in cameras
+        }
+        yield _episode(root, row, _fill(root, info, "data_path", **place), videos)
+
+
+def _packed_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Episode]:
+    def place(row: Row, prefix: str) -> dict[str, int]:
+        return {name: row.integer(f"{prefix}/{name}") for name in ("chunk_index", "file_index")}
+
+    def video(row: Row, name: str) -> Video:
+        path = _fill(root, info, "video_path", video_key=name, **place(row, f"videos/{name}"))
+        return Video(path, *(row.get(f"videos/{name}/{end}_timestamp") for end in ("from", "to")))
+
+    needed = ["data/file_index", *(f"videos/{name}/from_timestamp" for name in cameras)]
+    for path in in_natural_order(root.glob("meta/episodes/*/[!.]*.parquet")):
+        table = parquet.read(str(path), lambda name: not name.startswith("stats/"))
+        if absent := [name for name in needed if name not in table.column_names]:
+            raise ValueError(
+                f"{path} does not follow LeRobot v3.0: it lacks the columns {absent}, which say "
+                "where each episode's rows and frames lie. Export the dataset again with LeRobot."
+            )
+        for row in _rows(path, table):
+            videos = {name: video(row, name) for name in cameras}
+            yield _episode(root, row, _fill(root, info, "data_path", **place(row, "data")), videos)
+
+
+def _episode(root: Path, row: Row, table: str, videos: dict[str, Video]) -> Episode:
+    tasks = row.values.get("tasks")
+    tasks = tuple(tasks) if isinstance(tasks, list) else ()
+    return Episode(
+        str(root), row.integer(EPISODE_INDEX), row.integer("length"), tasks, table, videos
+    )
+
+
+def _with_rows(episodes: list[Episode], tables: list[str]) -> list[Episode]:
+    """Goes by each row's own episode, since merging datasets leaves the metadata's ranges wrong."""
+    found: dict[int, dict[str, range]] = collections.defaultdict(dict)
+    for path in tables:
+        try:
+            table = parquet.read(path, lambda name: name == EPISODE_INDEX)
+        except ValueError:
+            # Reading its episodes fails in the same way, where --on-error decides what follows.
+            continue
+        if not table.column_names:
+            raise ValueError(f"{path} lacks the column {EPISODE_INDEX!r}. Export it again.")
+        numbers = parquet.to_numpy(table[EPISODE_INDEX], EPISODE_INDEX).reshape(-1)
+        distinct, starts = np.unique(numbers, return_index=True)
+        stops = len(numbers) - np.unique(numbers[::-1], return_index=True)[1]
+        for number, start, stop in zip(
+            distinct.tolist(), starts.tolist(), stops.tolist(), strict=True
+        ):
+            found[number][path] = range(start, stop)
+    _say_unlisted([f"episode {n}" for n in sorted(found.keys() - {e.number for e in episodes})])
+
+    def located(episode: Episode) -> Episode:
+        places = found[episode.number]
+        table = next(iter(places)) if len(places) == 1 else episode.table
+        return episode._replace(table=table, rows=places.get(table))
+
+    return list(map(located, episodes))
+
+
+def _with_video_limits(episodes: list[Episode], fps: float) -> list[Episode]:
+    by_file = collections.defaultdict(list)
+    for episode in episodes:
+        for name, video in episode.videos.items():
+            by_file[name, video.path].append(episode)
+    for (name, _), sharing in by_file.items():
+        in_order = sorted(sharing, key=lambda episode: episode.videos[name].start)
+        for one, following in itertools.pairwise(in_order):
+            video, later = one.videos[name], following.videos[name]
+            one.videos[name] = video._replace(limit=later.start)
+            if video.start + (one.length - 0.5) / fps > later.start:
+                one.videos[name] = video._replace(shared_with=following.number)
+                following.videos[name] = later._replace(shared_with=one.number)
+    return episodes
+
+
+def _say_unlisted(names: list[str]) -> None:
+    if names:
+        warn_once(
+            f"meta/ does not list {len(names)} episode(s) with rows, such as {names[0]}. "
+            "They are left out."
+        )
+
+
+def _rows(path: Path, table: Any) -> list[Row]:
+    return [Row(f"{path}, row {number}", row) for number, row in enumerate(table.to_pylist())]
+
+
+def _fill(root: Path, info: Row, template: str, **values: Any) -> str:
+    text = info.text(template)
+    try:
+        return str(root / text.format(**values))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ValueError(
+            f"{info.where}: {template} is {text!r}, but may only use {', '.join(values)}."
+        ) from None

@@ -1,0 +1,237 @@
+"""LeRobot datasets: rows in parquet files, and cameras in video files or in the rows."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlimp._base.keys import INSTRUCTION, Key, joined
+from dlimp._base.notices import notice
+from dlimp._base.schema import Schema
+from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Values
+from dlimp._formats.finding import present, report_missing
+from dlimp._formats.lerobot import depth, meta, parquet
+from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
+from dlimp._media import clips, images
+from dlimp._media.headers import format_of
+
+_LANGUAGE = ("language_persistent", "language_events")
+
+
+def find(root: str, options: Options) -> Splits:
+    skip = options.skip_missing
+    parquet.forget()
+    _described.cache_clear()
+    listed = meta.list_episodes(Path(root), skip_missing=skip)
+    handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
+    if not options.defers_missing:
+        handles = present(handles, "parquet files of episodes", skip=skip)
+    features, _, _ = _described(root)
+
+    cameras, left_out, blank = [], set(), set[str]()
+    for camera in handles[0].details.videos if handles else ():
+        if not options.wants(_key(camera, features)):
+            continue
+        paths = list(dict.fromkeys(handle.details.videos[camera].path for handle in handles))
+        absent = [path for path in paths if not os.path.exists(path)]
+        if len(absent) < len(paths):
+            cameras.append(camera)
+            if not options.defers_missing:
+                report_missing(f"videos of {camera}", absent, 'give "" for their frames', skip=skip)
+                blank.update(absent)
+        else:
+            left_out.add(camera)
+            is_asked = options.keys is not None and not skip
+            report_missing(
+                f"videos of {camera}", absent, "leave out that camera", skip=not is_asked
+            )
+    # Listed among each episode's files, so that a change to one of them is noticed.
+    shared = tuple(map(str, (Path(root, "meta/info.json"), *meta.text_files(Path(root)).values())))
+
+    def completed(handle: Handle) -> Handle:
+        videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
+        files = (*shared, *(videos[camera].path for camera in cameras))
+        videos = {n: v._replace(path="") if v.path in blank else v for n, v in videos.items()}
+        return dataclasses.replace(
+            handle, details=handle.details._replace(videos=videos), files=files
+        )
+
+    return {"train": list(map(completed, handles))}
+
+
+def describe(root: str, handles: Sequence[Handle]) -> Schema:
+    features, fps, _ = _described(root)
+    names = {
+        joined(_key(name, features)): found
+        for name, feature in features.items()
+        if feature.get("dtype") not in ("image", "video")
+        and (found := _names(feature.get("names")))
+    }
+    return Schema(
+        fps=fps, robot_type=meta.read_info(Path(root)).values.get("robot_type"), names=names
+    )
+
+
+def read(handle: Handle, opened: ExitStack) -> Values:
+    episode: Episode = handle.details
+    features, fps, texts = _described(episode.root)
+    own_rows = functools.cache(lambda: _own_rows(episode))
+
+    def column(name: str) -> Any:
+        rows = own_rows()
+        first, stop = int(rows.min()), int(rows.max()) + 1
+        values = parquet.read_column(episode.table, name, range(first, stop))
+        values = (
+            values if np.array_equal(rows, np.arange(first, stop)) else values.take(rows - first)
+        )
+        is_language = features.get(name, {}).get("dtype") == "language" or name in _LANGUAGE
+        if is_language or parquet.is_nested(values):
+            return parquet.to_json(values, name)
+        return parquet.to_numpy(values, name)
+
+    def cells(name: str, rows: Sequence[int]) -> Iterator[bytes]:
+        for row in rows:
+            (cell,) = parquet.read_column(episode.table, name, range(row, row + 1)).to_pylist()
+            yield _image(cell, episode.root, name, features[name])
+
+    def stamps(name: str) -> list[int]:
+        path, start, stop, limit, shared_with = episode.videos[name]
+        if shared_with is not None:
+            raise ValueError(
+                f"meta/episodes gives it frames of {path} that it gives episode {shared_with} too. "
+                f"Correct videos/{name}/from_timestamp."
+            )
+        times = column("timestamp").reshape(-1).astype(np.float64)
+        return clips.stamps_for_rows(path, times, fps, start, stop, limit)
+
+    def instructions() -> list[str]:
+        found = _texts(column("task_index"), texts("task") or {}, "task")
+        if episode.tasks and not set(found) <= set(episode.tasks):
+            notice("Its rows have other tasks than meta/episodes lists for it. The rows' are kept.")
+        return found
+
+    # Videos come first, so that fetching a frame opens no parquet file.
+    for name, video in episode.videos.items():
+        reader = depth.frame_reader(name, depth.settings_of(features[name]))
+        decode = functools.partial(clips.frames_at, video.path, convert=reader)
+        frames = Frames(functools.partial(stamps, name), decode)
+        yield _key(name, features), frames if video.path else [b""] * episode.length
+    names = dict.fromkeys([*features, *parquet.column_names(episode.table)])
+    for name in names:
+        kind = features.get(name, {}).get("dtype")
+        if kind == "image":
+            yield (
+                _key(name, names),
+                Frames(lambda: own_rows().tolist(), functools.partial(cells, name)),
+            )
+        # pandas may have saved its index as a column.
+        elif kind != "video" and not name.startswith("__index_level"):
+            yield _key(name, names), Deferred(functools.partial(column, name))
+    if INSTRUCTION not in names:
+        yield (INSTRUCTION,), Deferred(instructions)
+    if "subtask_index" in names and "subtask" not in names:
+        try:
+            known = texts("subtask")
+        except ValueError as error:
+            known = None
+            notice(f"Subtasks keep only their numbers: {error}")
+        if known is not None:
+            # -1 marks the steps that belong to no subtask.
+            subtasks = {-1: ""} | known
+            yield (
+                ("subtask",),
+                Deferred(lambda: _texts(column("subtask_index"), subtasks, "subtask")),
+            )
+
+
+def _own_rows(episode: Episode) -> np.ndarray:
+    """The numbers of the table's rows that name the episode as theirs, in order of time."""
+    names = parquet.column_names(episode.table)
+
+    def numbers(name: str) -> np.ndarray:
+        values = parquet.read_column(episode.table, name, episode.rows)
+        return parquet.to_numpy(values, name).reshape(-1)
+
+    if EPISODE_INDEX in names:
+        owners = numbers(EPISODE_INDEX)
+    else:
+        owners = np.full(len(parquet.read_column(episode.table, names[0], None)), episode.number)
+    rows, others = np.flatnonzero(owners == episode.number), owners[owners != episode.number]
+    if len(rows) != episode.length or not len(rows):
+        hint = f" Other rows have the {EPISODE_INDEX} {others[0]}." if len(others) else ""
+        raise ValueError(
+            f"It has {len(rows)} rows, but meta/episodes gives {episode.length}.{hint}"
+        )
+    if "frame_index" in names:
+        steps = numbers("frame_index")[rows]
+        strides = np.diff(np.sort(steps))
+        if not strides.all():
+            notice("Several of its rows have one frame_index, so they keep their stored order.")
+        else:
+            rows = rows[np.argsort(steps)]
+            if (strides != strides[:1]).any():
+                notice("Its frame_index has gaps, so windows join steps that were not neighbours.")
+    return rows + (episode.rows.start if episode.rows else 0)
+
+
+def _names(stored: Any) -> list[str]:
+    """They come as a list, as lists by group such as `motors`, or as `{name: dimension}`."""
+    if isinstance(stored, dict) and all(isinstance(value, int) for value in stored.values()):
+        return sorted(stored, key=stored.__getitem__)
+    if isinstance(stored, dict | list):
+        parts = stored.values() if isinstance(stored, dict) else stored
+        return [name for part in parts for name in _names(part)]
+    return [stored] if isinstance(stored, str) else []
+
+
+@functools.lru_cache(maxsize=64)
+def _described(root: str) -> tuple[dict[str, Any], float, Callable[[str], dict[int, str] | None]]:
+    """The features, the rate, and the texts of a kind. There may be as many tasks as episodes."""
+    info, files = meta.read_info(Path(root)), meta.text_files(Path(root))
+    texts = functools.cache(
+        lambda kind: meta.read_texts(files[kind], kind) if kind in files else None
+    )
+    texts("task")
+    return info.get("features"), info.get("fps"), texts
+
+
+def _key(name: str, names: Collection[str]) -> Key:
+    """Nests at dots, except under another name: `action.joint` stays whole beside `action`."""
+    parts = name.split(".")
+    for count in range(1, len(parts)):
+        if ".".join(parts[:count]) in names:
+            return (*parts[: count - 1], ".".join(parts[count - 1 :]))
+    return tuple(parts)
+
+
+def _image(cell: dict[str, Any] | None, root: str, name: str, feature: dict[str, Any]) -> bytes:
+    """JPEGs and PNGs stay as they are, and other formats become PNGs."""
+    if not cell or not (cell.get("bytes") or cell.get("path")):
+        return b""
+    stored = cell.get("bytes") or Path(root, cell["path"]).read_bytes()
+    if format_of(stored):
+        return stored
+    try:
+        image = images.opened(stored)
+        if not image.mode.startswith(("I", "F")):
+            mode = image.mode if image.mode in ("L", "RGBA") else "RGB"
+            return images.png(np.atleast_3d(np.asarray(image.convert(mode))))
+        values = np.asarray(image)
+    except (OSError, SyntaxError) as error:
+        raise ValueError(
+            f"The column {name!r} holds an image that does not decode: {error}"
+        ) from None
+    millimetres = depth.from_image(values, name, depth.settings_of(feature))
+    return stored if millimetres is None else images.png(millimetres)
+
+
+def _texts(indices: np.ndarray, texts: dict[int, str], kind: str) -> list[str]:
+    numbers = indices.reshape(-1).tolist()
+    if unknown := set(numbers) - texts.keys():
+        raise ValueError(f"Its {kind}_index {min(unknown)} is not among the {kind}s in meta/.")
+    return [texts[number] for number in numbers]

@@ -1,0 +1,153 @@
+"""Opens a dataset of any format, given only its path.
+
+stored = open_dataset("out")                   # holds train/ and val/
+stored.format, stored.splits                   # "tfrecord", ("train", "val")
+stored.source("val").read(0)
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from dlimp._base import storage
+from dlimp._base.notices import warn_once
+from dlimp._base.sources import Options
+from dlimp._base.storage import INFO_FILE, as_path, is_remote
+from dlimp._formats.detection import detect, warn_if_unfinished
+from dlimp._formats.records import manifest
+from dlimp._formats.records.spans import episode_count
+from dlimp._formats.registry import FORMATS, IN_PLACE, RLDS, TFRECORD, reader_of
+from dlimp._formats.rlds.folders import find_version_folder, is_version_folder, read_info
+from dlimp._formats.source import Source
+from dlimp._formats.tfrecords.files import list_spans, split_folders
+
+# Every split together, as in TFDS. Also the name of the one split of undivided TFRecords.
+ALL = "all"
+_SLICE = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+
+
+@dataclass(frozen=True)
+class StoredDataset:
+    format: str
+    # For RLDS, the version folder.
+    path: str
+    splits: tuple[str, ...]
+    options: Options = field(default_factory=Options)
+
+    @property
+    def default_split(self) -> str:
+        return "train" if "train" in self.splits else self.splits[0]
+
+    def source(self, split: str | None = None, **changes: Any) -> Source:
+        """The episodes of a split. `changes` are to `options`."""
+        split, options = split or self.default_split, replace(self.options, **changes)
+        if self.format == RLDS:
+            handles = reader_of(RLDS).handles_of(self.path, split)
+            return Source(RLDS, self.path, options, handles, range(len(handles)))
+        if self.format == TFRECORD:
+            paths, numbers = self.records_of(split)
+            handles = reader_of(TFRECORD).handles_of(list_spans(paths)[0])
+            return Source(TFRECORD, self.path, options, handles, numbers or range(len(handles)))
+        whole = Source.open(self.format, self.path, options)
+        return replace(whole, numbers=self._numbers(split, whole.counts))
+
+    def records_of(self, split: str) -> tuple[list[str], Sequence[int] | None]:
+        """The folders or files of a split of TFRecords, and which episodes, if not all of them."""
+        paths = {name: os.path.join(self.path, name) for name in self.splits}
+        if self.splits == (ALL,):
+            paths = {"train": self.path}
+        if split == ALL or split in paths:
+            return [path for name, path in paths.items() if split in (ALL, name)], None
+        counts = {name: episode_count(list_spans(path)[0]) for name, path in paths.items()}
+        return list(paths.values()), self._numbers(split, counts)
+
+    def _numbers(self, split: str, counts: Mapping[str, int]) -> Sequence[int]:
+        """Reads a split as TFDS does, such as `train[:95%]+val`, given each one's episodes."""
+        whole = {ALL: range(sum(counts.values()))}
+        start = 0
+        for name, count in counts.items():
+            whole[name], start = range(start, start + count), start + count
+        numbers: list[int] = []
+        for part in str(split).replace(" ", "").split("+"):
+            match = _SLICE.fullmatch(part)
+            if not match or match[1] not in whole:
+                raise ValueError(
+                    f"{self.path} has no split {split!r}. The splits are {list(self.splits)}, "
+                    "and can be sliced as in 'train[:95%]' or 'train[10:20]'."
+                )
+            count = len(whole[match[1]])
+            numbers += whole[match[1]][_bound(match[2], count) : _bound(match[3], count)]
+        if not numbers:
+            raise ValueError(f"Split {split!r} of {self.path} has no episodes.")
+        return numbers
+
+
+def open_dataset(
+    path: Any, format: str | None = None, options: Options | None = None, **detecting: bool
+) -> StoredDataset:
+    path, options = as_path(path), options or Options()
+    if format is not None and format not in IN_PLACE:
+        raise ValueError(f"format must be one of {IN_PLACE}. Got {format!r}.")
+    format = format or detect(path, **detecting)
+    require_own_options(format, options)
+    if format == RLDS:
+        return _open_rlds(path, options)
+    if format == TFRECORD:
+        return StoredDataset(format, path, tuple(split_folders(path)) or (ALL,), options)
+    require_local(format, path)
+    # Listing the episodes of the others is costly, and gives one split.
+    splits = reader_of(format).find(path, options) if FORMATS[format].has_splits else ["train"]
+    return StoredDataset(format, path, tuple(splits), options)
+
+
+def require_own_options(format: str, options: Options) -> None:
+    defaults = Options()
+    for option in fields(options):
+        owners = [name for name, known in FORMATS.items() if option.name in known.options]
+        if (
+            owners
+            and format not in owners
+            and getattr(options, option.name) != getattr(defaults, option.name)
+        ):
+            flag = option.name.replace("_", "-").removesuffix(
+                "s" if option.name == "topics" else ""
+            )
+            raise ValueError(f"--{flag} is only for {owners[0]}, and this is {format}.")
+
+
+def require_local(format: str, path: str) -> None:
+    if is_remote(path) and format not in (RLDS, TFRECORD):
+        raise ValueError(
+            f"Only rlds and tfrecord can be read from a URL. Copy or mount {path} first."
+        )
+    if not storage.exists(path):
+        raise FileNotFoundError(f"There is no file or folder {path}.")
+    if FORMATS[format].suffixes and format != TFRECORD and os.path.isdir(path):
+        warn_if_unfinished(path)
+
+
+def _bound(text: str | None, count: int) -> int | None:
+    if not text or not text.endswith("%"):
+        return int(text) if text else None
+    if abs(percent := int(text[:-1])) > 100:
+        raise ValueError(f"A split cannot be sliced at {text}.")
+    return round((percent % 100 if percent < 0 else percent) * count / 100)
+
+
+def _open_rlds(path: str, options: Options) -> StoredDataset:
+    if is_version_folder(path):
+        # Names whichever of its two files is lost.
+        read_info(path)
+    folder = find_version_folder(path)
+    # Importing TFDS takes seconds.
+    from dlimp._formats.rlds.metadata import read_metadata
+
+    splits = tuple(read_metadata(folder).splits)
+    if not splits:
+        raise ValueError(f"{INFO_FILE} in {folder} lists no splits. Write the dataset again.")
+    for name in manifest.unfinished_splits(os.path.dirname(folder)):
+        if name not in splits:
+            warn_once(f"The split {name!r} of {folder} is left out: its write has not finished.")
+    return StoredDataset(RLDS, folder, splits, options)

@@ -1,0 +1,1 @@
+"""Shards of records, which RLDS and dlimp's own TFRecords have in common."""

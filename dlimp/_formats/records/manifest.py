@@ -1,0 +1,108 @@
+"""The record that a writer leaves beside its shards. Reading it needs no TensorFlow."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlimp._base import storage
+from dlimp._base.limits import MAX_SHARD_EPISODES
+
+VERSION = 1
+NAME = "dlimp-manifest.json"
+# The files of a folder that `from_tfrecords` reads, and so those that a writer replaces.
+SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECASE)
+# The hidden folder that holds a write until it is complete.
+DRAFT = ".dlimp-unfinished"
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    episodes: int
+    frames: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    shards: list[Shard] = field(default_factory=list)
+    # By `/`-joined key: dtype, shape and so on.
+    fields: dict[str, Any] = field(default_factory=dict)
+    # For each: its `episode` number in the input, its `source` and the `reason`.
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    # False while shards are being moved into the folder.
+    finished: bool = True
+    # `Schema.about` of the source, if it was converted from one that knows any of that.
+    about: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "shards": [
+                {"name": s.name, "episodes": s.episodes, "frames": s.frames, "bytes": s.bytes}
+                for s in self.shards
+            ],
+            "fields": self.fields,
+            "skipped": self.skipped,
+            "finished": self.finished,
+            **({"about": self.about} if self.about else {}),
+        }
+
+
+def name_for_split(split: str) -> str:
+    """An RLDS folder has a manifest for each split."""
+    return f"dlimp-manifest-{split}.json"
+
+
+def unfinished_splits(folder: str) -> list[str]:
+    """A dataset with splits keeps a draft for each beside them."""
+    names = storage.names_in(folder)
+    return [name.removeprefix(f"{DRAFT}-") for name in names if name.startswith(f"{DRAFT}-")]
+
+
+def read(path: str) -> Manifest:
+    return parse(storage.read(path), path)
+
+
+def read_about(paths: Iterable[str]) -> dict[str, Any]:
+    """That of the first of these manifests that is there and sound."""
+    for path in filter(storage.exists, paths):
+        with contextlib.suppress(ValueError):
+            return read(path).about
+    return {}
+
+
+def parse(contents: bytes, path: str) -> Manifest:
+    try:
+        stored = json.loads(contents)
+        if stored["version"] == VERSION:
+            shards = [
+                Shard(str(s["name"]), int(s["episodes"]), int(s["frames"]), int(s["bytes"]))
+                for s in stored["shards"]
+            ]
+            for shard in shards:
+                # A file that is counted as empty would never be opened.
+                if (
+                    not min(shard.bytes, 1)
+                    <= shard.episodes
+                    <= min(shard.bytes, MAX_SHARD_EPISODES)
+                ):
+                    raise ValueError(f"{shard.episodes} episodes in {shard.bytes} bytes")
+            return Manifest(
+                shards,
+                stored["fields"],
+                stored["skipped"],
+                stored["finished"],
+                dict(stored.get("about", {})),
+            )
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is damaged ({error!r}). Copy it again, or delete it to go on without it."
+        ) from None
+    raise ValueError(
+        f"{path} has version {stored['version']!r}, but this dlimp reads version {VERSION}. "
+        "Upgrade dlimp."
+    )

@@ -1,0 +1,81 @@
+"""A folder of TFRecords to write, or one with such a folder for each split."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from dlimp._base import storage
+from dlimp._base.episodes import Episode
+from dlimp._base.schema import Fields
+from dlimp._formats.records import manifest, wire
+from dlimp._formats.records.manifest import SHARD_NAME, Manifest
+
+
+@dataclass(frozen=True)
+class TfrecordSink:
+    root: str
+    has_splits: bool = False
+
+    def complete(self, episode: Episode) -> Episode:
+        return episode
+
+    def encode(self, episode: Episode) -> bytes:
+        # The reader repeats a scalar or a single row.
+        values = {
+            c.key: c.rows.reshape(()) if c.is_constant and c.rows.ndim == 1 else c.rows
+            for c in episode.columns
+        }
+        return wire.record({key: wire.tensor_feature(rows) for key, rows in values.items()})
+
+    def advice(self, fields: Fields) -> list[str]:
+        return []
+
+    def label(self, split: str) -> str:
+        return self.folder(split)
+
+    def folder(self, split: str) -> str:
+        return os.path.join(self.root, split) if self.has_splits else self.root
+
+    def draft_folder(self, split: str) -> str:
+        return os.path.join(self.root, manifest.DRAFT + (f"-{split}" if self.has_splits else ""))
+
+    def manifest_path(self, split: str) -> str:
+        return os.path.join(self.folder(split), manifest.NAME)
+
+    def shard_name(self, split: str, number: int, count: int) -> str:
+        return f"{number}.tfrecord"
+
+    def is_taken(self, split: str) -> bool:
+        names = storage.names_in(self.folder(split))
+        if manifest.NAME not in names:
+            return any(not name.startswith(".") for name in names)
+        try:
+            return manifest.read(self.manifest_path(split)).finished
+        except ValueError:
+            return True
+
+    def expected_fields(self, splits: Iterable[str]) -> Fields:
+        if storage.exists(os.path.join(self.root, storage.INFO_FILE)):
+            raise FileExistsError(f"{self.root} is a TFDS dataset. Write to another folder.")
+        return {}
+
+    @contextlib.contextmanager
+    def publishing(self, manifests: Mapping[str, Manifest]) -> Iterator[None]:
+        """Readers go by the manifests. That of `train` is the first to go and the last to come."""
+        splits = sorted(manifests, key=lambda split: split != "train")
+        for split in splits:
+            storage.system(self.root).makedirs(self.folder(split))
+            storage.remove_partials(self.folder(split))
+            unfinished = replace(manifests[split], finished=False)
+            storage.write_json(self.manifest_path(split), unfinished.to_json())
+            storage.remove_matches(self.folder(split), SHARD_NAME)
+        # An earlier val would hold episodes of the new train.
+        for split in {"train", "val"} - set(splits) if self.has_splits else ():
+            storage.remove_matches(self.folder(split), SHARD_NAME)
+            storage.remove(self.manifest_path(split))
+            if not storage.names_in(self.folder(split)):
+                storage.remove(self.folder(split))
+        yield
+        for split in reversed(splits):
+            storage.write_json(self.manifest_path(split), manifests[split].to_json())

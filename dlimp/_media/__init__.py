@@ -1,0 +1,1 @@
+"""Images and video, with Pillow and PyAV. No TensorFlow."""

@@ -1,0 +1,17 @@
+"""How encoded images begin."""
+
+JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
+TIFF = (b"II*\0", b"MM\0*")
+RAW_MARK = b"dlmp"
+# Where a PNG states its width and height, its bit depth and its colour type.
+SIDES, BIT_DEPTH, COLOUR_TYPE = 16, 24, 25
+
+
+def format_of(string: bytes) -> str | None:
+    """Only those whose signatures no text begins with, unlike those of BMP and GIF."""
+    return "jpeg" if string.startswith(JPEG) else "png" if string.startswith(PNG) else None
+
+
+def is_raw(string: bytes) -> bool:
+    """Whether it is a BMP of `images.lossless`, which marks those in the header's spare field."""
+    return string.startswith(b"BM") and string[6:10] == RAW_MARK

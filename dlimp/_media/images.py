@@ -1,0 +1,240 @@
+"""Decides which columns are images, and resizes and encodes their frames."""
+
+import functools
+import io
+import re
+import struct
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from dlimp._base.episodes import Column
+from dlimp._base.keys import is_depth, is_selected
+from dlimp._base.limits import TooManyPixelsError, require_pixels
+from dlimp._base.schema import Encoding, Field
+from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, format_of, is_raw
+
+Size = tuple[int, int]
+# The dtype and shape of a frame's pixels.
+_Pixels = tuple[str, tuple[Any, ...]]
+
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+# Pixels that are measurements or labels, which neither JPEG nor a filter may blend.
+_EXACT_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
+# Three numbers for each pixel that are no colour.
+_GEOMETRY_NAME = re.compile(
+    r"point.?(cloud|map)|(?<![a-z])(points|xyz|pcd|normals?|flow)(?![a-z])", re.IGNORECASE
+)
+# Anything under one JPEG block is a grid of values rather than a picture.
+_SMALLEST_JPEG = 8
+# Several times as fast as the default level, for files about a tenth larger.
+_PNG_LEVEL = 1
+_BMP_HEADER = struct.Struct("<2sI4sIIiiHH24x")
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    format: str
+    jpeg_quality: int
+    sizes: dict[str, Size]
+
+    def size_for(self, key: str) -> Size | None:
+        return next((size for glob, size in self.sizes.items() if is_selected(key, [glob])), None)
+
+
+def holds_images(column: Column) -> bool:
+    rows = column.rows
+    if rows.dtype != object:
+        return array_pixels(rows.dtype, rows.shape[1:], column.key) is not None
+    return rows.ndim == 1 and any(
+        isinstance(row, np.ndarray) or format_of(row) or is_raw(row) for row in rows
+    )
+
+
+def colour_axis(frames: np.ndarray, key: str) -> int | None:
+    """-1 or -3 if an array of any dtype has the shape of colour frames, with channels there."""
+    if frames.ndim < 4 or frames.dtype.kind not in "iuf":
+        return None
+    if _EXACT_NAME.search(key) or _GEOMETRY_NAME.search(key):
+        return None
+    for axis, sides in ((-1, frames.shape[-3:-1]), (-3, frames.shape[-2:])):
+        if frames.shape[axis] in (3, 4) and min(sides) >= _SMALLEST_JPEG:
+            return axis
+    return None
+
+
+def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
+    """A string for each frame, and what they decode to."""
+    key, size = column.key, options.size_for(column.key)
+    strings = np.full(len(column.rows), b"", object)
+    first: _Pixels | None = None
+    for step, frame in enumerate(column.rows):
+        if isinstance(frame, bytes) and not frame:
+            continue
+        try:
+            strings[step], pixels = _encode_frame(frame, key, size, options)
+        except (OSError, SyntaxError, ValueError) as error:
+            raise ValueError(f"Key {key!r} has no usable image at step {step}: {error}") from None
+        first = first or pixels
+        if pixels != first:
+            raise ValueError(
+                f"Key {key!r} is {pixels[0]} {list(pixels[1])} at step {step}, but "
+                f"{first[0]} {list(first[1])} before. Resize or convert the images alike."
+            )
+    assert first is not None
+    formats = {format_of(string) or "" for string in strings if string}
+    image_format = formats.pop() if len(formats) == 1 else ""
+    return strings, Field(
+        column.path,
+        "string",
+        (),
+        "image",
+        Encoding(first[0], *first[1]),
+        not all(strings),
+        image_format,
+    )
+
+
+def lossless(frame: np.ndarray | bytes) -> bytes:
+    """A string that `tf.io.decode_image` reads back exactly. For colour it costs only a copy."""
+    if isinstance(frame, bytes):
+        return frame
+    height, width = frame.shape[:2]
+    require_pixels(height, width)
+    if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
+        return png(np.ascontiguousarray(np.atleast_3d(frame), frame.dtype.name))
+    # A BMP holds its rows from the bottom up, in BGR, each padded to a multiple of four bytes.
+    rows = np.zeros((height, (3 * width + 3) // 4 * 4), np.uint8)
+    for channel in range(3):
+        rows[:, channel : 3 * width : 3] = frame[::-1, :, 2 - channel]
+    start = _BMP_HEADER.size
+    return (
+        _BMP_HEADER.pack(b"BM", start + rows.size, RAW_MARK, start, 40, width, height, 1, 24)
+        + rows.data
+    )
+
+
+def describe(column: Column) -> Field:
+    """Of a column whose images, if it holds any, are strings. The first one stands for all."""
+    field = column.describe()
+    first = (
+        next(filter(None, column.rows), b"") if field.kind == "text" and not field.shape else b""
+    )
+    pixels = _stored_pixels(first, column.key)
+    return (
+        replace(field, kind="image", encoding=Encoding(pixels[0], *pixels[1])) if pixels else field
+    )
+
+
+def opened(frame: bytes) -> Image.Image:
+    """The image with only its header read, if it is within the limit on pixels."""
+    try:
+        image = Image.open(io.BytesIO(frame))
+    except Image.DecompressionBombError:
+        # Pillow's own limit is the higher one.
+        raise TooManyPixelsError from None
+    require_pixels(image.height, image.width)
+    return image
+
+
+def _encode_frame(
+    frame: bytes | np.ndarray, key: str, size: Size | None, options: ImageOptions
+) -> tuple[bytes, _Pixels]:
+    if isinstance(frame, bytes) and is_raw(frame):
+        frame = np.asarray(opened(frame))
+    if isinstance(frame, bytes):
+        pixels = _stored_pixels(frame, key)
+    else:
+        pixels = array_pixels(frame.dtype, frame.shape, key)
+    if pixels is None:
+        raise ValueError('give JPEG or PNG bytes, a uint8 array [H, W, 3], or "" for no frame.')
+    dtype, shape = pixels
+    size = size or (shape[0], shape[1])
+    require_pixels(*shape[:2])
+    require_pixels(*size)
+    if isinstance(frame, bytes):
+        if size == shape[:2]:
+            return frame, pixels
+        frame = _decode(frame, dtype, shape[2])
+    array = frame.astype(dtype, copy=False).reshape(shape)
+    is_exact = dtype != "uint8" or bool(_EXACT_NAME.search(key))
+    if size != shape[:2]:
+        array = _nearest(array, size) if is_exact else _lanczos(array, size)
+    array = np.ascontiguousarray(array)
+    is_photo = not is_exact and shape[2] == 3 and min(size) >= _SMALLEST_JPEG
+    if is_photo and options.format == "jpeg":
+        # A third faster than Pillow, and with the chroma subsampling of tf.io.encode_jpeg.
+        encoded = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420")
+    else:
+        encoded = png(array)
+    return encoded, (dtype, array.shape)
+
+
+@functools.lru_cache
+def array_pixels(dtype: np.dtype, shape: tuple[int, ...], key: str) -> _Pixels | None:
+    if len(shape) == 2 and is_depth(key):
+        shape = (*shape, 1)
+    if len(shape) != 3 or 0 in shape:
+        return None
+    allowed = [
+        ("uint8", 1),
+        ("uint8", 3),
+        ("uint16", 1),
+        ("float32", 1) if is_depth(key) else ("uint8", 4),
+    ]
+    return (dtype.name, shape) if (dtype.name, shape[2]) in allowed else None
+
+
+def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
+    if frame.startswith(JPEG):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(frame, strict=False)
+        return "uint8", (height, width, 1 if colours == "Gray" else 3)
+    if is_raw(frame):
+        return "uint8", (*opened(frame).size[::-1], 3)
+    if not frame.startswith(PNG):
+        return None
+    width, height = opened(frame).size
+    channels = _PNG_CHANNELS[frame[COLOUR_TYPE]]
+    if frame[BIT_DEPTH] == 16:
+        return "uint16", (height, width, channels)
+    if channels == 4 and is_depth(key):
+        return "float32", (height, width, 1)
+    return "uint8", (height, width, channels)
+
+
+def _decode(frame: bytes, dtype: str, channels: int) -> np.ndarray:
+    image = opened(frame)
+    if dtype == "uint8":
+        mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
+        return np.asarray(image if image.mode == mode else image.convert(mode))
+    if channels > 1:
+        raise ValueError("16-bit colour cannot be resized. Leave this key out of resize.")
+    return np.asarray(image).view("<f4") if dtype == "float32" else np.asarray(image)
+
+
+def _nearest(array: np.ndarray, size: Size) -> np.ndarray:
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(array.shape, size, strict=False)
+    )
+    return array[rows[:, None], columns]
+
+
+def _lanczos(array: np.ndarray, size: Size) -> np.ndarray:
+    resized = _as_image(array).resize(size[::-1], Image.Resampling.LANCZOS)
+    return np.asarray(resized).reshape(*size, -1)
+
+
+def png(array: np.ndarray) -> bytes:
+    # As in TFDS, a float image is the RGBA of its bytes.
+    image = _as_image(array.view(np.uint8) if array.dtype == np.float32 else array)
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=_PNG_LEVEL)
+    return file.getvalue()
+
+
+def _as_image(array: np.ndarray) -> Image.Image:
+    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)

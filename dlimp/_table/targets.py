@@ -1,0 +1,119 @@
+"""What a table's references point into: how it is stored, and found again unchanged."""
+
+import itertools
+import operator
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from dlimp._base.sources import Options
+from dlimp._formats import fetching
+from dlimp._formats.fetching import Shard, Shards
+from dlimp._formats.records import digests
+from dlimp._formats.registry import IN_PLACE
+from dlimp._formats.source import Source
+from dlimp._table.store import MISFITS, Store
+
+# Dataset, config, version and split: how far above the shards a new root may be.
+_ROOT_DEPTH = 4
+_IF_MOVED = "If the dataset has moved, give its new folder: FrameTable.open(path, root=...)."
+
+
+def stored_targets(shards: Shards) -> dict[str, Any]:
+    """For the table's description. `sources` came with version 2, and is left out if empty."""
+    files, sources = fetching.split(shards)
+    listed = {
+        key: {
+            "format": source.format,
+            "root": source.root,
+            "defers_missing": source.options.defers_missing,
+            "keys": source.options.keys,
+            "alignment": source.options.alignment(),
+        }
+        for key, source in sorted(sources.items())
+    }
+    return {
+        "shards": {key: [files[key].path, files[key].size] for key in sorted(files)},
+        **({"sources": listed} if listed else {}),
+    }
+
+
+def open_targets(store: Store, root: str | None) -> Shards:
+    """`root` is the dataset's new folder, or one that holds all of several datasets."""
+    try:
+        listed = store.description["shards"].items()
+        shards = {key: Shard(os.fspath(path), operator.index(size)) for key, (path, size) in listed}
+        sources = {
+            key: _read_source(one) for key, one in store.description.get("sources", {}).items()
+        }
+    except MISFITS:
+        raise store.damaged() from None
+    shards = _moved(shards, root) if root is not None and shards else shards
+    _require_unchanged(shards, store.path)
+    return {
+        **shards,
+        **{key: _reopened(key, *one, root, store.path) for key, one in sources.items()},
+    }
+
+
+def _read_source(stored: Mapping[str, Any]) -> tuple[str, str, Options]:
+    alignment = {name: stored["alignment"][name] for name in Options().alignment()}
+    options = Options(defers_missing=stored["defers_missing"], keys=stored["keys"], **alignment)
+    return IN_PLACE[IN_PLACE.index(stored["format"])], os.fspath(stored["root"]), options
+
+
+def _reopened(
+    source_id: str, format: str, path: str, options: Options, root: str | None, file: Path
+) -> Source:
+    if root is not None:
+        inside = os.path.join(root, os.path.basename(path))
+        path = inside if os.path.exists(inside) else root
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"{file} needs the dataset {path}, which is missing. {_IF_MOVED}")
+    source = Source.open(format, path, options)
+    if source.id != source_id:
+        raise _changed(path, file)
+    return source
+
+
+def _changed(path: str, file: Path) -> ValueError:
+    return ValueError(f"{path} has changed since {file} was built. Build it again.")
+
+
+def _moved(shards: dict[str, Shard], root: str) -> dict[str, Shard]:
+    def parts(shard: Shard) -> list[str]:
+        return shard.path.split("/")
+
+    levels = zip(*(parts(shard)[:-1] for shard in shards.values()), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    options = [
+        {
+            key: shard._replace(path=os.path.join(root, *parts(shard)[shared - depth :]))
+            for key, shard in shards.items()
+        }
+        for depth in range(min(shared, _ROOT_DEPTH) + 1)
+    ]
+    first = next(iter(shards))
+    return next((one for one in options if tf.io.gfile.exists(one[first].path)), options[0])
+
+
+def _require_unchanged(shards: Mapping[str, Shard], file: Path) -> None:
+    """A shard's id is the digest of its checksums."""
+
+    def size_of(shard: Shard) -> int:
+        if not tf.io.gfile.exists(shard.path):
+            raise FileNotFoundError(
+                f"{file} needs the shard {shard.path}, which is missing. {_IF_MOVED}"
+            )
+        return int(tf.io.gfile.stat(shard.path).length)
+
+    with ThreadPoolExecutor(16) as pool:
+        sizes = list(pool.map(size_of, shards.values()))
+    found = digests.of_shards([shard.path for shard in shards.values()])
+    for (shard_id, shard), size, digest in zip(shards.items(), sizes, found, strict=True):
+        if size != shard.size or digest not in (None, shard_id):
+            raise _changed(shard.path, file)

@@ -1,0 +1,1 @@
+"""Inspects, verifies and previews any source."""

@@ -1,0 +1,119 @@
+"""Turns the images of an episode, encoded or raw, colour or depth, into pictures to look at."""
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._base.episodes import Column
+from dlimp._base.keys import is_depth
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Encoding
+from dlimp._base.sources import EpisodeSource
+from dlimp._tools import stored_images
+from dlimp._tools.reading import first_string
+
+# A smaller array is a matrix.
+_LEAST_SIDE = 16
+_DEPTH_SAMPLES = 8
+# Video is decoded several times faster in order than frame by frame.
+_FETCHED_AT_ONCE = 16
+# From near to far. Black is kept for pixels with no reading.
+_DEPTH_COLOURS = np.array([(250, 235, 80), (90, 200, 110), (35, 140, 150), (60, 70, 150)])
+
+
+@dataclass
+class Camera:
+    name: str
+    # Names the episode in warnings.
+    where: str
+    source: EpisodeSource
+    # A string or an array for each step.
+    frames: np.ndarray
+    encoding: Encoding | None
+    # The strings of the latest block of steps, by reference.
+    _fetched: dict[bytes, bytes] = field(default_factory=dict)
+
+    def picture(self, step: int, longest_side: int) -> np.ndarray | None:
+        """RGB in uint8, shrunk to fit. None where the step has no image."""
+        image = self._pixels(step)
+        if image is None:
+            return None
+        if _holds_depth(image):
+            image = self._coloured(image[..., 0])
+        elif image.dtype != np.uint8:
+            is_unit = image.dtype.kind == "f" and np.nanmax(image) <= 1
+            scale = 255 if is_unit else 1 / 257 if image.dtype == np.uint16 else 1
+            image = np.nan_to_num(image * scale).clip(0, 255)
+        image = image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
+        shrink = longest_side / max(image.shape[:2])
+        if shrink < 1:
+            size = [max(1, round(side * shrink)) for side in image.shape[:2]]
+            image = tf.image.resize(image, size, "area").numpy()
+        return image.round().astype(np.uint8)
+
+    def _pixels(self, step: int) -> np.ndarray | None:
+        frame = self.frames[step]
+        if self.encoding is None:
+            return np.atleast_3d(frame)
+        if frame not in self._fetched:
+            block = self.frames[step : step + _FETCHED_AT_ONCE]
+            self._fetched = dict(zip(block, self.source.fetch(block), strict=True))
+        frame = self._fetched[frame]
+        image = stored_images.pixels(frame, self.name, self.encoding) if frame else None
+        if frame and image is None:
+            warn_once(f"{self.where}: images of {self.name!r} that do not decode are left blank.")
+        return image
+
+    def _coloured(self, depth: np.ndarray) -> np.ndarray:
+        stops = np.linspace(*self._depth_range, len(_DEPTH_COLOURS))
+        channels = [np.interp(depth, stops, levels) for levels in _DEPTH_COLOURS.T]
+        return np.where(_is_reading(depth)[..., None], np.stack(channels, -1), 0)
+
+    @functools.cached_property
+    def _depth_range(self) -> tuple[float, float]:
+        """One for the whole episode, so that a colour keeps its meaning as it plays."""
+        images = map(self._pixels, spread(len(self.frames), _DEPTH_SAMPLES))
+        readings = np.concatenate([[], *(i[_is_reading(i)] for i in images if i is not None)])
+        near, far = np.percentile(readings, [1, 99]) if readings.size else (0, 1)
+        return near, far if far > near else near + 1
+
+
+def find_cameras(source: EpisodeSource, column: Column, length: int, where: str) -> list[Camera]:
+    """None if the column holds no images, and several if it holds several at each step."""
+    key, values = column.key, column.rows
+    if column.is_ragged or not values.size or not length:
+        return []
+    values = np.broadcast_to(values, (length, *values.shape[1:]))
+    encoding = column.encoding or stored_images.find_encoding(values, key)
+    if encoding := encoding or stored_images.find_encoding(first_string(source, values), key):
+        return [
+            Camera(f"{key}{list(i) or ''}", where, source, values[(slice(None), *i)], encoding)
+            for i in np.ndindex(values.shape[1:])
+        ]
+    # PyTorch's users store channels first.
+    layouts = [values, np.moveaxis(values, 1, -1)] if values.ndim == 4 else [values]
+    return [Camera(key, where, source, one, None) for one in layouts if _holds_pixels(key, one)]
+
+
+def spread(length: int, most: int) -> list[int]:
+    """Up to `most` evenly spaced steps, from the first to the last."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int).tolist()
+
+
+def _holds_pixels(key: str, values: np.ndarray) -> bool:
+    shape = values.shape[1:]
+    if values.dtype.kind not in "biuf" or len(shape) < 2 or min(shape[:2]) < _LEAST_SIDE:
+        return False
+    if len(shape) == 2:
+        return values.dtype in (np.uint8, np.uint16) or is_depth(key)
+    return shape[2:] in [(1,), (3,), (4,)]
+
+
+def _holds_depth(image: np.ndarray) -> bool:
+    return image.shape[-1] == 1 and image.dtype != np.uint8
+
+
+def _is_reading(depth: np.ndarray) -> np.ndarray:
+    return np.isfinite(depth) & (depth != 0)

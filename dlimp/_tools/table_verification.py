@@ -1,0 +1,78 @@
+"""Reads every block of a frame table and every image that it refers to, and yields each fault."""
+
+import collections
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._base import references
+from dlimp._base.storage import TABLE_FILE, as_path
+from dlimp._base.wording import one_line
+from dlimp._core import trees
+from dlimp._pipeline.fetch import resolver
+from dlimp._table.columns import STRINGS
+from dlimp._table.frame_table import FrameTable
+from dlimp._tools.inventory import Fault
+from dlimp._tools.reading import with_progress
+
+# Bounds the memory that fetched images take.
+_IMAGES_AT_ONCE = 64
+
+
+def table_folder(given: Any) -> str | None:
+    """The folder of the table that `given` names, if it names one."""
+    path = as_path(given)
+    folder = os.path.dirname(path) if os.path.basename(path) == TABLE_FILE else path
+    return folder if os.path.isfile(os.path.join(folder, TABLE_FILE)) else None
+
+
+class TableVerification:
+    """As `Verification`. The images that it counts are those left in the shards."""
+
+    def __init__(self, folder: str, root: str | None) -> None:
+        self._table = FrameTable.open(folder, root=root)
+        self._file = str(self._table._store.path)
+        self._resolve = resolver(self._table._shards) if self._table._shards else list
+        self.checked = collections.Counter(episode=0, frame=0, image=0)
+
+    def faults(self, split: str | None) -> Iterator[Fault]:
+        if split is not None:
+            raise ValueError(f"{self._file} is a frame table, which has no splits. Drop --split.")
+        table = self._table
+        labels = {column.section: f"key {trees.join(column.path)!r}" for column in table._columns}
+        damaged = set()
+        for section, label in {**labels, STRINGS: "the text of its keys"}.items():
+            try:
+                table._store.check(section)
+            except ValueError:
+                damaged.add(section)
+                yield Fault(self._file, f"{label} fails its checksum (CRC). Build the table again.")
+
+        lazy = [
+            c for c in table._columns if c.has_references and not damaged & {c.section, STRINGS}
+        ]
+        for number in with_progress(range(table.num_episodes), "table", table.num_episodes):
+            rows = np.arange(*table._starts[number : number + 2])
+            self.checked.update(episode=1, frame=len(rows))
+            for column in lazy:
+                if problem := self._in_references(column.take(table._store, rows)):
+                    yield Fault(
+                        self._file, f"episode {number}, {labels[column.section]}: {problem}"
+                    )
+
+    def _in_references(self, strings: np.ndarray) -> str | None:
+        found = list(filter(references.parse, strings.flat))
+        self.checked["image"] += len(found)
+        wanted = list(dict.fromkeys(found))
+        for start in range(0, len(wanted), _IMAGES_AT_ONCE):
+            given = wanted[start : start + _IMAGES_AT_ONCE]
+            try:
+                [fetched] = self._resolve([tf.constant(given)])
+            except (OSError, tf.errors.OpError) as error:
+                return one_line(error)
+            if not set(given).isdisjoint(fetched.numpy()):
+                return "a reference is to no shard that the table lists. Build the table again."
+        return None

@@ -1,0 +1,85 @@
+"""Runs a write on this machine: workers make records, and the caller stores them in order."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from dlimp._base import storage
+from dlimp._write import worker
+from dlimp._write.draft import Draft
+from dlimp._write.encoder import Encoder, Outcome, Record
+from dlimp._write.planner import ShardPlanner
+from dlimp._write.tasks import Task
+
+# Bounds memory, and keeps workers busy while one is slow.
+_EPISODES_PER_WORKER = 3
+
+Submit = Callable[[Any], Future[Outcome]]
+
+
+class LocalRunner:
+    def __init__(self, encoder: Encoder, workers: int) -> None:
+        self._encoder = encoder
+        self._workers = workers
+
+    def is_current(self, task: Task, checksum: str) -> bool:
+        """Whether a task still gives the record that an earlier run made of it."""
+        [(_, outcome)] = self._outcomes([task], min(self._workers, 1))
+        return isinstance(outcome, Record) and outcome.checksum == checksum
+
+    def run(self, tasks: Iterable[Task], planner: ShardPlanner, draft: Draft, bar: tqdm) -> None:
+        workers = self._workers if bar.total is None else min(self._workers, bar.total - bar.n)
+        with contextlib.closing(self._outcomes(tasks, workers)) as outcomes:
+            for info, records in planner.shards(outcomes):
+                with storage.creating(draft.shard_path(len(draft.shard_infos))) as file:
+                    for task, record in records:
+                        file.write(record.contents)
+                        bar.update(task.number + 1 - bar.n)
+                draft.add(info)
+
+    def _outcomes(
+        self, tasks: Iterable[Task], workers: int
+    ) -> Generator[tuple[Task, Outcome], None, None]:
+        if workers <= 0:
+            yield from ((task, self._encoder(task.item)) for task in tasks)
+            return
+        pool = _threads if self._encoder.load is None else _processes
+        pending: collections.deque[tuple[Task, Future[Outcome]]] = collections.deque()
+
+        def finish_until(count: int) -> Iterator[tuple[Task, Outcome]]:
+            while len(pending) > count:
+                yield pending[0][0], pending[0][1].result()
+                pending.popleft()
+
+        try:
+            with pool(self._encoder, workers) as submit:
+                for task in tasks:
+                    pending.append((task, submit(task.item)))
+                    yield from finish_until(workers * _EPISODES_PER_WORKER - 1)
+                yield from finish_until(0)
+        except BrokenExecutor as error:
+            suspects = [str(task) for task, job in pending if not job.done() or job.exception()]
+            raise ChildProcessError(
+                f"A worker crashed or ran out of memory on one of: {', '.join(suspects)}. "
+                "Run again with fewer workers, or without that episode. Finished shards are kept."
+            ) from error
+
+
+@contextlib.contextmanager
+def _threads(encoder: Encoder, workers: int) -> Iterator[Submit]:
+    """Copying an episode to a process takes as long as encoding it, and codecs release the GIL."""
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield lambda item: pool.submit(encoder, item)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _processes(encoder: Encoder, workers: int) -> Iterator[Submit]:
+    with worker.pool(workers, {}, worker.packed(encoder)) as pool:
+        yield lambda item: pool.submit(worker.encode, item)

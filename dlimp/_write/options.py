@@ -1,0 +1,94 @@
+"""Checks the writers' arguments before any work is done."""
+
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import loky
+
+from dlimp._base.storage import as_path
+from dlimp._media.images import ImageOptions, Size
+
+# The longest side that libjpeg takes.
+_LONGEST_SIDE = 65_500
+
+
+@dataclass(frozen=True)
+class Options:
+    load: Callable[[Any], Any] | None
+    workers: int | None
+    overwrite: bool
+    on_error: str
+    image_format: str
+    jpeg_quality: int
+    resize: Any
+    shard_bytes: int
+    shard_episodes: int | None
+    runner: Any
+    pipeline_options: Any
+    progress: bool
+
+    def __post_init__(self) -> None:
+        _require_choice("on_error", self.on_error, ("raise", "skip"))
+        _require_choice("image_format", self.image_format, ("jpeg", "png"))
+        _require_whole("jpeg_quality", self.jpeg_quality, 1, 100)
+        _require_whole("shard_bytes", self.shard_bytes, 1)
+        if self.shard_episodes is not None:
+            _require_whole("shard_episodes", self.shard_episodes, 1)
+        if self.workers is not None:
+            _require_whole("workers", self.workers, 0, 1024)
+        if self.load is not None and not callable(self.load):
+            raise TypeError(f"load must be a function from a handle to an episode: {self.load!r}.")
+        if self.runner is None and self.pipeline_options:
+            raise ValueError("pipeline_options are for Beam. Pass a runner too.")
+        if self.runner is not None and self.load is None:
+            raise ValueError("Beam's workers read the episodes themselves. Pass handles and load=.")
+
+    @property
+    def worker_count(self) -> int:
+        return loky.cpu_count() if self.workers is None else int(self.workers)
+
+    def settings(self) -> dict[str, Any]:
+        """What a run must share with an earlier one to use its shards."""
+        images = self.images()
+        return {
+            "images": [images.format, images.jpeg_quality, list(images.sizes.items())],
+            "shards": [int(self.shard_bytes), int(self.shard_episodes or 0)],
+        }
+
+    def images(self) -> ImageOptions:
+        resize = self.resize
+        sizes = {} if resize is None else resize if isinstance(resize, Mapping) else {"*": resize}
+        return ImageOptions(
+            self.image_format,
+            int(self.jpeg_quality),
+            {str(glob): _as_size(size) for glob, size in sizes.items()},
+        )
+
+
+def output_folder(path: Any) -> str:
+    if not os.fsdecode(path):
+        raise ValueError("The output path is empty. Name a folder.")
+    return as_path(path)
+
+
+def _as_size(size: Any) -> Size:
+    if isinstance(size, str) or not hasattr(size, "__len__") or len(size) != 2:
+        raise ValueError(f"resize takes (height, width) or {{glob: (height, width)}}: {size!r}.")
+    for side in size:
+        _require_whole("Each side of resize", side, 1, _LONGEST_SIDE)
+    return int(size[0]), int(size[1])
+
+
+def _require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}. Got {value!r}.")
+
+
+def _require_whole(name: str, value: Any, low: int, high: int | None = None) -> None:
+    is_whole = isinstance(value, numbers.Real) and float(value).is_integer()
+    if not is_whole or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a whole number {bounds}. Got {value!r}.")
