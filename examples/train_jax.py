@@ -1,4 +1,4 @@
-"""Trains a small policy by behaviour cloning, on the demo's reaching task or an RLDS dataset.
+"""Trains a small policy by behaviour cloning, on the demo's reaching task or any dataset.
 
 python examples/train_jax.py [DATASET] [--checkpoints FOLDER]
 
@@ -23,7 +23,12 @@ import dlimp as dl
 from dlimp import transforms as T
 
 DEMO_DATASET = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dlimp", "reaching")
-KEYS = {"observation": ["observation", "observations", "obs"], "action": ["action", "actions"]}
+KEYS = {
+    "observation": ["observation", "observations", "obs", "state"],
+    "action": ["action", "actions"],
+}
+# JPEG, PNG, and BMP, which holds decoded video and arrays of pixels.
+IMAGE_STARTS = (b"\xff\xd8", b"\x89PNG", b"BM")
 IMAGE_SIZE = (48, 48)
 AUGMENTATION = {
     "random_resized_crop": {"scale": [0.9, 1.0], "ratio": [0.95, 1.05]},
@@ -43,28 +48,33 @@ def as_vectors(values: Any) -> tf.Tensor:
     return tf.concat([tf.cast(row, tf.float32) for row in rows], axis=1)
 
 
+def first_of(traj: Tree, names: list[str]) -> Any:
+    for name in names:
+        if name in traj:
+            return traj[name]
+    raise SystemExit(f"The dataset has none of the keys {names}, but {list(traj)}.")
+
+
 def find_camera(episodes: dl.DLataset) -> str | None:
-    first = T.flatten_dict({"observation": next(episodes.fetch().iterator())["observation"]})
+    first = T.flatten_dict(next(episodes.take(1).flatten().batch(1).fetch().iterator()))
     for key, value in sorted(first.items()):
         is_image = value.dtype == object and value.ndim == 1 and isinstance(value[0], bytes)
-        if is_image and value[0].startswith((b"\xff\xd8", b"\x89PNG")) and "depth" not in key:
+        if is_image and value[0].startswith(IMAGE_STARTS) and "depth" not in key:
             return key
     return None
 
 
 def load_batches(path: str, split: str, batch_size: int, seed: int, folder: Path | None) -> Any:
-    episodes = dl.DLataset.from_rlds(
-        path, split, shuffle=False, keys=["obs*", "action*"], decode_tensors=True, lazy=True
-    ).traj_map(lambda traj: T.rename_keys(traj, KEYS, keep=False))
+    episodes = dl.DLataset.from_path(path, split, shuffle=False, lazy=True)
     camera = find_camera(episodes)
     print(f"{len(episodes)} episodes; the policy sees {camera or 'the numeric observations'}")
 
     def standardize(traj: Tree) -> Tree:
         if camera is None:
-            seen = {"state": as_vectors(traj["observation"])}
+            seen = {"state": as_vectors(first_of(traj, KEYS["observation"]))}
         else:
             seen = {"image": T.flatten_dict(traj)[camera]}
-        return {**seen, "action": as_vectors(traj["action"])}
+        return {**seen, "action": as_vectors(first_of(traj, KEYS["action"]))}
 
     episodes = episodes.traj_map(standardize)
     numeric = ["action"] if camera else ["action", "state"]
