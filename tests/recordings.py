@@ -226,7 +226,9 @@ def _write_lerobot_v3(root, episodes, tables, codec):
 
 def write_zarr(path, arrays, ends, zarr_format=2, **options):
     """`options` are for the arrays that they are named after."""
-    root = pytest.importorskip("zarr").open_group(path, mode="w", zarr_format=zarr_format)
+    root = pytest.importorskip("zarr", minversion="3").open_group(
+        path, mode="w", zarr_format=zarr_format
+    )
     root.create_group("meta").create_array("episode_ends", data=np.array(ends))
     data = root.create_group("data")
     for name, rows in arrays.items():

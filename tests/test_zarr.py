@@ -11,7 +11,7 @@ from recordings import converted, decoded, write_zarr
 
 import dlimp as dl
 
-zarr = pytest.importorskip("zarr")
+zarr = pytest.importorskip("zarr", minversion="3")
 ACTIONS = np.arange(10, dtype=np.float32).reshape(5, 2)
 
 
