@@ -66,8 +66,10 @@ def detect(path: str, *, prefers_records: bool = False) -> str:
     return kinds[0]
 
 
-def warn_if_unfinished(path: str) -> None:
-    """For a format that the user has named."""
+def warn_if_unfinished(format: str, path: str) -> None:
+    """For a format that the user has named. `detect` refuses such a folder itself."""
+    if not FORMATS[format].suffixes or format == TFRECORD or not os.path.isdir(path):
+        return
     if _PARTS in (found := _survey(path)):
         warn_once(f"{path} holds {_listing(found, [_PARTS])}, which are left out. {_FINISH}")
 

@@ -90,13 +90,15 @@ def open_dataset(
     path, options = as_path(path), options or Options()
     if format is not None and format not in IN_PLACE:
         raise ValueError(f"format must be one of {IN_PLACE}. Got {format!r}.")
-    format = format or detect(path, **detecting)
+    is_named, format = format is not None, format or detect(path, **detecting)
     require_own_options(format, options)
     if format == RLDS:
         return _open_rlds(path, options)
     if format == TFRECORD:
         return StoredDataset(format, path, tuple(split_folders(path)) or (ALL,), options)
     require_local(format, path)
+    if is_named:
+        warn_if_unfinished(format, path)
     # Listing the episodes of the others is costly, and gives one split.
     splits = reader_of(format).find(path, options) if FORMATS[format].has_splits else ["train"]
     return StoredDataset(format, path, tuple(splits), options)
@@ -124,8 +126,6 @@ def require_local(format: str, path: str) -> None:
         )
     if not storage.exists(path):
         raise FileNotFoundError(f"There is no file or folder {path}.")
-    if FORMATS[format].suffixes and format != TFRECORD and os.path.isdir(path):
-        warn_if_unfinished(path)
 
 
 def _bound(text: str | None, count: int) -> int | None:

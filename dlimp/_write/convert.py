@@ -15,6 +15,7 @@ from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import EpisodeSink, Options, Splits
 from dlimp._base.storage import as_path
+from dlimp._formats.detection import warn_if_unfinished
 from dlimp._formats.opening import open_dataset, require_local, require_own_options
 from dlimp._formats.records.manifest import DRAFT, Manifest
 from dlimp._formats.registry import FORMATS, reader_of
@@ -93,6 +94,7 @@ class Conversion:
     def _checked_paths(self) -> tuple[str, str]:
         root, output = as_path(self.input), writing.output_folder(self.output)
         require_local(self.kind, root)
+        warn_if_unfinished(self.kind, root)
         for resolve in (os.path.abspath, os.path.realpath):
             if Path(resolve(root)).is_relative_to(resolve(output)):
                 raise ValueError(
