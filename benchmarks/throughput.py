@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import photo_dataset
+import plot
 from photo_dataset import Datasets
 from workloads import FLOOR, STOCK, WORKLOADS, Workload
 
@@ -17,7 +18,6 @@ from dlimp._cli.measuring import frames_per_second
 
 SECONDS = 3
 CONDITION_ROUNDS = 3
-PLOT = Path(__file__).parents[1] / "docs/performance.svg"
 Rates = dict[str, list[float]]
 # What another process needs to build a workload: its number, and the arguments of `Datasets`.
 Which = tuple[int, Path, Path]
@@ -54,7 +54,7 @@ def _conditions(which: Which, side: str, rounds: int, one_core: Executor) -> lis
         "single": lambda: one_core.submit(rate, which, side).result(),
     }
     cold, warm, single = alternated(runs, rounds).values()
-    return [_ratio(cold, warm, ".2f"), _ratio(warm, single, ".2f")]
+    return [ratio(cold, warm, ".2f"), ratio(warm, single, ".2f")]
 
 
 def report(data: Datasets, rounds: int) -> None:
@@ -73,15 +73,16 @@ def _report_one(which: Which, rounds: int, one_core: Executor) -> None:
     print("| | Frames/s | Times stock | Of the floor | Cold over warm | Over one core |")
     print("|---" * 6 + "|")
     for side, ours in rates.items():
-        cells = [_ratio(ours, rates.get(STOCK), ".2f"), _ratio(ours, rates.get(FLOOR), ".0%")]
+        cells = [ratio(ours, rates.get(STOCK), ".2f"), ratio(ours, rates.get(FLOOR), ".0%")]
         cells += _conditions(which, side, min(rounds, CONDITION_ROUNDS), one_core)
         print(f"| {side} | {np.median(ours):,.0f} | {' | '.join(cells)} |", flush=True)
     if which[0] == 0:
         _compare_with_peers(rates)
-        _plot(workload.title, rates)
+        medians = {side: float(np.median(found)) for side, found in rates.items()}
+        plot.update("rlds", workload.title, medians)
 
 
-def _ratio(ours: list[float], theirs: list[float] | None, form: str) -> str:
+def ratio(ours: list[float], theirs: list[float] | None, form: str) -> str:
     if theirs is None or ours is theirs:
         return ""
     low, middle, high = np.quantile(np.divide(ours, theirs), [0, 0.5, 1])
@@ -92,29 +93,4 @@ def _compare_with_peers(rates: Rates) -> None:
     best = max((name for name in rates if "OpenCV" in name), key=lambda n: np.median(rates[n]))
     print(f"\nTimes the best peer ({best}):")
     for name in (name for name in rates if name.startswith("dlimp")):
-        print(f"- {name}: {_ratio(rates[name], rates[best], '.2f')}")
-
-
-def _plot(title: str, rates: Rates) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    names = sorted(rates, key=lambda name: np.median(rates[name]))
-    colours = [
-        "#1f6feb" if n.startswith("dlimp") else "#d0d7de" if n == FLOOR else "#8c959f"
-        for n in names
-    ]
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes = figure.subplots()
-    medians = [np.median(rates[name]) for name in names]
-    bars = axes.barh([name.replace("`", "") for name in names], medians, color=colours)
-    axes.bar_label(bars, fmt="{:,.0f}", padding=4)
-    figure.suptitle(
-        f"Frames per second on {len(os.sched_getaffinity(0))} cores: {title}", fontsize=11
-    )
-    axes.set_xticks([])
-    axes.tick_params(length=0)
-    axes.margins(x=0.1)
-    axes.spines[:].set_visible(False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "dlimp"}):
-        figure.savefig(PLOT, metadata={"Date": None})
+        print(f"- {name}: {ratio(rates[name], rates[best], '.2f')}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Options
+from dlimp._base.storage import as_path
 from dlimp._core import element_info, encodings, seeds, subclass, trajectories
 from dlimp._core.element_info import ElementInfo
 from dlimp._core.graph import positive, without_autograph
@@ -29,12 +31,14 @@ from dlimp._pipeline.fetch import fetched
 from dlimp._pipeline.subsample import subsample
 from dlimp._pipeline.tap import tap
 from dlimp._pipeline.unflatten import unflatten
+from dlimp._prepared import loader as _prepared
 from dlimp._service.client import distributed
 from dlimp._table import frames as _table_frames
 from dlimp._table.build import build as _build_table
 from dlimp._table.frame_table import FrameTable
 from dlimp._tf import lineage
 from dlimp._tf.lineage import plain
+from dlimp._write.options import image_options
 
 __all__ = ["DLataset", "align_datasets"]
 
@@ -93,6 +97,10 @@ class DLataset(tf.data.Dataset):
         shard: tuple[int, int] | None = None,
         on_error: str = "raise",
         lazy: bool = False,
+        resize: Any = None,
+        image_format: str | None = None,
+        jpeg_quality: int = 95,
+        cache_dir: Any = None,
         topics: Mapping[str, str] | None = None,
         reference: str | None = None,
         rate: float | None = None,
@@ -105,6 +113,11 @@ class DLataset(tf.data.Dataset):
             split: A format without splits is all `train`. It can be sliced, as in `train[:95%]`.
             format: The format's name, if the files leave it open.
             episodes: The numbers in the split of the episodes to read. By default all.
+            resize: A side, `(height, width)` or `{glob: size}`. Each image is then prepared once.
+            image_format: How prepared images are stored: `"jpeg"`, which `resize` alone means,
+                `"png"`, or `"raw"`, which is lossless and needs no decoding.
+            jpeg_quality: From 1 to 100.
+            cache_dir: Where prepared images are kept. By default in `~/.cache/dlimp`.
             topics: For bags, `{key: topic}`.
             reference: For bags, the topic whose messages each make a step.
             rate: For bags, steps per second, in place of `reference`.
@@ -115,7 +128,18 @@ class DLataset(tf.data.Dataset):
         bags = Options(topics=dict(topics or {}), reference=reference, rate=rate, max_age=max_age)
         chosen = list(episodes) if isinstance(episodes, Iterable) else episodes
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, episodes=chosen)
-        return _from_stored(open_dataset(path, format, bags), split, keys, options, lazy)
+        stored = open_dataset(path, format, bags)
+        if resize is None and image_format is None:
+            if cache_dir is not None or jpeg_quality != 95:
+                warn_once("cache_dir and jpeg_quality do nothing without resize= or image_format=.")
+            return _from_stored(stored, split, keys, options, lazy)
+        images = image_options(
+            "jpeg" if image_format is None else image_format, jpeg_quality, resize
+        )
+        index_dir = None if cache_dir is None else os.path.join(as_path(cache_dir), "index")
+        options = replace(options, prepare=_indexing(True, index_dir))
+        split = split or stored.default_split
+        return _loaded(*_prepared.load(stored, split, keys, options, images, cache_dir, lazy))
 
     @staticmethod
     def from_rlds(
@@ -269,7 +293,8 @@ class DLataset(tf.data.Dataset):
             num_parallel_calls = None
         seen: list[ElementInfo] = []
         observed = element_info.observing(fn, self._info, seen)
-        mapped = tf.data.Dataset.map(plain(self), observed, num_parallel_calls, *args, **kwargs)
+        fused = _table_frames.mapped(plain(self), observed, num_parallel_calls)
+        mapped = tf.data.Dataset.map(*fused, *args, **kwargs)
         return _holding(mapped, seen[-1].after_map(mapped.element_spec))
 
     def traj_map(

@@ -16,4 +16,5 @@ sweep() {
 }
 
 sweep tests/kernel_sweep.c "$source"/render*.c "$source"/taps.c
+sweep tests/raw_sweep.c "$source"/raw.c
 sweep tests/ranges_sweep.c "$source"/ranges.c

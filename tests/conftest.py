@@ -33,7 +33,7 @@ hypothesis.settings.load_profile("seeded")
 def forget_warnings_and_global_seed():
     import tensorflow as tf
 
-    notices._warn.cache_clear()
+    notices.forget()
     yield
     if tf.compat.v1.random.get_seed(None)[0] is not None:
         tf.random.set_seed(None)

@@ -135,7 +135,7 @@ def read(kind, folder, way):
 
 def judge(kind, folder, way, expected, file):
     """The outcome, in capitals if it is not allowed."""
-    notices._warn.cache_clear()
+    notices.forget()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -7,7 +7,7 @@
 
 #include "ranges.h"
 
-enum { FILE_SIZE = 300, REFERENCE_SIZE = 52, PREFIX_SIZE = 8 };
+enum { FILE_SIZE = 15000, REFERENCE_SIZE = 52, PREFIX_SIZE = 8 };
 
 static int below(int limit) { return rand() % limit; }
 
@@ -47,7 +47,7 @@ int main(int argc, char **argv) {
 
   for (int n = 0; n < jobs; n++) {
     char text[2 * REFERENCE_SIZE] = {0};
-    int offset = below(FILE_SIZE), length = below(2) ? below(20) : below(FILE_SIZE);
+    int offset = below(FILE_SIZE), length = below(8) ? below(40) : below(FILE_SIZE);
     snprintf(text, sizeof text, "@dlimp1:%016x%012x%08x%08" PRIx32, rand(), offset, length,
              slow_crc32c(stored + offset, (size_t)length));
     for (int edits = below(3); edits--;)

@@ -93,7 +93,7 @@ def clip(request, tmp_path_factory):
 def test_rows_find_their_frames_anywhere_in_a_clip(clip, first, rows):
     rows = np.array(sorted(rows))
     stamps = clips.stamps_for_rows(str(clip), rows / FPS, FPS, first / FPS, (first + 10) / FPS)
-    frames = clips.frames_at(str(clip), stamps)
+    frames = clips.part_of_clip(str(clip), lambda: stamps)
     assert frame_numbers([encode(frame) for frame in frames]) == (first + rows).tolist()
 
 

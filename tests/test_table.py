@@ -170,7 +170,7 @@ def test_what_cannot_be_a_table(make, message):
 def test_a_random_order_is_pointed_out(builder):
     with pytest.warns(UserWarning, match="shuffle=False"):
         dl.DLataset.from_rlds(builder, "val").repeat().take(2).to_table()
-    notices._warn.cache_clear()
+    notices.forget()
     with pytest.warns(UserWarning, match="and a seed"):
         counting(*[1] * 50, seed=None).subsample(0.9).to_table()
 

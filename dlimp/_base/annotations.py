@@ -44,6 +44,8 @@ class Row:
 
     def integer(self, name: str) -> int:
         value = self.get(name)
+        if type(value) is int and value >= 0:
+            return value
         text = str(value).strip()
         if _WHOLE_NUMBER.fullmatch(text):
             number = Decimal(text.replace(",", "."))

@@ -1,5 +1,6 @@
 """What the names of keys mean, and the one way to match them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -38,6 +39,12 @@ def matches(key: Key | str, glob: str) -> bool:
 
 def is_selected(key: Key | str, globs: Iterable[str]) -> bool:
     """Whether the key matches one of `globs`, or lies under a match."""
+    return _is_selected(key, tuple(globs))
+
+
+# Readers ask this of the same few keys for every episode.
+@functools.lru_cache(maxsize=2**12)
+def _is_selected(key: Key | str, globs: tuple[str, ...]) -> bool:
     return any(matches(key, glob) or matches(key, f"{glob}/*") for glob in globs)
 
 

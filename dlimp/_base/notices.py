@@ -2,20 +2,24 @@
 
 import contextlib
 import contextvars
-import functools
 import warnings
 from collections.abc import Iterator
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
+# Python's own record of shown warnings is wiped whenever TensorFlow changes a warning filter.
+_shown: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    _warn(message)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Once for each message, or with a `topic`, once for all the messages about it."""
+    if (topic or message) not in _shown:
+        warnings.warn(f"dlimp: {message}", stacklevel=1)
+        _shown.add(topic or message)
 
 
 def forget() -> None:
     """Lets every warning be given again."""
-    _warn.cache_clear()
+    _shown.clear()
 
 
 def notice(message: str) -> None:
@@ -36,9 +40,3 @@ def collecting() -> Iterator[list[str]]:
         yield collected
     finally:
         _collected.reset(token)
-
-
-# Python's own record of shown warnings is wiped whenever TensorFlow changes a warning filter.
-@functools.cache
-def _warn(message: str) -> None:
-    warnings.warn(f"dlimp: {message}", stacklevel=2)

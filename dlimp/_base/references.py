@@ -6,7 +6,8 @@ Its fields are hexadecimal, and the first is that one's id (16 digits).
 - `@dlimp1:` is a range of a shard: the offset (12), the length (8) and the CRC-32C of the bytes
   (8). csrc/ranges.c reads the same fields.
 - `@dlimp2:` is a frame of a source: the episode (8), the CRC-32C of the camera's key (8), and the
-  frame's position in its file plus 2^63 (16).
+  frame's position in its file plus 2^63 (16). A frame of video adds its step (8) and the
+  checksum of its packets, from the keyframe on (8).
 """
 
 import re
@@ -17,7 +18,9 @@ import google_crc32c
 from dlimp._base.keys import Key, joined
 
 _RANGE = re.compile(rb"@dlimp1:([0-9a-f]{16})([0-9a-f]{12})([0-9a-f]{8})([0-9a-f]{8})")
-_FRAME = re.compile(rb"@dlimp2:([0-9a-f]{16})([0-9a-f]{8})([0-9a-f]{8})([0-9a-f]{16})")
+_FRAME = re.compile(
+    rb"@dlimp2:([0-9a-f]{16})([0-9a-f]{8})([0-9a-f]{8})([0-9a-f]{16})(?:([0-9a-f]{8})([0-9a-f]{8}))?"
+)
 
 
 class Range(NamedTuple):
@@ -26,25 +29,26 @@ class Range(NamedTuple):
     length: int
     checksum: int
 
+    def to_string(self) -> bytes:
+        return b"@dlimp1:%b%012x%08x%08x" % (self.target.encode(), *self[1:])
+
 
 class Frame(NamedTuple):
     target: str
     episode: int
     camera: int
     position: int
+    step: int | None = None
+    checksum: int | None = None
+
+    def to_string(self) -> bytes:
+        place = (self.target.encode(), self.episode, self.camera, self.position + 2**63)
+        packets = b"" if self.checksum is None else b"%08x%08x" % (self.step or 0, self.checksum)
+        return b"@dlimp2:%b%08x%08x%016x" % place + packets
 
 
-def to_range(shard_id: bytes, offset: int, contents: bytes) -> bytes:
-    return b"@dlimp1:%b%012x%08x%08x" % (
-        shard_id,
-        offset,
-        len(contents),
-        google_crc32c.value(contents),
-    )
-
-
-def to_frame(source_id: str, episode: int, camera: int, position: int) -> bytes:
-    return b"@dlimp2:%b%08x%08x%016x" % (source_id.encode(), episode, camera, position + 2**63)
+def to_range(shard_id: str, offset: int, contents: bytes) -> bytes:
+    return Range(shard_id, offset, len(contents), google_crc32c.value(contents)).to_string()
 
 
 def camera_number(key: Key) -> int:
@@ -55,6 +59,6 @@ def parse(string: bytes) -> Range | Frame | None:
     if match := _RANGE.fullmatch(string):
         return Range(match[1].decode(), int(match[2], 16), int(match[3], 16), int(match[4], 16))
     if match := _FRAME.fullmatch(string):
-        position = int(match[4], 16) - 2**63
-        return Frame(match[1].decode(), int(match[2], 16), int(match[3], 16), position)
+        episode, camera, position, *packets = (int(x, 16) for x in match.groups()[1:] if x)
+        return Frame(match[1].decode(), episode, camera, position - 2**63, *packets)
     return None

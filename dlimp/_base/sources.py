@@ -67,6 +67,9 @@ class Frames:
     # Pixels or an encoded image for each of some positions. Ascending ones are the quickest.
     read: Callable[[Sequence[int]], Iterator[np.ndarray | bytes]]
     length: int | None = None
+    # For video: its file, and for some positions, checksums of the packets that they need.
+    path: str = ""
+    checksums: Callable[[Sequence[int]], Sequence[int] | None] = lambda _: None
 
     def __iter__(self) -> Iterator[np.ndarray | bytes]:
         return self.read(self.positions())

@@ -16,9 +16,9 @@ import filelock
 
 # The two files that describe a TFDS dataset.
 INFO_FILE, FEATURES_FILE = "dataset_info.json", "features.json"
-
-
 TABLE_FILE = "frames.table"
+# How the shards of prepared images end.
+PREPARED_SUFFIX = ".images"
 
 
 def is_path(value: Any) -> bool:

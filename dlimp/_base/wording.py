@@ -31,6 +31,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def in_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.{int(unit != 'B')}f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
 def episode_range(episodes: range) -> str:
     first, last = episodes.start, episodes.stop - 1
     return f"episode {first}" if first == last else f"episodes {first}-{last}"

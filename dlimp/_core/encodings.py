@@ -122,6 +122,8 @@ def _in_stage(stage: tf.data.Dataset, depth: int) -> Encodings:
     if kind in ("Tensor", "TensorSlice"):
         return encodings_of(lineage.tensors_of(stage))
     given = [in_dataset(source, depth) for source in lineage.given_inputs(stage)]
+    if not given:
+        return ()
     if kind in _CARRYING_STAGES:
         return given[0]
     if kind == "Zip":

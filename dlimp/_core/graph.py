@@ -33,6 +33,21 @@ def checked(value: tf.Tensor, condition: tf.Tensor, *message: Any) -> tf.Tensor:
         return tf.identity(value)
 
 
+@without_autograph
+def out_of_line(fn: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor) -> tf.Tensor:
+    """`fn(value)` as a single op. A graph spends time on each op of a branch that it skips."""
+    if tf.executing_eagerly():
+        return fn(value)
+    function = tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
+    traced = function.get_concrete_function(tf.TensorSpec(value.shape, value.dtype))
+    traced.add_to_graph()
+    (output,) = traced.outputs
+    # Not called the usual way, in which its assertions would count as state.
+    (result,) = tf.raw_ops.PartitionedCall(args=[value], Tout=[output.dtype], f=traced)
+    result.set_shape(output.shape)
+    return result
+
+
 def text(*parts: Any) -> tf.Tensor:
     """Joins strings and integers, as tensors or not, into one scalar string."""
     tensors = [tf.convert_to_tensor(part) for part in parts]

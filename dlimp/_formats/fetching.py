@@ -9,7 +9,7 @@ import google_crc32c
 import numpy as np
 
 from dlimp._base import references
-from dlimp._base.storage import is_remote
+from dlimp._base.storage import digest_of, is_remote
 from dlimp._tf.private import read_range
 
 # Also the most files that one call has open.
@@ -24,7 +24,7 @@ class Shard(NamedTuple):
 # What references point into, by id: each a `Shard` or an `EpisodeSource`.
 Shards = Mapping[str, Any]
 # Those of this process's lazy loaders, by a string that the loader's graph holds.
-KNOWN: dict[bytes, tuple[str, Any]] = {}
+KNOWN: dict[bytes, Shards] = {}
 
 
 class _Range(NamedTuple):
@@ -34,9 +34,9 @@ class _Range(NamedTuple):
     checksum: int
 
 
-def remember(source_id: str, source: Any) -> bytes:
-    label = os.fsencode(f"{source_id} {source.root}")
-    KNOWN[label] = source_id, source
+def remember(shards: Shards, folder: str) -> bytes:
+    label = os.fsencode(f"{digest_of(sorted(shards))} {folder}")
+    KNOWN[label] = shards
     return label
 
 

@@ -1,7 +1,7 @@
 """Listing a dataset's files, and reporting those that are missing."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,6 +58,13 @@ def walk(root: str, *, skips_errors: bool = False) -> Iterator[tuple[str, list[s
         visited.add(os.path.realpath(folder))
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield folder, subfolders, names
+
+
+def files_of(paths: Collection[str]) -> list[str]:
+    """Those that are files, and then the files in those that are folders."""
+    folders = (found for path in paths if os.path.isdir(path) for found in walk(path))
+    inside = (os.path.join(folder, n) for folder, _, names in folders for n in sorted(names))
+    return [*filter(os.path.isfile, paths), *inside]
 
 
 def files_under(root: str, suffixes: Sequence[str]) -> list[Path]:

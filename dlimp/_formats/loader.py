@@ -3,7 +3,7 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from dlimp._formats.tfrecords import loader as tfrecords
 from dlimp._tf import lineage
 
 # Not left to the autotuner, which does not know that an episode of decoded video takes gigabytes.
-_EPISODES_AT_ONCE = 4
+EPISODES_AT_ONCE = 4
 _LARGE_EPISODE_BYTES = 2**30
 
 Loaded = tuple[tf.data.Dataset, dict[str, Encoding | None]]
@@ -47,27 +47,46 @@ def load(
     if stored.format == TFRECORD:
         paths, numbers = stored.records_of(split)
         if numbers is not None:
-            chosen = options.episodes
-            chosen = (
-                range(len(numbers)) if chosen is None else require_episodes(chosen, len(numbers))
-            )
-            options = replace(options, episodes=[numbers[n] for n in chosen])
+            if options.episodes is not None:
+                numbers = [numbers[n] for n in require_episodes(options.episodes, len(numbers))]
+            options = replace(options, episodes=numbers)
         return tfrecords.load(paths, keys, options, nests=True)
+    return from_source(chosen(stored, split, keys, options)[0], options)
+
+
+def chosen(
+    stored: StoredDataset, split: Any, keys: str | Iterable[str] | None, options: ReadOptions
+) -> tuple[Source, list[int]]:
+    """The episodes that were asked for, and the `_traj_index` of those that this host reads."""
     globs = None if keys is None else read_globs(keys)
     source = stored.source(split, keys=globs, defers_missing=options.skips)
     if options.episodes is not None:
-        chosen = require_episodes(options.episodes, len(source))
-        source = replace(source, numbers=[source.numbers[n] for n in chosen])
-    return _from_source(source, options)
+        numbers = require_episodes(options.episodes, len(source))
+        source = replace(source, numbers=[source.numbers[n] for n in numbers])
+    return source, _own_indices(source, options)
 
 
-def _from_source(source: Source, options: ReadOptions) -> Loaded:
-    fields, is_lazy = source.schema.fields, options.prepare is not None
+def keeping(dataset: tf.data.Dataset, is_kept: Callable[..., tf.Tensor]) -> tf.data.Dataset:
+    """Unlike a filter, this keeps its input once it has ended, and so the count of epochs."""
+
+    @without_autograph
+    def unless_dropped(*parts: Any) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensors(parts[-1]).take(tf.cast(is_kept(*parts), tf.int64))
+
+    return dataset.interleave(unless_dropped, cycle_length=1)
+
+
+def _own_indices(source: Source, options: ReadOptions) -> list[int]:
     parts = share([Span("", 0, len(source), len(source))], options.shard)
-    indices = [index for part in parts for index in range(part.start, part.stop)]
+    return [index for part in parts for index in range(part.start, part.stop)]
+
+
+def from_source(source: Source, options: ReadOptions) -> Loaded:
+    fields, is_lazy = source.schema.fields, options.prepare is not None
+    indices = _own_indices(source, options)
     read = _Reading(source, is_lazy, len(indices) if options.skips else None)
     shards = {source.id: source} if is_lazy else {}
-    label = fetching.remember(source.id, source) if is_lazy else b""
+    label = fetching.remember(shards, source.root) if is_lazy else b""
     # Tells apart the episodes of datasets that are mixed with one seed.
     salt = int(storage.digest_of([[source.locate(0).origin, len(source)], list(fields)])[:8], 16)
 
@@ -93,17 +112,18 @@ def _from_source(source: Source, options: ReadOptions) -> Loaded:
         seed = seeds.for_episode(key + salt, index)
         return fault, trajectories.with_reserved_keys(tree, length, index, seed)
 
-    @without_autograph
-    def unless_faulty(fault: tf.Tensor, tree: Tree) -> tf.data.Dataset:
-        return tf.data.Dataset.from_tensors(tree).take(tf.cast(fault == "", tf.int64))
+    def read_keys(keys: list[str]) -> Iterator[dict[str, np.ndarray]]:
+        for index in indices:
+            episode = source.read(index, keys)
+            rows = {c.key: c.rows for c in episode.columns} | {"_traj_index": np.array([index])}
+            yield {k: np.broadcast_to(v, (episode.length, *v.shape[1:])) for k, v in rows.items()}
 
     ordered = epochs.keyed(one_epoch, options.seed)
     ordered = ordered.apply(tf.data.experimental.assert_cardinality(len(indices)))
-    calls = resolve_parallelism(options.num_parallel_reads, _EPISODES_AT_ONCE)
+    calls = resolve_parallelism(options.num_parallel_reads, EPISODES_AT_ONCE)
     pairs = ordered.map(trajectory, calls, deterministic=True)
     if options.skips:
-        # Unlike a filter, this keeps its input once it has ended, and so the count of epochs.
-        dataset = pairs.interleave(unless_faulty, cycle_length=1)
+        dataset = keeping(pairs, lambda fault, _: fault == "")
     else:
         dataset = pairs.map(without_autograph(lambda _, tree: tree))
     numbers = [source.numbers[index] for index in indices]
@@ -122,6 +142,8 @@ def _from_source(source: Source, options: ReadOptions) -> Loaded:
         python_use=f"the format {source.format}. Convert it with `dlimp convert`, or give "
         "each host a shard=",
         data_digest=source.current_id,
+        # With skipping, other keys decide which episodes there are.
+        read_keys=None if options.skips else read_keys,
     )
     return dataset, {key: field.encoding for key, field in fields.items()}
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +16,7 @@ from dlimp._base.schema import Fields, Schema
 from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits
 from dlimp._formats import fingerprints
 from dlimp._formats.arrays import TimeAxis
-from dlimp._formats.finding import walk, warn_of_joined_splits
+from dlimp._formats.finding import files_of, warn_of_joined_splits
 from dlimp._formats.registry import FORMATS, TFRECORD, reader_of
 from dlimp._media import images
 
@@ -71,15 +70,7 @@ class Source:
         paths = getattr(self.handles, "paths", None)
         if paths is not None:
             return list(paths)
-        named = dict.fromkeys(path for h in self.handles for path in (h.path, *h.files))
-        inside = (
-            os.path.join(f, n)
-            for p in named
-            if os.path.isdir(p)
-            for f, _, names in walk(p)
-            for n in sorted(names)
-        )
-        return [*filter(os.path.isfile, named), *inside]
+        return files_of(dict.fromkeys(path for h in self.handles for path in (h.path, *h.files)))
 
     @functools.cached_property
     def id(self) -> str:
@@ -99,7 +90,7 @@ class Source:
 
     @functools.cached_property
     def schema(self) -> Schema:
-        if self._holds_records:
+        if self.holds_records:
             return self.about
         fields = self._sample_fields()
         names = {key: names for key, names in self.about.names.items() if key in fields}
@@ -112,9 +103,14 @@ class Source:
             if not lazy:
                 return list(map(images.lossless, frames))
             place = (self.id, self.numbers[index], references.camera_number(key))
-            return [references.to_frame(*place, position) for position in frames.positions()]
+            positions = frames.positions()
+            checksums: Sequence[Any] = frames.checksums(positions) or [None] * len(positions)
+            return [
+                references.Frame(*place, position, step, checksum).to_string()
+                for step, (position, checksum) in enumerate(zip(positions, checksums, strict=True))
+            ]
 
-        if self._holds_records:
+        if self.holds_records:
             return self._read(index, keys, strings)
         episode = self._read(index, keys, strings)
         fields = {k: f for k, f in self.schema.fields.items() if is_selected(k, keys or ["*"])}
@@ -126,30 +122,29 @@ class Source:
 
     def fetch(self, strings: Iterable[bytes]) -> list[bytes]:
         strings = list(strings)
-        wanted: dict[tuple[int, int], dict[int, bytes]] = collections.defaultdict(dict)
-        for string in dict.fromkeys(strings):
-            found = references.parse(string)
+        parsed = {string: references.parse(string) for string in dict.fromkeys(strings)}
+        wanted: dict[tuple[int, int], list[references.Frame]] = collections.defaultdict(list)
+        for found in parsed.values():
             if isinstance(found, references.Frame) and found.target == self.id:
-                wanted[found.episode, found.camera][found.position] = string
-        fetched: dict[bytes, bytes] = {}
-        for (number, camera), by_position in wanted.items():
-            positions, handle = sorted(by_position), self.handles[number]
-            with _blaming(number, handle), contextlib.ExitStack() as opened:
+                wanted[found.episode, found.camera].append(found)
+        fetched: dict[Any, bytes] = {}
+        for (number, camera), chosen in wanted.items():
+            handle = self.handles[number]
+            with blaming(number, handle), contextlib.ExitStack() as opened:
                 values = reader_of(self.format).read(handle, opened)
                 frames = next((v for k, v in values if references.camera_number(k) == camera), None)
                 if not isinstance(frames, Frames):
                     raise ValueError("It has lost a camera since it was loaded. Restore its files.")
-                read = map(images.lossless, frames.read(positions))
-                fetched.update(zip(map(by_position.__getitem__, positions), read, strict=True))
-        return [fetched.get(string, string) for string in strings]
+                fetched |= _fetched(frames, sorted(chosen, key=lambda frame: frame.position))
+        return [fetched.get(parsed[string], string) for string in strings]
 
     @property
-    def _holds_records(self) -> bool:
+    def holds_records(self) -> bool:
         """Their parser declares the fields, and checks each record against them."""
         return hasattr(self.handles, "paths")
 
     def _blaming(self, index: int) -> contextlib.AbstractContextManager[None]:
-        return _blaming(index, self.locate(index))
+        return blaming(index, self.locate(index))
 
     def _read(
         self,
@@ -163,7 +158,7 @@ class Source:
 
         with self._blaming(index):
             episode = assemble(self.format, self.locate(index), self.options, load, keys, seen)
-            if self._holds_records:
+            if self.holds_records:
                 return episode
             episodes.require_distinct(column.path for column in episode.columns)
             return replace(episode, columns=list(map(_as_tensors_take_it, episode.columns)))
@@ -240,6 +235,25 @@ def loaded(value: Any) -> Any:
     return value.load() if isinstance(value, Deferred) else value
 
 
+def _fetched(frames: Frames, chosen: Sequence[references.Frame]) -> dict[Any, bytes]:
+    fetched, frame = {}, chosen[0]
+    try:
+        for frame in chosen:
+            if frame.checksum is not None and frames.checksums([frame.position]) != [
+                frame.checksum
+            ]:
+                raise ValueError(
+                    f"{frames.path} has changed since it was indexed. Restore the file, or load "
+                    "the dataset and build any table again."
+                )
+        read = frames.read([frame.position for frame in chosen])
+        for frame in chosen:
+            fetched[frame] = images.lossless(next(read))
+    except ValueError as error:
+        raise error if frame.step is None else ValueError(f"Frame {frame.step}: {error}") from None
+    return fetched
+
+
 def _count_steps(values: dict[Key, Any]) -> int:
     """From any key with a time axis, and from a camera only if there is no other."""
     for key, value in sorted(values.items(), key=lambda item: isinstance(item[1], Frames)):
@@ -275,7 +289,7 @@ def _require_fitting(episode: Episode, fields: Fields) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(index: int, handle: Handle) -> Iterator[None]:
+def blaming(index: int, handle: Handle) -> Iterator[None]:
     """Each format's libraries meet a damaged file with errors of their own types."""
     try:
         yield

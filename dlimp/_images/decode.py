@@ -7,12 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp import _native
 from dlimp._base.keys import is_depth
 from dlimp._base.limits import MAX_PIXELS
 from dlimp._core.encodings import Encoding, encoding_of
-from dlimp._core.graph import checked, first_where, without_autograph
+from dlimp._core.graph import checked, first_where, out_of_line, without_autograph
 from dlimp._core.vectorize import map_rows
-from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, SIDES
+from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, RAW_MARK_AT, SIDES
 
 _SIGNATURES = (JPEG, PNG, b"GIF8", b"BM", b"RIFF")
 _RGBA = 6
@@ -56,16 +57,6 @@ def find_encoding(encoded: tf.Tensor, key: str, dtype: Any = None) -> Encoding |
     return Encoding(tf.as_dtype(dtype).name, channels=1 if dtype == tf.float32 else None)
 
 
-@without_autograph
-def require_images(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor:
-    """Returns `encoded` once each string is padding, or an image that `encoding` can hold."""
-    starts = tf.strings.substr(encoded, 0, 2)
-    # Most images are JPEG, which TensorFlow limits in size itself, and are spared the checks.
-    is_plain = tf.reduce_all((starts == JPEG[:2]) | (starts == ""))
-    fault = tf.cond(is_plain, lambda: tf.constant(""), lambda: _fault(encoded, key, encoding))
-    return checked(encoded, fault == "", fault)
-
-
 def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor:
     """What is wrong with any of the strings, or `""`."""
     strings = tf.strings.substr(tf.reshape(encoded, [-1]), 0, _HEADER_SIZE)
@@ -97,10 +88,50 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
 
 
 @without_autograph
-def decode(encoded: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
-    """One image. Only its channel count is static: stored sizes are not always as declared."""
-    # The op's name is all that TensorFlow's error says about a corrupt image.
-    name = "decode_" + re.sub(r"[^\w.]", "_", key, flags=re.ASCII)
+def decode(encoded: tf.Tensor, key: str, encoding: Encoding, known: Encoding | None) -> tf.Tensor:
+    """One image. Only its channel count is static: stored sizes are not always as declared.
+
+    `encoding` is what to decode it to, and `known` what its loader said.
+    """
+
+    def any_image(encoded: tf.Tensor) -> tf.Tensor:
+        fault = _fault(encoded, key, known)
+        return _decode_any(checked(encoded, fault == "", fault), key, encoding)
+
+    def rare() -> tf.Tensor:
+        return out_of_line(any_image, encoded)
+
+    unpack = _native.op("dlimp_unpack")
+    if encoding.dtype != "uint8" or encoding.channels not in (3, None):
+        return any_image(encoded)
+
+    def jpeg() -> tf.Tensor:
+        return tf.raw_ops.DecodeImage(
+            contents=encoded,
+            channels=encoding.channels or 0,
+            expand_animations=False,
+            name=_op_name(key),
+        )
+
+    def other() -> tf.Tensor:
+        at = tf.minimum(tf.strings.length(encoded), RAW_MARK_AT)
+        is_raw = tf.strings.substr(encoded, at, len(RAW_MARK)) == RAW_MARK
+        return tf.cond(is_raw, lambda: unpack(encoded, name=_op_name(key)), rare)
+
+    # Most images are JPEG or raw, whose decoders limit their size, and are spared the checks.
+    is_jpeg = tf.strings.substr(encoded, 0, 2) == JPEG[:2]
+    image = tf.cond(is_jpeg, jpeg, rare if unpack is None else other)
+    image.set_shape([None, None, encoding.channels])
+    return image
+
+
+def _op_name(key: str) -> str:
+    """It is all that TensorFlow's error says about a corrupt image."""
+    return "decode_" + re.sub(r"[^\w.]", "_", key, flags=re.ASCII)
+
+
+def _decode_any(encoded: tf.Tensor, key: str, encoding: Encoding) -> tf.Tensor:
+    name = _op_name(key)
 
     def read(dtype: tf.DType) -> tf.Tensor:
         image = tf.raw_ops.DecodeImage(
@@ -162,6 +193,7 @@ def decode_each(
     encoded: tf.Tensor,
     key: str,
     encoding: Encoding,
+    known: Encoding | None,
     size: Any = None,
     then: Callable[..., tf.Tensor] | None = None,
     extras: tuple[tf.Tensor, ...] = (),
@@ -174,7 +206,7 @@ def decode_each(
     sides = (encoding.height, encoding.width) if size is None else size
 
     def decoded(string: tf.Tensor, *row: tf.Tensor) -> tf.Tensor:
-        image = decode(string, key, encoding)
+        image = decode(string, key, encoding, known)
         if size is None:
             image = _as_declared(image, key, encoding)
         return image if then is None else then(image, *row)
@@ -195,7 +227,7 @@ def decode_each(
         rows = [tf.gather_nd(tensor, places) for tensor in (encoded, *extras)]
         return _scatter(map_rows(decoded)(*rows), present)
 
-    return tf.cond(tf.reduce_any(present), scattered, blank)
+    return tf.cond(tf.reduce_any(present) if present.shape.rank else present, scattered, blank)
 
 
 @without_autograph

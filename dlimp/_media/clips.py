@@ -1,30 +1,23 @@
 """Frames from video files, one at a time, as arrays: RGB, or uint16 for deep grey video."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dlimp._base.extras import require
-from dlimp._base.limits import require_pixels
+from dlimp._base.notices import warn_once
 from dlimp._base.sources import Frames
-
-av = require("av", extra="video")
+from dlimp._media import decoders
+from dlimp._media.packets import AV_VERSION, declared_seconds, index_of, opened
 
 # A clip may end this many seconds before its header says, as trimmed ones do.
 _SHORTFALL = 0.5
-# Decoding on to a frame this near costs less than seeking to the keyframe before it.
-_NEAR_FRAMES = 8
-
-
-class _Packet(NamedTuple):
-    pts: Any
-    duration: int | None
-    is_keyframe: bool
+# PyAV would start a thread for each core, for each frame.
+_ONE_THREAD = {"threads": 1} if AV_VERSION >= 17 else {}
 
 
 def as_pixels(frame: Any) -> np.ndarray:
@@ -32,7 +25,7 @@ def as_pixels(frame: Any) -> np.ndarray:
     components = frame.format.components
     if len(components) == 1 and 8 < components[0].bits <= 16:
         return deep_luma(frame)
-    return frame.to_ndarray(format="rgb24")
+    return frame.to_ndarray(format="rgb24", **_ONE_THREAD)
 
 
 def deep_luma(frame: Any) -> np.ndarray:
@@ -43,13 +36,15 @@ def deep_luma(frame: Any) -> np.ndarray:
 
 
 def all_frames(path: str, *, crop_to_4_3: bool = False) -> Iterator[np.ndarray]:
-    with _opened(path) as stream:
+    with opened(path) as stream:
         last = None
-        for last in _decode(stream):
+        for last in decoders.in_sequence(stream):
             yield _centre_4_3(_upright(last)) if crop_to_4_3 else _upright(last)
         if last is None:
             raise ValueError(f"{path} has no frames.")
-        _require_whole(stream, last)
+        if last.pts is not None:
+            end = float((last.pts + (last.duration or 0)) * stream.time_base)
+            _require_whole(path, end, declared_seconds(stream))
 
 
 def stamps_for_rows(
@@ -65,90 +60,77 @@ def stamps_for_rows(
     Some writers give the last frame's own time as `stop`, so a row may take the frame there, unless
     that is at `limit`, where another episode begins.
     """
-    half_frame = 0.5 / fps
-    with _opened(path) as stream:
-        end = min(stop + 1 / fps, limit)
-        stamps = _stamps_between(stream, start - half_frame, end - half_frame)
-        if not len(stamps):
-            raise ValueError(f"{path} has no frames after {start:.3f} seconds.")
-        times = stamps * float(stream.time_base) - start
-        nearest = np.searchsorted((times[1:] + times[:-1]) / 2, timestamps)
-        is_near = np.abs(times[nearest] - timestamps) <= half_frame
-        is_exact = timestamps[0] < half_frame and is_near.all() and (np.diff(nearest) > 0).all()
-        # Equal counts pair off in order, since some recorders stamp a row with its step's end.
-        if not is_exact and len(timestamps) in (
-            len(stamps),
-            sum(times < stop - start - half_frame),
-        ):
-            nearest = np.arange(len(timestamps))
-        elif not is_near.all():
-            row = int(np.argmin(is_near))
-            raise ValueError(
-                f"{path} has {len(stamps)} frames for {len(timestamps)} rows, "
-                f"and none for row {row} at {timestamps[row]:.3f} seconds."
-            )
-        return list(stamps[nearest].tolist())
+    half_frame, index = 0.5 / fps, index_of(path)
+    bounds = np.array([start, min(stop + 1 / fps, limit)]) - half_frame
+    low, high = np.searchsorted(index.frames["stamp"], bounds / index.header.tick)
+    stamps = index.frames["stamp"][low:high]
+    if not len(stamps):
+        raise ValueError(f"{path} has no frames after {start:.3f} seconds, and so none for row 0.")
+    times = stamps * index.header.tick - start
+    nearest = np.searchsorted((times[1:] + times[:-1]) / 2, timestamps)
+    is_near = np.abs(times[nearest] - timestamps) <= half_frame
+    is_exact = timestamps[0] < half_frame and is_near.all() and (np.diff(nearest) > 0).all()
+    # Equal counts pair off in order, since some recorders stamp a row with its step's end.
+    if not is_exact and len(timestamps) in (len(stamps), sum(times < stop - start - half_frame)):
+        nearest = np.arange(len(timestamps))
+    elif not is_near.all():
+        row = int(np.argmin(is_near))
+        raise ValueError(
+            f"{path} has {len(stamps)} frames for {len(timestamps)} rows, "
+            f"and none for row {row} at {timestamps[row]:.3f} seconds."
+        )
+    if times[-1] - times[nearest[-1]] > 2.5 / fps:
+        warn_once(
+            f"{path} has {len(stamps)} frames for {len(timestamps)} rows, and those after the last "
+            "row are left out. Check that it is the episode's video. Others may be alike.",
+            topic=f"spare frames {Path(path).parent}",
+        )
+    return list(stamps[nearest].tolist())
 
 
-def frames_at(
-    path: str, stamps: Sequence[int], convert: Callable[[Any], np.ndarray] = as_pixels
-) -> Iterator[np.ndarray]:
-    """The frames with these times, as a decode of the whole clip would give them."""
-    with _opened(path) as stream:
-        frames: Iterator[Any] = iter(())
-        frame = None
-        for stamp in stamps:
-            if frame is None or not 0 <= stamp - frame.pts <= _NEAR_FRAMES * (
-                frame.duration or math.inf
-            ):
-                # A frame that is shown before its keyframe needs the frames before that too.
-                for place in (stamp, min(stamp, stream.start_time or 0)):
-                    stream.container.seek(place, stream=stream)
-                    frames = _decode(stream)
-                    frame = next(frames, None)
-                    if frame is not None and frame.pts <= stamp:
-                        break
-            while frame is not None and frame.pts < stamp:
-                frame = next(frames, None)
-            if frame is None or frame.pts != stamp:
-                seconds = float(stamp * stream.time_base)
-                raise ValueError(f"{path}: the frame at {seconds:.3f} s is damaged or missing.")
-            yield convert(frame)
+def part_of_clip(
+    path: str, stamps: Callable[[], list[int]], convert: Callable[[Any], np.ndarray] = as_pixels
+) -> Frames:
+    """Some frames, by their times."""
+    return Frames(
+        stamps,
+        lambda chosen: map(convert, decoders.decoded(index_of(path), chosen)),
+        path=path,
+        checksums=lambda chosen: index_of(path).checksums(chosen),
+    )
 
 
 def whole_clip(path: str) -> Frames:
-    """Every frame. Only MP4 and Matroska files can be trusted to know each one's time."""
+    """Every frame, by its number."""
 
-    @functools.cache
-    def stamps() -> list[int] | None:
-        with _opened(path) as stream:
-            if not stream.container.format.name.startswith(("mov", "matroska")):
-                return None
-            packets = [
-                _Packet(p.pts, p.duration, p.is_keyframe)
-                for p in stream.container.demux(stream)
-                if p.size and not p.is_discard
-            ]
-            found = sorted({packet.pts for packet in packets} - {None})
-            if not packets or len(found) < len(packets) or not packets[0].is_keyframe:
-                return None
-            _require_whole(stream, max(packets, key=lambda packet: packet.pts))
-            return found
+    def stamps(numbers: Sequence[int]) -> list[int]:
+        known = index_of(path).frames["stamp"]
+        if max(numbers) >= len(known):
+            raise ValueError(f"{path} has no frame {max(numbers)}. Restore the file.")
+        return list(known[list(numbers)].tolist())
 
     def positions() -> Sequence[int]:
-        return range(len(stamps() or ()) or sum(1 for _ in all_frames(path)))
+        index = index_of(path)
+        if not index.header.is_timed:
+            return range(sum(1 for _ in all_frames(path)))
+        _require_whole(path, index.header.end, index.header.declared_end)
+        return range(len(index.frames))
 
     def read(numbers: Sequence[int]) -> Iterator[np.ndarray]:
-        if known := stamps():
-            return frames_at(path, [known[number] for number in numbers], _upright)
+        if (index := index_of(path)).header.is_timed:
+            return map(_upright, decoders.decoded(index, stamps(numbers), shares=False))
         wanted, frames = set(numbers), itertools.islice(all_frames(path), numbers[-1] + 1)
         return (frame for number, frame in enumerate(frames) if number in wanted)
 
-    return Frames(positions, read)
+    def checksums(numbers: Sequence[int]) -> Sequence[int] | None:
+        index = index_of(path)
+        return index.checksums(stamps(numbers)) if index.header.is_timed else None
+
+    return Frames(positions, read, checksums=checksums, path=path)
 
 
 def frame_rate(path: str) -> float | None:
-    with contextlib.suppress(ValueError), _opened(path) as stream:
+    with contextlib.suppress(ValueError), opened(path) as stream:
         return float(stream.average_rate) if stream.average_rate else None
     return None
 
@@ -158,64 +140,9 @@ def _upright(frame: Any) -> np.ndarray:
     return np.rot90(as_pixels(frame), round(frame.rotation / 90))
 
 
-def _require_whole(stream: Any, last: Any) -> None:
-    """`last` is the last frame, or its packet."""
-    if last.pts is not None:
-        end = float((last.pts + (last.duration or 0)) * stream.time_base)
-        if end < (declared := _declared_seconds(stream)) - _SHORTFALL:
-            name = stream.container.name
-            raise ValueError(f"{name} is cut short, at {end:.1f} of {declared:.1f} seconds.")
-
-
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    try:
-        # A playlist under a clip's name must not reach the network.
-        options = {"protocol_whitelist": "file"}
-        # Before version 19, PyAV refuses a clip whose tags are not UTF-8.
-        lenient: Any = (
-            {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-        )
-        with av.open(path, container_options=options, **lenient) as container:
-            if not container.streams.video:
-                raise ValueError(f"{path} has no video stream.")
-            stream = container.streams.video[0]
-            require_pixels(stream.codec_context.height, stream.codec_context.width)
-            # Each core already has a worker.
-            stream.codec_context.thread_count = 1
-            yield stream
-    except av.FFmpegError as error:
-        raise ValueError(f"{path} cannot be decoded: {error.strerror}.") from None
-
-
-def _decode(stream: Any) -> Iterator[Any]:
-    for packet in stream.container.demux(stream):
-        frames = packet.decode()
-        if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
-            raise ValueError(f"{stream.container.name} is damaged or cut short.")
-        yield from frames
-
-
-def _stamps_between(stream: Any, start: float, stop: float) -> np.ndarray:
-    """The presentation times of frames, in the stream's units. Nothing is decoded."""
-    low, high = start / stream.time_base, stop / stream.time_base
-    stream.container.seek(max(0, int(low)), stream=stream)
-    stamps = []
-    for packet in stream.container.demux(stream):
-        # Frames are stored in the order of decoding, and none is shown before it is decoded.
-        if packet.dts is not None and packet.dts >= high:
-            break
-        if packet.pts is not None and low <= packet.pts < high and not packet.is_discard:
-            stamps.append(packet.pts)
-    return np.sort(stamps)
-
-
-def _declared_seconds(stream: Any) -> float:
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    # The container's length is that of its longest stream, which may be the sound.
-    is_alone = len(stream.container.streams) == 1
-    return (stream.container.duration or 0) / av.time_base if is_alone else 0
+def _require_whole(path: str, end: float, declared: float) -> None:
+    if end < declared - _SHORTFALL:
+        raise ValueError(f"{path} is cut short, at {end:.1f} of {declared:.1f} seconds.")
 
 
 def _centre_4_3(pixels: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
 TIFF = (b"II*\0", b"MM\0*")
-RAW_MARK = b"dlmp"
+RAW_MARK, RAW_MARK_AT = b"dlmp", 6
 # Where a PNG states its width and height, its bit depth and its colour type.
 SIDES, BIT_DEPTH, COLOUR_TYPE = 16, 24, 25
 
@@ -14,4 +14,4 @@ def format_of(string: bytes) -> str | None:
 
 def is_raw(string: bytes) -> bool:
     """Whether it is a BMP of `images.lossless`, which marks those in the header's spare field."""
-    return string.startswith(b"BM") and string[6:10] == RAW_MARK
+    return string.startswith(b"BM") and string.startswith(RAW_MARK, RAW_MARK_AT)

@@ -4,6 +4,7 @@ import functools
 import io
 import re
 import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from dlimp._base.episodes import Column
 from dlimp._base.keys import is_depth, is_selected
 from dlimp._base.limits import TooManyPixelsError, require_pixels
 from dlimp._base.schema import Encoding, Field
+from dlimp._media import kernels
 from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, format_of, is_raw
 
 Size = tuple[int, int]
@@ -44,6 +46,11 @@ class ImageOptions:
     def size_for(self, key: str) -> Size | None:
         return next((size for glob, size in self.sizes.items() if is_selected(key, [glob])), None)
 
+    def to_json(self) -> dict[str, Any]:
+        """Only what shapes the images."""
+        quality = {"jpeg_quality": self.jpeg_quality} if self.format == "jpeg" else {}
+        return {"format": self.format, **quality, "sizes": list(self.sizes.items())}
+
 
 def holds_images(column: Column) -> bool:
     rows = column.rows
@@ -68,23 +75,9 @@ def colour_axis(frames: np.ndarray, key: str) -> int | None:
 
 def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
     """A string for each frame, and what they decode to."""
-    key, size = column.key, options.size_for(column.key)
-    strings = np.full(len(column.rows), b"", object)
-    first: _Pixels | None = None
-    for step, frame in enumerate(column.rows):
-        if isinstance(frame, bytes) and not frame:
-            continue
-        try:
-            strings[step], pixels = _encode_frame(frame, key, size, options)
-        except (OSError, SyntaxError, ValueError) as error:
-            raise ValueError(f"Key {key!r} has no usable image at step {step}: {error}") from None
-        first = first or pixels
-        if pixels != first:
-            raise ValueError(
-                f"Key {key!r} is {pixels[0]} {list(pixels[1])} at step {step}, but "
-                f"{first[0]} {list(first[1])} before. Resize or convert the images alike."
-            )
-    assert first is not None
+    pairs = list(encoded(column.rows, column.key, options))
+    strings = np.fromiter((string for string, _ in pairs), object, len(pairs))
+    first = next(pixels for _, pixels in pairs if pixels)
     formats = {format_of(string) or "" for string in strings if string}
     image_format = formats.pop() if len(formats) == 1 else ""
     return strings, Field(
@@ -98,6 +91,28 @@ def encode(column: Column, options: ImageOptions) -> tuple[np.ndarray, Field]:
     )
 
 
+def encoded(
+    frames: Iterable[Any], key: str, options: ImageOptions, *, recodes: bool = False
+) -> Iterator[tuple[bytes, _Pixels | None]]:
+    """Each frame's string and pixels. Unless `recodes`, only resizing changes an image's format."""
+    size, first = options.size_for(key), None
+    for step, frame in enumerate(frames):
+        if isinstance(frame, bytes) and not frame:
+            yield b"", None
+            continue
+        try:
+            string, pixels = _encode_frame(frame, key, size, options, recodes)
+        except (OSError, SyntaxError, ValueError) as error:
+            raise ValueError(f"Key {key!r} has no usable image at step {step}: {error}") from None
+        first = first or pixels
+        if pixels != first:
+            raise ValueError(
+                f"Key {key!r} is {pixels[0]} {list(pixels[1])} at step {step}, but "
+                f"{first[0]} {list(first[1])} before. Resize or convert the images alike."
+            )
+        yield string, pixels
+
+
 def lossless(frame: np.ndarray | bytes) -> bytes:
     """A string that `tf.io.decode_image` reads back exactly. For colour it costs only a copy."""
     if isinstance(frame, bytes):
@@ -106,11 +121,7 @@ def lossless(frame: np.ndarray | bytes) -> bytes:
     require_pixels(height, width)
     if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
         return png(np.ascontiguousarray(np.atleast_3d(frame), frame.dtype.name))
-    # A BMP holds its rows from the bottom up, in BGR, each padded to a multiple of four bytes.
-    rows = np.zeros((height, (3 * width + 3) // 4 * 4), np.uint8)
-    for channel in range(3):
-        rows[:, channel : 3 * width : 3] = frame[::-1, :, 2 - channel]
-    start = _BMP_HEADER.size
+    rows, start = kernels.bmp_rows(frame), _BMP_HEADER.size
     return (
         _BMP_HEADER.pack(b"BM", start + rows.size, RAW_MARK, start, 40, width, height, 1, 24)
         + rows.data
@@ -141,7 +152,7 @@ def opened(frame: bytes) -> Image.Image:
 
 
 def _encode_frame(
-    frame: bytes | np.ndarray, key: str, size: Size | None, options: ImageOptions
+    frame: bytes | np.ndarray, key: str, size: Size | None, options: ImageOptions, recodes: bool
 ) -> tuple[bytes, _Pixels]:
     if isinstance(frame, bytes) and is_raw(frame):
         frame = np.asarray(opened(frame))
@@ -155,22 +166,24 @@ def _encode_frame(
     size = size or (shape[0], shape[1])
     require_pixels(*shape[:2])
     require_pixels(*size)
-    if isinstance(frame, bytes):
-        if size == shape[:2]:
-            return frame, pixels
-        frame = _decode(frame, dtype, shape[2])
-    array = frame.astype(dtype, copy=False).reshape(shape)
     is_exact = dtype != "uint8" or bool(_EXACT_NAME.search(key))
-    if size != shape[:2]:
-        array = _nearest(array, size) if is_exact else _lanczos(array, size)
-    array = np.ascontiguousarray(array)
     is_photo = not is_exact and shape[2] == 3 and min(size) >= _SMALLEST_JPEG
-    if is_photo and options.format == "jpeg":
+    wanted = options.format if is_photo or options.format == "raw" else "png"
+    if isinstance(frame, bytes):
+        is_changed = recodes and wanted != format_of(frame) and (dtype, shape[2]) == ("uint8", 3)
+        if size == shape[:2] and not is_changed:
+            return frame, pixels
+        frame = _decode(frame, dtype, shape[2], as_tensorflow=recodes)
+    array = frame.astype(dtype, copy=False).reshape(shape)
+    if size != shape[:2]:
+        array = _nearest(array, size) if is_exact else kernels.lanczos(array, size)
+    array = np.ascontiguousarray(array)
+    if wanted == "jpeg":
         # A third faster than Pillow, and with the chroma subsampling of tf.io.encode_jpeg.
-        encoded = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420")
+        string = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420")
     else:
-        encoded = png(array)
-    return encoded, (dtype, array.shape)
+        string = lossless(array) if wanted == "raw" else png(array)
+    return string, (dtype, array.shape)
 
 
 @functools.lru_cache
@@ -205,7 +218,11 @@ def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
     return "uint8", (height, width, channels)
 
 
-def _decode(frame: bytes, dtype: str, channels: int) -> np.ndarray:
+def _decode(frame: bytes, dtype: str, channels: int, as_tensorflow: bool) -> np.ndarray:
+    if as_tensorflow and frame.startswith(JPEG):
+        # Its quick transform, so that preparing changes no pixel that training would have seen.
+        colours = "GRAY" if channels == 1 else "RGB"
+        return simplejpeg.decode_jpeg(frame, colours, fastdct=True, strict=False)
     image = opened(frame)
     if dtype == "uint8":
         mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
@@ -223,18 +240,9 @@ def _nearest(array: np.ndarray, size: Size) -> np.ndarray:
     return array[rows[:, None], columns]
 
 
-def _lanczos(array: np.ndarray, size: Size) -> np.ndarray:
-    resized = _as_image(array).resize(size[::-1], Image.Resampling.LANCZOS)
-    return np.asarray(resized).reshape(*size, -1)
-
-
 def png(array: np.ndarray) -> bytes:
     # As in TFDS, a float image is the RGBA of its bytes.
-    image = _as_image(array.view(np.uint8) if array.dtype == np.float32 else array)
+    image = kernels.as_image(array.view(np.uint8) if array.dtype == np.float32 else array)
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=_PNG_LEVEL)
     return file.getvalue()
-
-
-def _as_image(array: np.ndarray) -> Image.Image:
-    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)

@@ -1,12 +1,12 @@
 """Loads the compiled ops. Each has a fallback that runs when they are missing or switched off."""
 
 import importlib.util
-import os
 from typing import Any
 
 import tensorflow as tf
 
 from dlimp._base.notices import warn_once
+from dlimp._media.kernels import is_switched_off
 
 
 def _load() -> tuple[Any, str | None]:
@@ -29,7 +29,7 @@ _library, _load_failure = _load()
 
 def reason_unused() -> str | None:
     """Why the fallbacks run in place of the native ops. None if they do not."""
-    return "DLIMP_NATIVE=0" if _switched_off() else _load_failure
+    return "DLIMP_NATIVE=0" if is_switched_off() else _load_failure
 
 
 def op(name: str) -> Any:
@@ -38,10 +38,6 @@ def op(name: str) -> Any:
 
 
 def is_active() -> bool:
-    if _load_failure and not _switched_off():
+    if _load_failure and not is_switched_off():
         warn_once(f"Image ops run several times slower, because {_load_failure}.")
     return reason_unused() is None
-
-
-def _switched_off() -> bool:
-    return os.environ.get("DLIMP_NATIVE") == "0"

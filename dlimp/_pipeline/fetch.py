@@ -37,11 +37,13 @@ def _shards_in_graph(variant: tf.Tensor) -> Shards:
         # A variant that is no dataset, such as a ragged tensor's.
         return {}
     strings = (s for n in nodes if n.op == "Const" for s in n.attr["value"].tensor.string_val)
-    return dict(fetching.KNOWN[string] for string in strings if string in fetching.KNOWN)
+    return {k: v for string in strings for k, v in fetching.KNOWN.get(string, {}).items()}
 
 
-def fetched(dataset: tf.data.Dataset, num_parallel_calls: int) -> tf.data.Dataset:
-    shards = unfetched_shards(dataset)
+def fetched(
+    dataset: tf.data.Dataset, num_parallel_calls: int, shards: Shards | None = None
+) -> tf.data.Dataset:
+    shards = unfetched_shards(dataset) if shards is None else shards
     if not shards:
         return dataset
     resolve = resolver(shards)

@@ -1,13 +1,14 @@
 """One pass over a dataset for its statistics."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._base.keys import MASK, PRESENT, VALID, read_globs
+from dlimp._base.keys import MASK, PRESENT, RESERVED, VALID, read_globs
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Path, Tree
@@ -41,19 +42,9 @@ def compute_statistics(
     paths = selection.matching_any(spec, read_globs(keys), "compute_statistics")
     summaries = {trees.join(path): Summary.empty(_frame_shape(spec, path, axes)) for path in paths}
     first_key = trees.join(paths[0])
-    wanted = {*summaries, VALID, "_len", "_traj_index", "_frame_index"}
-
-    @without_autograph
-    def narrow(element: Tree) -> Tree:
-        return {trees.join(p): v for p, v in trees.leaves(element) if trees.join(p) in wanted}
-
-    narrowed = dataset.map(narrow)
-    if axes == 0:
-        narrowed, axes = narrowed.batch(_FRAMES_AT_ONCE), 1
-    trajectories = 0
-    with narrowed.iterator() as elements:
-        bar = tqdm(elements, "Statistics", total=elements.length, disable=not progress)
-        for number, element in enumerate(bar):
+    trajectories, axes = 0, max(axes, 1)
+    with _elements(dataset, list(summaries)) as (elements, count):
+        for number, element in enumerate(tqdm(elements, "Statistics", count, disable=not progress)):
             leading = element[first_key].shape[:axes]
             valid = _real_frames(element, leading)
             episodes = element.get("_traj_index", np.full(leading, number))
@@ -68,6 +59,25 @@ def compute_statistics(
         raise ValueError("compute_statistics needs at least one frame, but the dataset has none.")
     is_countable = not dataset.is_flattened or "_frame_index" in spec
     return from_summaries(summaries, trajectories if is_countable else None)
+
+
+@contextlib.contextmanager
+def _elements(dataset: DLataset, keys: list[str]) -> Iterator[tuple[Iterable[Tree], int | None]]:
+    """Flat dicts with a leading axis, of `keys` and what marks padding, and how many there are."""
+    origin = lineage.origin_of(lineage.plain(dataset))
+    if origin and origin.read_keys and not any(key in RESERVED for key in keys):
+        yield origin.read_keys(keys), len(dataset)
+        return
+    wanted = {*keys, VALID, "_len", "_traj_index", "_frame_index"}
+
+    @without_autograph
+    def narrow(element: Tree) -> Tree:
+        return {trees.join(p): v for p, v in trees.leaves(element) if trees.join(p) in wanted}
+
+    narrowed = dataset.map(narrow)
+    narrowed = narrowed if dataset._info.leading_axes else narrowed.batch(_FRAMES_AT_ONCE)
+    with narrowed.iterator() as elements:
+        yield elements, elements.length
 
 
 def _frame_shape(spec: Mapping[str, Any], path: Path, axes: int) -> tuple[int, ...]:

@@ -3,17 +3,20 @@
 import dataclasses
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import loky
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._core import trees
 from dlimp._core.epochs import is_seeded, seed_pair
 from dlimp._core.graph import positive, without_autograph
-from dlimp._core.trees import Path, Tree
+from dlimp._core.trees import Tree
+from dlimp._formats import fetching
 from dlimp._formats.records.spans import read_shard
 from dlimp._pipeline.fetch import resolver
 from dlimp._pipeline.mixing import read_weights
@@ -31,6 +34,10 @@ _FETCH_FRAMES = 32
 # holds in a longer one too, so this may grow, but never shrink.
 _STATE_GATHER_FACTOR = 4
 _GATHERS_AT_ONCE = 2
+# The autotuner would take many seconds to spread the fetching of pixels over the cores. Prepared
+# frames are small and quick, so more of them are under way.
+_CORES = loky.cpu_count()
+_DECODED_AT_ONCE, _PREPARED_AT_ONCE = 4 * _CORES, max(64, 4 * _CORES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +51,23 @@ class Frames:
     shards_itself: bool
     batch_size: int | None = None
     drop_remainder: bool = False
+    # False if the map that follows fetches each frame's images.
+    fetches: bool = True
 
     @property
     def stride(self) -> int:
         """How far each element moves the position."""
         return (self.batch_size or 1) * self.sequence.hosts
+
+    @property
+    def shards(self) -> fetching.Shards:
+        return {key: shard for table in self.spec.tables for key, shard in table._shards.items()}
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether its images are decoded from a source or prepared, and so may be large."""
+        files, sources = fetching.split(self.shards)
+        return bool(sources) or any(file.path.endswith(PREPARED_SUFFIX) for file in files.values())
 
     def identity(self) -> Any:
         """What gives a position its meaning. The hosts, batches and epochs may change."""
@@ -61,7 +80,7 @@ class Frames:
         return dataclasses.replace(self, start=start, sequence=sequence)
 
     def dataset(self) -> tf.data.Dataset:
-        lazy = self.spec.lazy_paths()
+        lazy = self.spec.lazy_paths() if self.fetches else []
         fitting = max(1, _GATHER_BYTES // self.spec.bytes_per_frame())
         limit = min(_GATHER_FRAMES, fitting)
         size = self.batch_size or (min(_FETCH_FRAMES, limit) if lazy else limit)
@@ -70,7 +89,7 @@ class Frames:
         if lazy or self.batch_size:
             dataset = dataset.flat_map(without_autograph(lambda many: self._split(many, size)))
         if lazy:
-            dataset = dataset.map(self._fetcher(lazy), tf.data.AUTOTUNE)
+            dataset = dataset.map(self.fetcher(), _CORES if self.has_pixels else tf.data.AUTOTUNE)
         if not self.batch_size:
             # In TensorFlow 2.19, unbatch crashes on a value with no elements.
             is_hollow = any(0 in spec.shape for spec in self.spec.specs.values())
@@ -122,8 +141,8 @@ class Frames:
         stop = count - count % size if self.drop_remainder else count
         return tf.data.Dataset.range(0, stop, size).map(part)
 
-    def _fetcher(self, lazy: list[Path]) -> Any:
-        resolve = resolver({k: s for table in self.spec.tables for k, s in table._shards.items()})
+    def fetcher(self) -> Callable[[Tree], Tree]:
+        lazy, resolve = self.spec.lazy_paths(), resolver(self.shards)
 
         @without_autograph
         def fetch(frames: Tree) -> Tree:
@@ -179,6 +198,24 @@ def batched(dataset: tf.data.Dataset, size: Any, drop_remainder: Any) -> tf.data
         return None
     frames = dataclasses.replace(origin.frames, batch_size=int(size), drop_remainder=drop_remainder)
     return frames.dataset()
+
+
+def mapped(
+    dataset: tf.data.Dataset, fn: Callable[..., Any], calls: Any
+) -> tuple[tf.data.Dataset, Callable[..., Any], Any]:
+    """The arguments for a map. After `load`, it also fetches, so pixels are used while in cache.
+
+    Tables of records keep their stages, which stored iterators name. Frames in order keep theirs,
+    since neighbours share packets.
+    """
+    frames = (origin := lineage.origin_of(dataset)) and origin.frames
+    if not (frames and frames.fetches and frames.has_pixels and frames.spec.lazy_paths()):
+        return dataset, fn, calls
+    if frames.batch_size or not frames.sequence.shuffle or calls != tf.data.AUTOTUNE:
+        return dataset, fn, calls
+    fetch, decodes = frames.fetcher(), fetching.split(frames.shards)[1]
+    unfetched = dataclasses.replace(frames, fetches=False).dataset()
+    return unfetched, lambda x: fn(fetch(x)), _DECODED_AT_ONCE if decodes else _PREPARED_AT_ONCE
 
 
 def _read_shares(weights: Any, sizes: Sequence[int]) -> list[Fraction]:

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._base.sources import Options
+from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._formats import fetching
 from dlimp._formats.fetching import Shard, Shards
 from dlimp._formats.records import digests
@@ -21,6 +22,7 @@ from dlimp._table.store import MISFITS, Store
 # Dataset, config, version and split: how far above the shards a new root may be.
 _ROOT_DEPTH = 4
 _IF_MOVED = "If the dataset has moved, give its new folder: FrameTable.open(path, root=...)."
+_IF_CLEARED = "Call from_path as before to prepare it again, or give its new folder as root=."
 
 
 def stored_targets(shards: Shards) -> dict[str, Any]:
@@ -106,8 +108,9 @@ def _require_unchanged(shards: Mapping[str, Shard], file: Path) -> None:
 
     def size_of(shard: Shard) -> int:
         if not tf.io.gfile.exists(shard.path):
+            advice = _IF_CLEARED if shard.path.endswith(PREPARED_SUFFIX) else _IF_MOVED
             raise FileNotFoundError(
-                f"{file} needs the shard {shard.path}, which is missing. {_IF_MOVED}"
+                f"{file} needs the shard {shard.path}, which is missing. {advice}"
             )
         return int(tf.io.gfile.stat(shard.path).length)
 

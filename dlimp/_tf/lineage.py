@@ -41,6 +41,8 @@ class Origin:
     python_use: str | None = None
     # Why dlimp cannot tell what it does, and what to do instead.
     unknown_part: str | None = None
+    # Its trajectories in any order, as NumPy values of only some keys, by their paths.
+    read_keys: Callable[[list[str]], Iterator[dict[str, Any]]] | None = None
     # A digest of its files, or None if they cannot be scanned. Each call looks at them anew.
     data_digest: Callable[[], str | None] = lambda: None
 

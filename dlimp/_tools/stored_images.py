@@ -35,7 +35,6 @@ def pixels(string: bytes, key: str, encoding: Encoding) -> np.ndarray | None:
     if is_too_large(string):
         return None
     try:
-        encoded = decode.require_images(tf.constant(string), key, encoding)
-        return decode.decode(encoded, key, encoding).numpy()
+        return decode.decode(tf.constant(string), key, encoding, encoding).numpy()
     except (tf.errors.InvalidArgumentError, ValueError):
         return None

@@ -18,7 +18,7 @@ from dlimp._write.tasks import Task
 # Bounds memory, and keeps workers busy while one is slow.
 _EPISODES_PER_WORKER = 3
 
-Submit = Callable[[Any], Future[Outcome]]
+Submit = Callable[[Any], Future[Any]]
 
 
 class LocalRunner:
@@ -44,42 +44,48 @@ class LocalRunner:
     def _outcomes(
         self, tasks: Iterable[Task], workers: int
     ) -> Generator[tuple[Task, Outcome], None, None]:
-        if workers <= 0:
-            yield from ((task, self._encoder(task.item)) for task in tasks)
-            return
-        pool = _threads if self._encoder.load is None else _processes
-        pending: collections.deque[tuple[Task, Future[Outcome]]] = collections.deque()
+        # Copying an episode to a process takes as long as encoding it, and codecs release the GIL.
+        return outcomes(self._encoder, tasks, workers, in_processes=self._encoder.load is not None)
 
-        def finish_until(count: int) -> Iterator[tuple[Task, Outcome]]:
-            while len(pending) > count:
-                yield pending[0][0], pending[0][1].result()
-                pending.popleft()
 
-        try:
-            with pool(self._encoder, workers) as submit:
-                for task in tasks:
-                    pending.append((task, submit(task.item)))
-                    yield from finish_until(workers * _EPISODES_PER_WORKER - 1)
-                yield from finish_until(0)
-        except BrokenExecutor as error:
-            suspects = [str(task) for task, job in pending if not job.done() or job.exception()]
-            raise ChildProcessError(
-                f"A worker crashed or ran out of memory on one of: {', '.join(suspects)}. "
-                "Run again with fewer workers, or without that episode. Finished shards are kept."
-            ) from error
+def outcomes(
+    job: Callable[[Any], Any], tasks: Iterable[Task], workers: int, *, in_processes: bool
+) -> Generator[tuple[Task, Any], None, None]:
+    """`job(task.item)` for each task, in order."""
+    if workers <= 0:
+        yield from ((task, job(task.item)) for task in tasks)
+        return
+    pending: collections.deque[tuple[Task, Future[Any]]] = collections.deque()
+
+    def finish_until(count: int) -> Iterator[tuple[Task, Any]]:
+        while len(pending) > count:
+            yield pending[0][0], pending[0][1].result()
+            pending.popleft()
+
+    try:
+        with (_processes if in_processes else _threads)(job, workers) as submit:
+            for task in tasks:
+                pending.append((task, submit(task.item)))
+                yield from finish_until(workers * _EPISODES_PER_WORKER - 1)
+            yield from finish_until(0)
+    except BrokenExecutor as error:
+        suspects = [str(task) for task, work in pending if not work.done() or work.exception()]
+        raise ChildProcessError(
+            f"A worker crashed or ran out of memory on one of: {', '.join(suspects)}. "
+            "Run again with fewer workers, or without that episode. Finished shards are kept."
+        ) from error
 
 
 @contextlib.contextmanager
-def _threads(encoder: Encoder, workers: int) -> Iterator[Submit]:
-    """Copying an episode to a process takes as long as encoding it, and codecs release the GIL."""
+def _threads(job: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
     pool = ThreadPoolExecutor(workers)
     try:
-        yield lambda item: pool.submit(encoder, item)
+        yield lambda item: pool.submit(job, item)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 @contextlib.contextmanager
-def _processes(encoder: Encoder, workers: int) -> Iterator[Submit]:
-    with worker.pool(workers, {}, worker.packed(encoder)) as pool:
+def _processes(job: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
+    with worker.pool(workers, {}, worker.packed(job)) as pool:
         yield lambda item: pool.submit(worker.encode, item)

@@ -33,7 +33,7 @@ class Options:
     def __post_init__(self) -> None:
         _require_choice("on_error", self.on_error, ("raise", "skip"))
         _require_choice("image_format", self.image_format, ("jpeg", "png"))
-        _require_whole("jpeg_quality", self.jpeg_quality, 1, 100)
+        self.images()
         _require_whole("shard_bytes", self.shard_bytes, 1)
         if self.shard_episodes is not None:
             _require_whole("shard_episodes", self.shard_episodes, 1)
@@ -59,13 +59,16 @@ class Options:
         }
 
     def images(self) -> ImageOptions:
-        resize = self.resize
-        sizes = {} if resize is None else resize if isinstance(resize, Mapping) else {"*": resize}
-        return ImageOptions(
-            self.image_format,
-            int(self.jpeg_quality),
-            {str(glob): _as_size(size) for glob, size in sizes.items()},
-        )
+        return image_options(self.image_format, self.jpeg_quality, self.resize)
+
+
+def image_options(image_format: str, jpeg_quality: int, resize: Any) -> ImageOptions:
+    _require_choice("image_format", image_format, ("jpeg", "png", "raw"))
+    _require_whole("jpeg_quality", jpeg_quality, 1, 100)
+    sizes = {} if resize is None else resize if isinstance(resize, Mapping) else {"*": resize}
+    return ImageOptions(
+        image_format, int(jpeg_quality), {str(glob): _as_size(size) for glob, size in sizes.items()}
+    )
 
 
 def output_folder(path: Any) -> str:
@@ -75,8 +78,10 @@ def output_folder(path: Any) -> str:
 
 
 def _as_size(size: Any) -> Size:
+    if isinstance(size, numbers.Integral) and not isinstance(size, bool):
+        size = (size, size)
     if isinstance(size, str) or not hasattr(size, "__len__") or len(size) != 2:
-        raise ValueError(f"resize takes (height, width) or {{glob: (height, width)}}: {size!r}.")
+        raise ValueError(f"resize takes a side, (height, width) or {{glob: size}}: {size!r}.")
     for side in size:
         _require_whole("Each side of resize", side, 1, _LONGEST_SIDE)
     return int(size[0]), int(size[1])

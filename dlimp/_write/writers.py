@@ -13,6 +13,7 @@ from dlimp._write.options import Options, output_folder
 from dlimp._write.write import write
 
 SHARD_BYTES = 128 * 2**20
+Size = int | Sequence[int]
 
 
 def write_tfrecords(
@@ -25,7 +26,7 @@ def write_tfrecords(
     on_error: str = "raise",
     image_format: str = "jpeg",
     jpeg_quality: int = 95,
-    resize: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    resize: Size | Mapping[str, Size] | None = None,
     shard_bytes: int = SHARD_BYTES,
     shard_episodes: int | None = None,
     runner: Any = None,
@@ -46,7 +47,7 @@ def write_tfrecords(
         on_error: "raise", or "skip" to leave out bad episodes and list them.
         image_format: "jpeg" or "png", for colour images. Encoded ones are kept unless resized.
         jpeg_quality: From 1 to 100.
-        resize: `(height, width)` for all images, or `{glob: (height, width)}`.
+        resize: `(height, width)` or one side for all images, or `{glob: size}`.
         shard_bytes: A shard ends with the episode that brings it to this size.
         shard_episodes: The most episodes in a shard.
         runner: An Apache Beam runner or its name, to run the write there.
@@ -74,7 +75,7 @@ def write_rlds(
     on_error: str = "raise",
     image_format: str = "jpeg",
     jpeg_quality: int = 95,
-    resize: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    resize: Size | Mapping[str, Size] | None = None,
     shard_bytes: int = SHARD_BYTES,
     shard_episodes: int | None = None,
     runner: Any = None,

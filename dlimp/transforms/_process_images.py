@@ -69,8 +69,9 @@ def _process(
     if not is_encoded:
         return map_leading_axes(process_one, axes, images, *extras)
     encoding = decode.find_encoding(images, key)
-    images = decode.require_images(images, key, encoding)
-    return decode.decode_each(images, key, _rgb_unless_known(encoding), size, process_one, extras)
+    return decode.decode_each(
+        images, key, _rgb_unless_known(encoding), encoding, size, process_one, extras
+    )
 
 
 @without_autograph

@@ -35,8 +35,7 @@ def decode_images(
     for path, encoded in found.items():
         key = trees.join(path)
         encoding = decode.find_encoding(encoded, key, dtype)
-        encoded = decode.require_images(encoded, key, encoding)
-        decoded[path] = decode.decode_each(encoded, key, encoding or Encoding())
+        decoded[path] = decode.decode_each(encoded, key, encoding or Encoding(), encoding)
     return _matching.replaced(x, decoded)
 
 

@@ -1,6 +1,7 @@
 """What the `meta` folder of a LeRobot dataset says about its episodes and tasks."""
 
 import collections
+import functools
 import glob
 import itertools
 import math
@@ -29,6 +30,8 @@ class Video(NamedTuple):
     limit: float = math.inf
     # Another episode that the metadata gives some of the same frames.
     shared_with: int | None = None
+    # Another file of the same camera, if there is one.
+    sibling: str = ""
 
 
 class Episode(NamedTuple):
@@ -218,10 +221,16 @@ def _rows(path: Path, table: Any) -> list[Row]:
     return [Row(f"{path}, row {number}", row) for number, row in enumerate(table.to_pylist())]
 
 
+@functools.lru_cache(maxsize=64)
+def _under(root: Path, name: str) -> str:
+    """Many episodes name one file, and joining paths is slow."""
+    return str(root / name)
+
+
 def _fill(root: Path, info: Row, template: str, **values: Any) -> str:
     text = info.text(template)
     try:
-        return str(root / text.format(**values))
+        return _under(root, text.format(**values))
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ValueError(
             f"{info.where}: {template} is {text!r}, but may only use {', '.join(values)}."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Value
 from dlimp._formats.finding import present, report_missing
 from dlimp._formats.lerobot import depth, meta, parquet
 from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
-from dlimp._media import clips, images
+from dlimp._media import clips, images, packets
 from dlimp._media.headers import format_of
 
 _LANGUAGE = ("language_persistent", "language_events")
@@ -33,14 +34,15 @@ def find(root: str, options: Options) -> Splits:
         handles = present(handles, "parquet files of episodes", skip=skip)
     features, _, _ = _described(root)
 
-    cameras, left_out, blank = [], set(), set[str]()
+    # For each camera that is read, two of its files.
+    cameras, left_out, blank = dict[str, list[str]](), set(), set[str]()
     for camera in handles[0].details.videos if handles else ():
         if not options.wants(_key(camera, features)):
             continue
         paths = list(dict.fromkeys(handle.details.videos[camera].path for handle in handles))
         absent = [path for path in paths if not os.path.exists(path)]
         if len(absent) < len(paths):
-            cameras.append(camera)
+            cameras[camera] = list(itertools.islice(filter(os.path.exists, paths), 2))
             if not options.defers_missing:
                 report_missing(f"videos of {camera}", absent, 'give "" for their frames', skip=skip)
                 blank.update(absent)
@@ -56,6 +58,9 @@ def find(root: str, options: Options) -> Splits:
     def completed(handle: Handle) -> Handle:
         videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
         files = (*shared, *(videos[camera].path for camera in cameras))
+        for name, some in cameras.items():
+            sibling = next((path for path in some if path != videos[name].path), "")
+            videos[name] = videos[name]._replace(sibling=sibling)
         videos = {n: v._replace(path="") if v.path in blank else v for n, v in videos.items()}
         return dataclasses.replace(
             handle, details=handle.details._replace(videos=videos), files=files
@@ -100,12 +105,13 @@ def read(handle: Handle, opened: ExitStack) -> Values:
             yield _image(cell, episode.root, name, features[name])
 
     def stamps(name: str) -> list[int]:
-        path, start, stop, limit, shared_with = episode.videos[name]
+        path, start, stop, limit, shared_with, _ = episode.videos[name]
         if shared_with is not None:
             raise ValueError(
                 f"meta/episodes gives it frames of {path} that it gives episode {shared_with} too. "
                 f"Correct videos/{name}/from_timestamp."
             )
+        _require_size(episode.videos[name], features[name].get("shape"))
         times = column("timestamp").reshape(-1).astype(np.float64)
         return clips.stamps_for_rows(path, times, fps, start, stop, limit)
 
@@ -118,8 +124,7 @@ def read(handle: Handle, opened: ExitStack) -> Values:
     # Videos come first, so that fetching a frame opens no parquet file.
     for name, video in episode.videos.items():
         reader = depth.frame_reader(name, depth.settings_of(features[name]))
-        decode = functools.partial(clips.frames_at, video.path, convert=reader)
-        frames = Frames(functools.partial(stamps, name), decode)
+        frames = clips.part_of_clip(video.path, functools.partial(stamps, name), reader)
         yield _key(name, features), frames if video.path else [b""] * episode.length
     names = dict.fromkeys([*features, *parquet.column_names(episode.table)])
     for name in names:
@@ -146,6 +151,18 @@ def read(handle: Handle, opened: ExitStack) -> Values:
             yield (
                 ("subtask",),
                 Deferred(lambda: _texts(column("subtask_index"), subtasks, "subtask")),
+            )
+
+
+def _require_size(video: meta.Video, declared: Any) -> None:
+    """People resize all videos and leave meta/info.json, but one odd file is the wrong one."""
+    ours = packets.index_of(video.path).header
+    if isinstance(declared, list) and not (ours.height in declared and ours.width in declared):
+        other = packets.index_of(video.sibling or video.path).header
+        if (ours.height, ours.width) != (other.height, other.width):
+            raise ValueError(
+                f"{video.path} is {ours.height}x{ours.width} from frame 0 on, but meta/info.json "
+                f"gives {declared}, and {video.sibling} is {other.height}x{other.width}."
             )
 
 

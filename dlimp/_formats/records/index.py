@@ -193,7 +193,7 @@ def indexed(source: RecordFiles, options: ReadOptions, folder: Any) -> RecordFil
     if not options.skips:
         for span in spans:
             _require_whole(span, found[span.path])
-    KNOWN.update({os.fsencode(e.records_path): (e.shard_id, e.shard) for e in found.values()})
+    KNOWN.update({os.fsencode(e.records_path): {e.shard_id: e.shard} for e in found.values()})
     index_files = IndexFiles(
         paths={path: entry.records_path for path, entry in found.items()},
         shards={entry.shard_id: entry.shard for entry in found.values()},

@@ -109,6 +109,11 @@ class Handles(Sequence[Handle]):
         self.paths = list(dict.fromkeys(span.path for span in spans))
         self._starts = [0, *itertools.accumulate(span.stop - span.start for span in spans)]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether their images are ranges of the files."""
+        return self.parser.file_format == "tfrecord" and not any(s.compression for s in self.spans)
+
     def __len__(self) -> int:
         return int(self._starts[-1])
 

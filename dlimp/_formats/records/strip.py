@@ -28,7 +28,7 @@ class ImageStripper:
     """`opaque_keys` hold numbers as bytes, which can begin like an image by chance."""
 
     def __init__(self, shard_id: str, opaque_keys: Collection[str], holds_tensors: bool) -> None:
-        self._shard_id = shard_id.encode()
+        self._shard_id = shard_id
         self._opaque_keys = {key.encode() for key in opaque_keys}
         self._holds_tensors = holds_tensors
         self._record, self._offset, self._is_opaque = b"", 0, False

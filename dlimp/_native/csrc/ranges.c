@@ -27,24 +27,54 @@ bool parse_reference(const char *text, size_t size, Range *range) {
 
 static uint32_t crc_of_byte[256];
 
-__attribute__((constructor)) static void fill_crc_table(void) {
+#ifdef __x86_64__
+/* The instruction takes three cycles and can start in each, so three blocks are summed at once. */
+enum { BLOCK = 2048 };
+/* What a block of zeros turns each byte of a sum into. */
+static uint32_t after_block[4][256];
+
+static void fill_block_table(void) {
+  for (int bit = 0; bit < 32; bit++) {
+    uint32_t crc = 1u << bit, *table = after_block[bit / 8], count = 1u << bit % 8;
+    for (int i = 0; i < BLOCK; i++) crc = crc >> 8 ^ crc_of_byte[(uint8_t)crc];
+    for (uint32_t low = 0; low < count; low++) table[count + low] = table[low] ^ crc;
+  }
+}
+
+static uint64_t past_block(uint64_t crc) {
+  return after_block[0][crc & 255] ^ after_block[1][crc >> 8 & 255] ^
+         after_block[2][crc >> 16 & 255] ^ after_block[3][crc >> 24];
+}
+
+__attribute__((target("sse4.2"))) static inline uint64_t with_word(uint64_t crc, const char *bytes) {
+  uint64_t word;
+  memcpy(&word, bytes, sizeof word);
+  return __builtin_ia32_crc32di(crc, word);
+}
+
+__attribute__((target("sse4.2"))) static uint32_t crc_of_words(uint64_t crc, const char *bytes,
+                                                               size_t count) {
+  for (; count >= 3 * BLOCK / 8; count -= 3 * BLOCK / 8, bytes += 3 * BLOCK) {
+    uint64_t sums[3] = {crc, 0, 0};
+    for (int i = 0; i < BLOCK; i += 8)
+      for (int j = 0; j < 3; j++) sums[j] = with_word(sums[j], bytes + j * BLOCK + i);
+    crc = past_block(past_block(sums[0]) ^ sums[1]) ^ sums[2];
+  }
+  for (; count--; bytes += 8) crc = with_word(crc, bytes);
+  return (uint32_t)crc;
+}
+#endif
+
+__attribute__((constructor)) static void fill_tables(void) {
   for (uint32_t byte = 0; byte < 256; byte++) {
     uint32_t crc = byte;
     for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
     crc_of_byte[byte] = crc;
   }
-}
-
 #ifdef __x86_64__
-__attribute__((target("sse4.2"))) static uint32_t crc_of_words(uint64_t crc, const char *bytes,
-                                                               size_t count) {
-  for (uint64_t word; count--; bytes += sizeof word) {
-    memcpy(&word, bytes, sizeof word);
-    crc = __builtin_ia32_crc32di(crc, word);
-  }
-  return (uint32_t)crc;
-}
+  fill_block_table();
 #endif
+}
 
 static uint32_t crc32c(const char *bytes, size_t size) {
   uint32_t crc = 0xFFFFFFFF;

@@ -56,6 +56,15 @@ static const char *read_inputs(TF_Tensor *const *inputs, bool float_output, Job 
   return edges == 4 || edges == 4 * *image_count ? NULL : "give one box, or one for each image";
 }
 
+static bool changes_nothing(const Job *job, const TF_Tensor *boxes) {
+  const Image *source = &job->source, *target = &job->target;
+  const float *box = TF_TensorData(boxes);
+  return !source->is_float && !target->is_float && !job->adjustment_count &&
+         source->height == target->height && source->width == target->width &&
+         TF_TensorElementCount(boxes) == 4 && box[0] == 0 && box[1] == 0 && box[2] == 1 &&
+         box[3] == 1;
+}
+
 static void render_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, TF_Status *status) {
   Job job;
   int64_t shape[MAX_RANK], image_count;
@@ -63,6 +72,10 @@ static void render_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, TF
   const char *fault = read_inputs(inputs, output_type == TF_FLOAT, &job, shape, &image_count);
   if (fault) {
     TF_SetStatus(status, TF_INVALID_ARGUMENT, fault);
+    return;
+  }
+  if (changes_nothing(&job, inputs[BOXES])) {
+    TF_SetOutput(context, 0, inputs[IMAGES], status);
     return;
   }
   TF_Tensor *output = TF_AllocateOutput(context, 0, output_type, shape, TF_NumDims(inputs[IMAGES]),

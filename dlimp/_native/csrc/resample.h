@@ -69,6 +69,8 @@ KERNEL static void resample_strip(const Job *job, const Taps *down, const Taps *
     int64_t origin = down->first[y] * length;
     if (source->is_float)
       blend_rows(source->pixels, true, origin, length, weights, down->count, rows + lane * blocks);
+    else if (down->count == 6)
+      blend_rows(source->pixels, false, origin, length, weights, 6, rows + lane * blocks);
     else if (down->count == 7)
       blend_rows(source->pixels, false, origin, length, weights, 7, rows + lane * blocks);
     else
@@ -88,6 +90,8 @@ KERNEL static void resample_strip(const Job *job, const Taps *down, const Taps *
     /* The usual counts get loops that are unrolled. */
     if (count == 2)
       blend_columns(columns, across, width, 3, 3, 2, clipped, strip);
+    else if (count == 6)
+      blend_columns(columns, across, width, 3, 3, 6, clipped, strip);
     else if (count == 7)
       blend_columns(columns, across, width, 3, 3, 7, clipped, strip);
     else

@@ -25,7 +25,7 @@ typedef struct {
 } TF_TString;
 
 enum { TF_OK = 0, TF_INVALID_ARGUMENT = 3, TF_RESOURCE_EXHAUSTED = 8, TF_DATA_LOSS = 15 };
-enum { TF_FLOAT = 1, TF_STRING = 7 };
+enum { TF_FLOAT = 1, TF_UINT8 = 4, TF_STRING = 7 };
 
 #define TF_FUNCTIONS(X)                                                                          \
   X(TF_Status *, NewStatus, void)                                                                \
@@ -55,6 +55,7 @@ enum { TF_FLOAT = 1, TF_STRING = 7 };
   X(int, ExpectedOutputDataType, TF_OpKernelContext *, int)                                      \
   X(TF_Tensor *, AllocateOutput, TF_OpKernelContext *, int, int, const int64_t *, int, size_t,   \
     TF_Status *)                                                                                 \
+  X(void, SetOutput, TF_OpKernelContext *, int, const TF_Tensor *, TF_Status *)                  \
   X(void, OpKernelContext_Failure, TF_OpKernelContext *, TF_Status *)
 
 #define TF_STRING_FUNCTIONS(X)                              \

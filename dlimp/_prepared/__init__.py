@@ -1,0 +1,1 @@
+"""Images that are decoded and resized once, and kept in a cache."""
