@@ -57,7 +57,7 @@ class Row:
 
 def read_csv(path: Path, columns: Sequence[str]) -> list[Row]:
     """The rows below the header that names `columns`, in any order and letter case."""
-    lines = io.StringIO(_read_text(path), newline="").readlines()
+    lines = io.StringIO(read_text(path), newline="").readlines()
     start, separator, header = _find_header(path, lines, columns)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     rows = []
@@ -77,14 +77,14 @@ def read_csv(path: Path, columns: Sequence[str]) -> list[Row]:
 
 
 def read_json(path: Path, expected: type) -> Any:
-    value = _parse_json(_read_text(path), str(path))
+    value = _parse_json(read_text(path), str(path))
     if not isinstance(value, expected):
         raise ValueError(f"{path} must hold a JSON {'list' if expected is list else 'object'}.")
     return value
 
 
 def read_json_lines(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(_read_text(path), newline=None), 1):
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         if line.strip():
             where = f"{path}, line {number}"
             yield Row(where, _parse_json(line, where))
@@ -92,10 +92,10 @@ def read_json_lines(path: Path) -> Iterator[Row]:
 
 def first_line(path: Path) -> str:
     """The first that is not blank."""
-    return re.split("[\r\n]", _read_text(path).strip())[0].strip()
+    return re.split("[\r\n]", read_text(path).strip())[0].strip()
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
