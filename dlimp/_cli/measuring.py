@@ -19,9 +19,9 @@ from dlimp.dataset import DLataset, _from_stored
 
 _BATCH, _DEMO_SIZE = 64, 224
 _ADVICE = {
-    "reading": "Load fewer keys with keys=, use a faster disk, or `dlimp convert` video.",
-    "decoding": "Decode fewer cameras, or store smaller JPEGs with `dlimp convert rlds --resize`.",
-    "augmenting": "Use more cores, or store images nearer to the size that you train on.",
+    "reading": "Load fewer keys with keys=, use a faster disk, or prepare video with resize=.",
+    "decoding": "Decode fewer cameras, or pass from_path resize= and image_format='raw'.",
+    "augmenting": "Use more cores, or pass from_path the size that you train on as resize=.",
 }
 _OPENVLA_OPS = {
     "random_resized_crop": {"scale": [0.9, 0.9], "ratio": [1.0, 1.0]},

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     episodes = _from_stored(stored, arguments.split or ALL, None, ReadOptions(), True, folder)
     shards, sources = fetching.split(unfetched_shards(episodes))
     if sources:
-        print(f"{len(episodes):,} episodes are ready. {stored.format} is read with no index.")
+        print(f"{len(episodes):,} episodes are ready. {stored.format} needs no index of records.")
     else:
         where = index_folder(folder)
         print(f"{len(episodes):,} episodes in {len(shards):,} shards are indexed in {where}")
