@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DLataset",
     "FrameTable",
+    "Recipe",
     "Statistics",
     "align_datasets",
     "augmentations",
@@ -33,6 +34,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from dlimp import augmentations, dataset, transforms, utils
     from dlimp._iteration.hosts import shard_for
+    from dlimp._recipe.recipe import Recipe
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
     from dlimp._table.frame_table import FrameTable
@@ -45,6 +47,7 @@ else:
     _HOMES = {
         "DLataset": "dataset",
         "FrameTable": "_table.frame_table",
+        "Recipe": "_recipe.recipe",
         "Statistics": "_statistics.statistics",
         "align_datasets": "dataset",
         "compute_statistics": "_statistics.compute",

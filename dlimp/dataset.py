@@ -98,6 +98,7 @@ class DLataset(tf.data.Dataset):
         on_error: str = "raise",
         lazy: bool = False,
         resize: Any = None,
+        fit: str = "stretch",
         image_format: str | None = None,
         jpeg_quality: int = 95,
         cache_dir: Any = None,
@@ -114,6 +115,7 @@ class DLataset(tf.data.Dataset):
             format: The format's name, if the files leave it open.
             episodes: The numbers in the split of the episodes to read. By default all.
             resize: A side, `(height, width)` or `{glob: size}`. Each image is then prepared once.
+            fit: For an image of another shape: `"stretch"`, `"pad"` with black, or `"crop"`.
             image_format: How prepared images are stored: `"jpeg"`, which `resize` alone means,
                 `"png"`, or `"raw"`, which is lossless and needs no decoding.
             jpeg_quality: From 1 to 100.
@@ -130,11 +132,11 @@ class DLataset(tf.data.Dataset):
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, episodes=chosen)
         stored = open_dataset(path, format, bags)
         if resize is None and image_format is None:
-            if cache_dir is not None or jpeg_quality != 95:
-                warn_once("cache_dir and jpeg_quality do nothing without resize= or image_format=.")
+            if (cache_dir, jpeg_quality, fit) != (None, 95, "stretch"):
+                warn_once("fit, cache_dir and jpeg_quality do nothing without resize=.")
             return _from_stored(stored, split, keys, options, lazy)
         images = image_options(
-            "jpeg" if image_format is None else image_format, jpeg_quality, resize
+            "jpeg" if image_format is None else image_format, jpeg_quality, resize, fit
         )
         index_dir = None if cache_dir is None else os.path.join(as_path(cache_dir), "index")
         options = replace(options, prepare=_indexing(True, index_dir))
@@ -232,6 +234,7 @@ class DLataset(tf.data.Dataset):
         epochs: int | None = None,
         fill: Any = "edge",
         goal: str | Iterable[str] | None = None,
+        where: str | None = None,
     ) -> DLataset:
         """Yields the frames of tables with their images fetched, in an exact shuffle.
 
@@ -247,9 +250,11 @@ class DLataset(tf.data.Dataset):
             epochs: After how many times the tables' total size the sequence ends. None is never.
             fill: The fill of `transforms.window`.
             goal: Globs on keys to copy, from a random later frame of the episode, under `goal`.
+            where: A boolean key. Only the frames that it marks are drawn, and count as a table's
+                size. Windows and goals still reach the others.
         """
         frames, known = _table_frames.load(
-            tables, weights, seed, shuffle, window, shard, start, epochs, fill, goal
+            tables, weights, seed, shuffle, window, shard, start, epochs, fill, goal, where
         )
         return _by_key(frames, ElementInfo(is_flattened=True), known)
 

@@ -13,8 +13,8 @@ static int64_t values(const Image *image) { return image->height * image->width 
 static void *allocate(const Image *image) { return malloc(values(image) * (image->is_float ? 4 : 1)); }
 
 static float edge(void) {
-  static const float awkward[] = {0, 1, 1e-30f, 0.99999994f, -0.1f, 1.1f, NAN};
-  return below(4) ? unit() : awkward[below(7)];
+  static const float awkward[] = {0, 1, 1e-30f, 0.99999994f, -0.1f, 1.1f, -3, 65536, 1e30f, NAN};
+  return below(4) ? unit() : awkward[below(10)];
 }
 
 static float level(const Image *image, int64_t i) {
@@ -27,8 +27,8 @@ int main(int argc, char **argv) {
   for (int n = 0; n < jobs; n++) {
     float box[4] = {0, 0, 1, 1}, amounts[5];
     int32_t adjustments[5];
-    Job job = {{NULL, side(), side(), 1 + below(5), below(2)}, {0}, below(3), box, below(6),
-               adjustments, amounts};
+    Job job = {{NULL, side(), side(), 1 + below(5), below(2)}, {0}, below(SAMPLER_COUNT), box,
+               below(6), adjustments, amounts};
     job.target = job.source;
     job.target.is_float = below(2);
     if (job.sampler != SAMPLER_NONE) {

@@ -19,9 +19,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
     "_base",
-    "_media",
     "_tf",
     "_core",
+    "_numeric",
+    "_media",
     "_native",
     "_images",
     "_formats",
@@ -36,6 +37,7 @@ LAYERS = [
     "_prepared",
     "dataset",
     "_statistics",
+    "_recipe",
     "_tools",
     "torch",
     "_cli",

@@ -81,14 +81,14 @@ def test_shards_merge_to_the_whole(builder, capsys):
 
 @pytest.mark.parametrize("rows", [EXACT_ROWS, 30 * EXACT_ROWS])
 def test_quantile_error_and_memory(rows):
-    ranks = np.stack([np.arange(rows), np.random.default_rng(0).permutation(rows)], 1) * 1.0
-    halves = [QuantileSketch(), QuantileSketch()]
-    for number, block in enumerate(np.array_split(ranks, 997)):
-        halves[number < 300].add(block)
-    halves[0].absorb(halves[1])
-    error = np.abs(halves[0].quantiles([0.01, 0.99]) - np.quantile(ranks, [0.01, 0.99], axis=0))
-    assert error.max() <= (1e-6 if rows == EXACT_ROWS else rows * 5e-5)
-    assert len(pickle.dumps(halves[0])) < 6 * EXACT_ROWS * 16
+    for ranks in (np.arange(rows) * 1.0, np.random.default_rng(0).permutation(rows) * 1.0):
+        halves = [QuantileSketch(), QuantileSketch()]
+        for number, block in enumerate(np.array_split(ranks, 997)):
+            halves[number < 300].add(block)
+        halves[0].absorb(halves[1])
+        error = np.abs(halves[0].quantiles([0.01, 0.99]) - np.quantile(ranks, [0.01, 0.99]))
+        assert error.max() <= (1e-6 if rows == EXACT_ROWS else rows * 5e-5)
+        assert len(pickle.dumps(halves[0])) < 6 * EXACT_ROWS * 8
 
 
 @pytest.mark.parametrize("mode", ["normal", "bounds", "quantile"])
@@ -172,7 +172,6 @@ def test_mistakes(builder):
         (episodes, "actions", "matches nothing"),
         (episodes.repeat().flatten(), "action", "before repeat"),
         (episodes.take(0), "action", "at least one frame"),
-        (episodes.traj_map(lambda t: T.window(t, {"action": [0]})), "action", "windowed"),
         (episodes_of(np.zeros((1, 5000))), "action", "at most 4096"),
     ]:
         with pytest.raises(ValueError, match=message):

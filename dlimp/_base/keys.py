@@ -11,8 +11,14 @@ Key = tuple[Any, ...]
 METADATA = "traj_metadata"
 INSTRUCTION = "language_instruction"
 RESERVED = ("_len", "_traj_index", "_frame_index", "_seed")
+# Which of the tables of `from_tables` a frame is from.
+DATASET_INDEX = "_dataset_index"
 # Which steps are real, which places of a window are, and which values a robot really has.
 VALID, MASK, PRESENT = "_valid", "_mask", "_present"
+# Which keys are offsets from another.
+RELATIVE = "_relative"
+# These hold an entry for each of some other keys, under its joined path.
+BY_KEY = (MASK, PRESENT, RELATIVE)
 
 
 def joined(key: Key | str) -> str:
@@ -20,7 +26,7 @@ def joined(key: Key | str) -> str:
 
 
 def is_bookkeeping(path: Sequence[Any]) -> bool:
-    return path[0] in (*RESERVED, VALID, MASK, PRESENT)
+    return path[0] in (*RESERVED, VALID, *BY_KEY)
 
 
 def is_depth(key: str) -> bool:

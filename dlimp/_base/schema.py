@@ -21,6 +21,8 @@ class Encoding:
     is_padding: bool = False
     # Whether `channels` is what a caller asks for, at any loss, and not what the images hold.
     is_forced: bool = False
+    # For prepared images, how the recorded ones were fitted to this size.
+    fit: str | None = None
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -28,6 +30,14 @@ class Encoding:
 
     def __str__(self) -> str:
         return f"{self.dtype} images of shape {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Those of a key's window. A single integer shifts the key, and adds no axis."""
+
+    steps: tuple[int, ...]
+    has_axis: bool = True
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import filelock
-
 # The two files that describe a TFDS dataset.
 INFO_FILE, FEATURES_FILE = "dataset_info.json", "features.json"
 TABLE_FILE = "frames.table"
@@ -160,6 +158,9 @@ def sync(file: Any) -> None:
 
 def lock(path: str, timeout: float = -1) -> contextlib.AbstractContextManager[Any]:
     """Object stores have no locks."""
+    # Not at the top, since a robot loads its recipe with NumPy and Pillow alone.
+    import filelock
+
     return contextlib.nullcontext() if is_remote(path) else filelock.FileLock(path, timeout)
 
 

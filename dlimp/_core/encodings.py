@@ -2,7 +2,7 @@
 
 A graph must fix a decoded image's dtype before it sees any bytes. Loaders know it, so `DLataset`
 tags the strings that it hands to a function, and `encoding_of` follows a tensor back to its tag
-through renames, gathers, padding and branches.
+through renames, gathers, padding and branches. A window's mask carries its `Offsets` in this way.
 """
 
 import re
@@ -12,12 +12,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.schema import Encoding
+from dlimp._base.schema import Encoding, Offsets
 from dlimp._core.graph import without_autograph
 from dlimp._tf import lineage
 
-# For each leaf of `tf.nest.flatten(element)`: its `Encoding`, None, or if the leaf is a dataset,
-# the `Encodings` of its elements. Empty when nothing is known.
+# For each leaf of `tf.nest.flatten(element)`: its `Encoding` or `Offsets`, None, or if the leaf is
+# a dataset, the `Encodings` of its elements. Empty when nothing is known.
 Encodings = Sequence[Any]
 
 _TAG = "_dlimp_encoding"
@@ -69,7 +69,7 @@ def tracking(
 
 
 @without_autograph
-def encoding_of(tensor: Any) -> Encoding | None:
+def encoding_of(tensor: Any) -> Any:
     sources: list[Encoding | None] = []
     # Each tensor comes with the ops that called the functions that it lies in.
     pending: list[tuple[Any, tuple[tf.Operation, ...]]] = [(tensor, ())]
@@ -143,9 +143,11 @@ def common_to_all(parts: Sequence[Encodings]) -> Encodings:
     return tuple(map(common, zip(*parts, strict=True))) if is_one_structure else ()
 
 
-def common(encodings: Iterable[Encoding | None]) -> Encoding | None:
+def common(encodings: Iterable[Any]) -> Any:
     """What holds for every one of `encodings`."""
     encodings = list(encodings)
+    if encodings and isinstance(encodings[0], Offsets):
+        return encodings[0] if len(set(encodings)) == 1 else None
     known = [encoding for encoding in encodings if isinstance(encoding, Encoding)]
     if not known or len(known) < len(encodings):
         return None
@@ -154,7 +156,8 @@ def common(encodings: Iterable[Encoding | None]) -> Encoding | None:
         return None
     axes = zip(*(encoding.shape for encoding in real), strict=True)
     height, width, channels = (sides[0] if len(set(sides)) == 1 else None for sides in axes)
-    return replace(real[0], height=height, width=width, channels=channels)
+    fit = real[0].fit if len({encoding.fit for encoding in real}) == 1 else None
+    return replace(real[0], height=height, width=width, channels=channels, fit=fit)
 
 
 def _is_padding(tensor: tf.Tensor) -> bool:

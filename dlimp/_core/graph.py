@@ -33,6 +33,16 @@ def checked(value: tf.Tensor, condition: tf.Tensor, *message: Any) -> tf.Tensor:
         return tf.identity(value)
 
 
+def all_finite(value: tf.Tensor, episodes: Any, fault: str, advice: str) -> tf.Tensor:
+    """Returns `value`, or fails with a message that names one of its `episodes` if it has any."""
+    is_bad, culprit = ~tf.math.is_finite(value), list[Any]()
+    if episodes is not None:
+        episodes = tf.cast(episodes, tf.int64)
+        is_bad = tf.reduce_any(is_bad, tf.range(tf.rank(episodes), tf.rank(is_bad)))
+        culprit = [" in episode ", tf.reduce_max(tf.where(is_bad, episodes, -1))]
+    return checked(value, ~tf.reduce_any(is_bad), fault, *culprit, advice)
+
+
 @without_autograph
 def out_of_line(fn: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor) -> tf.Tensor:
     """`fn(value)` as a single op. A graph spends time on each op of a branch that it skips."""

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from dlimp._core.graph import without_autograph
+from dlimp._tf.autograph import never_converted
 
 Tree = dict[str, Any]
 # A tuple of keys, because real keys contain "/" and a joined path cannot be split again.
 Path = tuple[Any, ...]
 
 
-@without_autograph
+@never_converted
 def join(path: Path, sep: str = "/") -> str:
     return sep.join(map(str, path))
 
 
-@without_autograph
+@never_converted
 def leaves(tree: Mapping[str, Any]) -> list[tuple[Path, Any]]:
     def walk(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         if isinstance(node, Mapping):
@@ -29,12 +29,12 @@ def leaves(tree: Mapping[str, Any]) -> list[tuple[Path, Any]]:
     return list(walk(tree, ()))
 
 
-@without_autograph
+@never_converted
 def names(tree: Mapping[str, Any]) -> list[str]:
     return [join(path) for path, _ in leaves(tree)]
 
 
-@without_autograph
+@never_converted
 def nest(items: Iterable[tuple[Path, Any]]) -> Tree:
     """The inverse of `leaves`. Raises if two items claim one place."""
     tree: Tree = {}

@@ -1,12 +1,14 @@
 """The offsets and fills of windows in time, for trajectories and tables alike."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import selection, trees
+from dlimp._base.keys import MASK
+from dlimp._base.schema import Offsets
+from dlimp._core import encodings, selection, trees
 from dlimp._core.padding import filler
 from dlimp._core.trees import Path
 
@@ -30,6 +32,15 @@ def _as_offsets(offsets: Any, key: str) -> np.ndarray:
         raise ValueError(f"The offsets of {key!r} must be one or more integers. Got {offsets!r}.")
     # Any offset this far is outside every episode, and adding a step to it cannot overflow.
     return np.clip(array.astype(np.int64), -(2**30), 2**30).astype(np.int32)
+
+
+def described(shifts: np.ndarray) -> Offsets:
+    return Offsets(tuple(shifts.ravel().tolist()), shifts.ndim == 1)
+
+
+def offsets_in(x: Mapping[str, Any]) -> Callable[[str], Offsets | None]:
+    """Looks up the offsets of a key's window, if its mask still carries them."""
+    return lambda key: encodings.encoding_of(x.get(MASK, {}).get(key))
 
 
 def filled(nearest: Any, inside: tf.Tensor, fill: Any, key: str) -> Any:

@@ -9,10 +9,20 @@ import tensorflow as tf
 from dlimp._core import seeds
 from dlimp._core.graph import checked, without_autograph
 from dlimp._images import draws
-from dlimp._images.augment_ops import Step, random_rot90, read_steps
+from dlimp._images.augment_ops import Step, random_rot90, random_rotation, read_steps
 from dlimp._images.plan import Plan, Sampler
 from dlimp._images.render import as_images, render
-from dlimp._images.resize import resample_depth
+from dlimp._images.resize import resample, resize_image
+from dlimp._numeric import boxes
+
+_SAMPLERS = {"lanczos3": Sampler.LANCZOS3, "bilinear": Sampler.TRIANGLE}
+
+
+@dataclasses.dataclass(frozen=True)
+class Resize:
+    size: Any
+    fit: str
+    method: str
 
 
 def augment_image(image: Any, seed: Any = None, **augment_kwargs: Any) -> tf.Tensor:
@@ -32,20 +42,26 @@ def augment(image: Any, steps: Sequence[Step], seed: Any) -> tf.Tensor:
 
 
 def crop_resize_augment(
-    image: tf.Tensor, size: Any, steps: Sequence[Step], seed: tf.Tensor | None
+    image: tf.Tensor, resize: Resize, steps: Sequence[Step], seed: tf.Tensor | None
 ) -> tf.Tensor:
-    """One image, cropped and resized in one resampling. With no seed, only the central crop.
+    """One image, fitted, cropped and resized in one resampling. With no seed, the crop is central.
 
     Anything but uint8 is depth: it is moved as a colour image would be, and keeps its values.
     """
     crop = _first_crop(steps, may_pass_any_op=seed is None)
     remaining = [] if seed is None else [step for step in steps if step is not crop]
     seed = None if seed is None else seeds.scrambled(seed)
-    box = _box(crop, image, seed)
+    box, size, method = _fitted(_box(crop, image, seed), image, resize), resize.size, resize.method
     if image.dtype != tf.uint8:
-        return _move_depth(resample_depth(image, size, box), remaining, seed)
-    sampler = Sampler.NONE if size is None and box is None else Sampler.LANCZOS3
-    return _run(image, remaining, seed, Plan(sampler, size, box))
+        depth = resample(image, size, box, "nearest" if method == "nearest" else "bilinear")
+        return _move_depth(depth, remaining, seed)
+    if size is None and box is None:
+        return _run(image, remaining, seed, Plan())
+    if method in _SAMPLERS:
+        return _run(image, remaining, seed, Plan(_SAMPLERS[method], size, box))
+    if box is None:
+        return _run(resize_image(image, size, method=method), remaining, seed, Plan())
+    return _run(resample(image, size, box, method), remaining, seed, Plan())
 
 
 def _run(image: tf.Tensor, steps: Sequence[Step], seed: Any, plan: Plan) -> tf.Tensor:
@@ -106,10 +122,22 @@ def _box(crop: Step | None, image: tf.Tensor, seed: tf.Tensor | None) -> tf.Tens
 
 
 @without_autograph
+def _fitted(crop: tf.Tensor | None, image: tf.Tensor, resize: Resize) -> tf.Tensor | None:
+    """A crop is drawn on the fitted image, bars and all, as it is on one that was prepared."""
+    if resize.fit == "stretch" or resize.size is None:
+        return crop
+    is_known = image.shape[-3:-1].is_fully_defined()
+    source = image.shape[-3:-1].as_list() if is_known else tf.shape(image)[-3:-1]
+    size = tf.stack(resize.size) if any(map(tf.is_tensor, resize.size)) else resize.size
+    fitted = tf.cast(boxes.fitted(source, size, resize.fit), tf.float32)
+    return fitted[None] if crop is None else boxes.within(fitted, crop)
+
+
+@without_autograph
 def _move_depth(depth: tf.Tensor, steps: Sequence[Step], seed: Any) -> tf.Tensor:
     for step in steps:
         if isinstance(step.draw, draws.Crop):
-            depth = resample_depth(depth, None, _box(step, depth, seed))
-        elif isinstance(step.draw, draws.Flip) or step.function is random_rot90:
+            depth = resample(depth, None, _box(step, depth, seed))
+        elif isinstance(step.draw, draws.Flip) or step.function in (random_rot90, random_rotation):
             depth = step.run(depth, seeds.salted(seed, step.salt))
     return depth

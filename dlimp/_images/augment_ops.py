@@ -3,6 +3,7 @@
 import collections
 import difflib
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._base.notices import warn_once
+from dlimp._core import seeds
 from dlimp._core.graph import without_autograph
+from dlimp._core.selection import is_mapping
 from dlimp._images import draws, tf_fallback
 from dlimp._images.render import as_images
+from dlimp._images.resize import restored
 
 
 @without_autograph
@@ -41,6 +45,21 @@ def random_rot90(image: Any, seed: Any) -> tf.Tensor:
     return rotated
 
 
+@without_autograph
+def random_rotation(image: Any, max_degrees: Any, seed: Any) -> tf.Tensor:
+    """Turns each image about its centre, by an angle that is uniform within `max_degrees`.
+
+    It samples bilinearly, keeps the size and dtype, and leaves the corners black.
+    """
+    image = as_images(image)
+    if not _is_dynamic(max_degrees) and not 0 <= float(max_degrees) <= 180:
+        raise ValueError(f"random_rotation takes max_degrees from 0 to 180. Got {max_degrees}.")
+    shares = seeds.uniform([draws.count_of(image)], tf.convert_to_tensor(seed)) * 2 - 1
+    angles = shares * tf.cast(max_degrees, tf.float32) * (math.pi / 180)
+    turned = tf_fallback.as_batch(lambda batch: tf_fallback.rotate(batch, angles), image)
+    return restored(turned, image, None)
+
+
 AUGMENT_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "random_resized_crop": random_resized_crop,
     "random_brightness": tf.image.stateless_random_brightness,
@@ -50,6 +69,7 @@ AUGMENT_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "random_flip_left_right": tf.image.stateless_random_flip_left_right,
     "random_flip_up_down": tf.image.stateless_random_flip_up_down,
     "random_rot90": random_rot90,
+    "random_rotation": random_rotation,
 }
 
 # Keyed by function rather than name, so that an entry which a user replaces runs as written.
@@ -75,11 +95,6 @@ class Step:
 
     def run(self, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         return self.function(image, *self.args, seed=seed, **self.kwargs)
-
-
-def is_mapping(value: Any) -> bool:
-    # ml_collections' ConfigDict is not a collections.abc.Mapping.
-    return hasattr(value, "keys")
 
 
 @without_autograph

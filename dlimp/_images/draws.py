@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from dlimp._core import seeds
 from dlimp._core.graph import without_autograph
-from dlimp._images.plan import WHOLE_IMAGE, Adjustment
+from dlimp._images.plan import Adjustment
+from dlimp._numeric.boxes import WHOLE_IMAGE, crop_at
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,12 @@ class Crop:
 
     @without_autograph
     def boxes(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        return self._boxes_at(seeds.uniform([_count(images), 4], seed))
+        return crop_at(seeds.uniform([count_of(images), 4], seed), self.scale, self.ratio)
 
     @without_autograph
     def central_box(self) -> tf.Tensor:
         """The box of middle scale and ratio, at the centre."""
-        return self._boxes_at(tf.fill([1, 4], 0.5))
-
-    def _boxes_at(self, quantiles: tf.Tensor) -> tf.Tensor:
-        area, aspect, position = tf.split(quantiles, [1, 1, 2], axis=1)
-        area = area * (self.scale[1] - self.scale[0]) + self.scale[0]
-        low, high = (math.log(ratio) for ratio in self.ratio)
-        # Height is sqrt(area / ratio) and width is sqrt(area * ratio).
-        stretch = tf.exp(aspect * [low - high, high - low] + [-low, low])
-        sides = tf.minimum(tf.sqrt(area * stretch), 1.0)
-        starts = position * (1 - sides)
-        return tf.concat([starts, tf.minimum(starts + sides, 1.0)], axis=1)
+        return crop_at(tf.fill([1, 4], 0.5), self.scale, self.ratio)
 
 
 @dataclass(frozen=True)
@@ -57,7 +48,7 @@ class Flip:
 
     @without_autograph
     def boxes(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        draws = seeds.uniform([_count(images), 1], seed)
+        draws = seeds.uniform([count_of(images), 1], seed)
         # The stock ops flip one image on a low draw, and those of a batch on a high one.
         flipped = tf.where(tf.rank(images) == 3, draws < 0.5, draws > 0.5)
         return tf.where(flipped, self.flipped_box, WHOLE_IMAGE)
@@ -108,5 +99,5 @@ def _interval(name: str, bounds: Any) -> tuple[float, float]:
     return values[0], values[1]
 
 
-def _count(images: tf.Tensor) -> Any:
+def count_of(images: tf.Tensor) -> Any:
     return 1 if images.shape.rank == 3 else tf.reduce_prod(tf.shape(images)[:-3])

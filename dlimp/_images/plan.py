@@ -6,14 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)
-
 
 # The values of both enums are repeated in csrc/render.h.
 class Sampler(enum.IntEnum):
     NONE = 0
     BILINEAR = 1  # as tf.image.crop_and_resize
     LANCZOS3 = 2  # as tf.image.resize with antialiasing
+    TRIANGLE = 3  # the same with its bilinear method, and as Pillow's
 
 
 class Adjustment(enum.IntEnum):
@@ -28,7 +27,7 @@ class Plan:
     sampler: Sampler = Sampler.NONE
     # Height and width, each an int or a scalar tensor. None keeps the size.
     size: tuple[Any, Any] | None = None
-    # [images, 4] of top, left, bottom, right on [0, 1]. None is the whole image.
+    # [images, 4], as in _numeric/boxes.py. None is the whole image.
     boxes: tf.Tensor | None = None
     adjustments: tuple[tuple[Adjustment, tf.Tensor], ...] = ()
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 from dlimp import _native
 from dlimp._core.graph import without_autograph
 from dlimp._images import tf_fallback
-from dlimp._images.plan import WHOLE_IMAGE, Plan
+from dlimp._images.plan import Plan
+from dlimp._numeric.boxes import WHOLE_IMAGE
 
 # The limits of csrc/render.c.
 _MAX_SIDE = 2**16

@@ -10,6 +10,12 @@ from dlimp._images import tf_fallback
 from dlimp._images.plan import Plan, Sampler
 from dlimp._images.render import as_images, as_size, render, resized_shape
 
+# The kernel behind each method of tf.image.resize.
+KERNELS = {
+    **{name: name for name in ("lanczos3", "lanczos5", "gaussian", "mitchellcubic", "nearest")},
+    **{"bilinear": "triangle", "bicubic": "keyscubic", "area": "box"},
+}
+
 
 @without_autograph
 def resize_image(image: Any, size: Any, *, method: str = "lanczos3") -> tf.Tensor:
@@ -27,7 +33,7 @@ def resize_image(image: Any, size: Any, *, method: str = "lanczos3") -> tf.Tenso
     resized = tf_fallback.as_batch(
         lambda batch: tf.image.resize(batch, size, method, antialias=True), image
     )
-    return _restored(resized, image, size)
+    return restored(resized, image, size)
 
 
 @without_autograph
@@ -39,22 +45,25 @@ def resize_depth_image(depth_image: Any, size: Any) -> tf.Tensor:
     if depth.shape.rank is None:
         is_plane = tf.cast(tf.rank(depth) == 2, tf.int32)
         stacked = tf.reshape(depth, tf.concat([tf.shape(depth), tf.ones([is_plane], tf.int32)], 0))
-        resized = resample_depth(stacked, as_size(size), None)
+        resized = resample(stacked, as_size(size), None)
         return tf.reshape(resized, tf.shape(resized)[: tf.rank(depth)])
     if depth.shape.rank == 2:
         return resize_depth_image(depth[..., None], size)[..., 0]
-    return resample_depth(as_images(depth), as_size(size), None)
+    return resample(as_images(depth), as_size(size), None)
 
 
 @without_autograph
-def resample_depth(depth: tf.Tensor, size: Any, boxes: tf.Tensor | None) -> tf.Tensor:
+def resample(
+    image: tf.Tensor, size: Any, boxes: tf.Tensor | None, method: str = "bilinear"
+) -> tf.Tensor:
+    """With stock ops, which keep the dtype and range of depth."""
     resized = tf_fallback.as_batch(
-        lambda batch: tf_fallback.resample(batch, size, boxes, "triangle"), depth
+        lambda batch: tf_fallback.resample(batch, size, boxes, KERNELS[method]), image
     )
-    return _restored(resized, depth, size)
+    return restored(resized, image, size)
 
 
-def _restored(resized: tf.Tensor, original: tf.Tensor, size: Any) -> tf.Tensor:
+def restored(resized: tf.Tensor, original: tf.Tensor, size: Any) -> tf.Tensor:
     if resized.dtype != original.dtype:
         resized = tf.saturate_cast(tf.round(resized), original.dtype)
     resized.set_shape(resized_shape(original.shape, size))

@@ -20,8 +20,8 @@ def render(images: tf.Tensor, plan: Plan, dtype: tf.DType) -> tf.Tensor:
         batch = tf.image.convert_image_dtype(batch, tf.float32)
         if plan.sampler == Sampler.BILINEAR:
             batch = _clip(crop(batch, plan.boxes))
-        elif plan.sampler == Sampler.LANCZOS3:
-            batch = _clip(resample(batch, plan.size, plan.boxes, "lanczos3"))
+        elif plan.sampler != Sampler.NONE:
+            batch = _clip(resample(batch, plan.size, plan.boxes, plan.sampler.name.lower()))
         if plan.adjustments:
             batch = _adjust(batch, plan)
         return batch if dtype == tf.float32 else tf.saturate_cast(tf.round(batch * 255), dtype)
@@ -58,13 +58,31 @@ def resample(batch: tf.Tensor, size: Any, boxes: tf.Tensor | None, kernel: str) 
     size = source if size is None else tf.stack(size)
     start, end = (0.0, 1.0) if boxes is None else (boxes[0, :2], boxes[0, 2:])
     extent = tf.cast(size, tf.float32) / (end - start)
+    scale = extent / tf.cast(source, tf.float32)
+    # Halfway between two pixels, the box kernel would blend them.
+    nudge = scale * 1e-3 if kernel == "nearest" else 0.0
     return tf.raw_ops.ScaleAndTranslate(
         images=batch,
         size=size,
-        scale=extent / tf.cast(source, tf.float32),
-        translation=-start * extent,
-        kernel_type=kernel,
-        antialias=True,
+        scale=scale,
+        translation=-start * extent - nudge,
+        kernel_type="box" if kernel == "nearest" else kernel,
+        antialias=kernel != "nearest",
+    )
+
+
+def rotate(batch: tf.Tensor, angles: tf.Tensor) -> tf.Tensor:
+    """Each image anticlockwise by its angle in radians, as float32."""
+    sides, cos, sin = tf.shape(batch)[1:3], tf.cos(angles), tf.sin(angles)
+    y, x = tf.unstack((tf.cast(sides, tf.float32) - 1) / 2)
+    # Where in the source each pixel of the result lies.
+    rows = [cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y, 0 * cos, 0 * cos]
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=tf.cast(batch, tf.float32),
+        transforms=tf.stack(rows, 1),
+        output_shape=sides,
+        fill_value=0.0,
+        interpolation="BILINEAR",
     )
 
 

@@ -16,7 +16,7 @@ from dlimp._base.episodes import Column
 from dlimp._base.keys import is_depth, is_selected
 from dlimp._base.limits import TooManyPixelsError, require_pixels
 from dlimp._base.schema import Encoding, Field
-from dlimp._media import kernels
+from dlimp._media import kernels, resizing
 from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, format_of, is_raw
 
 Size = tuple[int, int]
@@ -24,8 +24,6 @@ Size = tuple[int, int]
 _Pixels = tuple[str, tuple[Any, ...]]
 
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
-# Pixels that are measurements or labels, which neither JPEG nor a filter may blend.
-_EXACT_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 # Three numbers for each pixel that are no colour.
 _GEOMETRY_NAME = re.compile(
     r"point.?(cloud|map)|(?<![a-z])(points|xyz|pcd|normals?|flow)(?![a-z])", re.IGNORECASE
@@ -42,6 +40,7 @@ class ImageOptions:
     format: str
     jpeg_quality: int
     sizes: dict[str, Size]
+    fit: str = "stretch"
 
     def size_for(self, key: str) -> Size | None:
         return next((size for glob, size in self.sizes.items() if is_selected(key, [glob])), None)
@@ -49,7 +48,8 @@ class ImageOptions:
     def to_json(self) -> dict[str, Any]:
         """Only what shapes the images."""
         quality = {"jpeg_quality": self.jpeg_quality} if self.format == "jpeg" else {}
-        return {"format": self.format, **quality, "sizes": list(self.sizes.items())}
+        fit = {} if self.fit == "stretch" else {"fit": self.fit}
+        return {"format": self.format, **quality, "sizes": list(self.sizes.items()), **fit}
 
 
 def holds_images(column: Column) -> bool:
@@ -65,7 +65,7 @@ def colour_axis(frames: np.ndarray, key: str) -> int | None:
     """-1 or -3 if an array of any dtype has the shape of colour frames, with channels there."""
     if frames.ndim < 4 or frames.dtype.kind not in "iuf":
         return None
-    if _EXACT_NAME.search(key) or _GEOMETRY_NAME.search(key):
+    if resizing.EXACT_NAME.search(key) or _GEOMETRY_NAME.search(key):
         return None
     for axis, sides in ((-1, frames.shape[-3:-1]), (-3, frames.shape[-2:])):
         if frames.shape[axis] in (3, 4) and min(sides) >= _SMALLEST_JPEG:
@@ -166,8 +166,7 @@ def _encode_frame(
     size = size or (shape[0], shape[1])
     require_pixels(*shape[:2])
     require_pixels(*size)
-    is_exact = dtype != "uint8" or bool(_EXACT_NAME.search(key))
-    is_photo = not is_exact and shape[2] == 3 and min(size) >= _SMALLEST_JPEG
+    is_photo = not resizing.is_exact(key, dtype) and shape[2] == 3 and min(size) >= _SMALLEST_JPEG
     wanted = options.format if is_photo or options.format == "raw" else "png"
     if isinstance(frame, bytes):
         is_changed = recodes and wanted != format_of(frame) and (dtype, shape[2]) == ("uint8", 3)
@@ -176,7 +175,7 @@ def _encode_frame(
         frame = _decode(frame, dtype, shape[2], as_tensorflow=recodes)
     array = frame.astype(dtype, copy=False).reshape(shape)
     if size != shape[:2]:
-        array = _nearest(array, size) if is_exact else kernels.lanczos(array, size)
+        array = resizing.for_storage(array, key, size, options.fit)
     array = np.ascontiguousarray(array)
     if wanted == "jpeg":
         # A third faster than Pillow, and with the chroma subsampling of tf.io.encode_jpeg.
@@ -232,17 +231,10 @@ def _decode(frame: bytes, dtype: str, channels: int, as_tensorflow: bool) -> np.
     return np.asarray(image).view("<f4") if dtype == "float32" else np.asarray(image)
 
 
-def _nearest(array: np.ndarray, size: Size) -> np.ndarray:
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(array.shape, size, strict=False)
-    )
-    return array[rows[:, None], columns]
-
-
 def png(array: np.ndarray) -> bytes:
     # As in TFDS, a float image is the RGBA of its bytes.
-    image = kernels.as_image(array.view(np.uint8) if array.dtype == np.float32 else array)
+    array = array.view(np.uint8) if array.dtype == np.float32 else array
+    image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=_PNG_LEVEL)
     return file.getvalue()

@@ -1,23 +1,27 @@
-"""The native kernels on NumPy arrays, without TensorFlow. Pillow and NumPy are their fallbacks."""
+"""The native kernels on NumPy arrays, without TensorFlow. NumPy is their fallback."""
 
 import ctypes
 import functools
 import importlib.util
 import os
-from ctypes import c_bool, c_int64, c_void_p
+from ctypes import c_bool, c_float, c_int64, c_void_p
+from typing import Any
 
 import numpy as np
-from PIL import Image
+
+# As in csrc/render.h.
+_SAMPLERS = {"lanczos3": 2, "bilinear": 3}
 
 
-def lanczos(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """uint8 `[H, W, C]`, as `resize_image` gives it. Pillow weighs colours by their alpha."""
-    if (library := _library()) and pixels.shape[2] in (1, 3):
-        pixels, resized = np.ascontiguousarray(pixels), np.empty((*size, pixels.shape[2]), np.uint8)
-        if library.resize_pixels(pixels.ctypes.data, *pixels.shape, resized.ctypes.data, *size):
-            return resized
-    image = as_image(pixels).resize(size[::-1], Image.Resampling.LANCZOS)
-    return np.asarray(image).reshape(*size, -1)
+def resampled(pixels: np.ndarray, size: tuple[int, int], box: Any, method: str) -> Any:
+    """`[H, W, C]` as `process_images` gives it, or None if the kernel cannot."""
+    library = _library()
+    if library is None or pixels.dtype != np.uint8 or method not in _SAMPLERS:
+        return None
+    pixels, resized = np.ascontiguousarray(pixels), np.empty((*size, pixels.shape[2]), np.uint8)
+    source, target = (pixels.ctypes.data, *pixels.shape), (resized.ctypes.data, *size)
+    is_done = library.resize_pixels(*source, *target, _SAMPLERS[method], (c_float * 4)(*box))
+    return resized if is_done else None
 
 
 def bmp_rows(pixels: np.ndarray) -> np.ndarray:
@@ -34,10 +38,6 @@ def bmp_rows(pixels: np.ndarray) -> np.ndarray:
     return rows
 
 
-def as_image(array: np.ndarray) -> Image.Image:
-    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
-
-
 def is_switched_off() -> bool:
     return os.environ.get("DLIMP_NATIVE") == "0"
 
@@ -52,7 +52,8 @@ def _loaded() -> ctypes.CDLL | None:
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    library.resize_pixels.argtypes = [c_void_p, *[c_int64] * 3, c_void_p, c_int64, c_int64]
+    image: list[Any] = [c_void_p, c_int64, c_int64]
+    library.resize_pixels.argtypes = [*image, c_int64, *image, c_int64, c_void_p]
     library.resize_pixels.restype = c_bool
     library.pack_pixels.argtypes = [c_void_p, c_int64, c_int64, c_void_p]
     library.pack_pixels.restype = None

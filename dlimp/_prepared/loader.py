@@ -99,5 +99,6 @@ def load(
         python_use="prepared images. Store them with `dlimp convert --resize`",
     )
     for key in cameras:
-        known[key] = encodings.common({take.encoding for take in takes[key]})
+        fit = images.fit if images.size_for(key) else None
+        known[key] = encodings.common({replace(take.encoding, fit=fit) for take in takes[key]})
     return lineage.with_origin(dataset.with_options(tf.data.Options()), changed), known

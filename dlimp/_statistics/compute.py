@@ -1,103 +1,179 @@
 """One pass over a dataset for its statistics."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._base.keys import MASK, PRESENT, RESERVED, VALID, read_globs
+from dlimp._base.keys import BY_KEY, DATASET_INDEX, MASK, PRESENT, RESERVED, VALID, read_globs
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Path, Tree
+from dlimp._numeric.arrays import with_axes
 from dlimp._statistics.scaling import require_finite
+from dlimp._statistics.sketch import EXACT_ROWS
 from dlimp._statistics.statistics import Statistics, from_summaries
 from dlimp._statistics.summary import Summary
+from dlimp._table.narrowing import narrowed
 from dlimp._tf import lineage
 from dlimp.dataset import DLataset
 
-_MAX_VALUES = 4096
+_MAX_VALUES, _MAX_CHUNK_VALUES = 2**12, 2**14
+# What one level of the sketches of a key's chunks may hold, over all its columns.
+_CHUNK_LEVEL_VALUES, _SMALLEST_LEVEL = 2**23, 2**11
 _FRAMES_AT_ONCE = 1024
 
 
 def compute_statistics(
-    dataset: tf.data.Dataset, keys: str | Iterable[str] = ("action",), *, progress: bool = True
+    dataset: tf.data.Dataset,
+    keys: str | Iterable[str] = ("action",),
+    *,
+    progress: bool = True,
+    per_offset: bool = False,
+    count_fill: bool = False,
 ) -> Statistics:
     """The statistics of each dimension of some keys, over all frames, from one pass.
 
     Args:
-        dataset: Finite, and of trajectories, frames or batches. Padding is left out.
+        dataset: Finite, and of trajectories, frames or batches. Padded frames are left out.
         keys: Globs on the paths of numeric keys.
         progress: Whether to show a progress bar.
+        per_offset: Whether a windowed key gets figures for each offset. Otherwise they are pooled.
+        count_fill: Whether a window's filled steps count, and the dimensions that a robot lacks.
     """
-    dataset = dataset if isinstance(dataset, DLataset) else DLataset(dataset)
-    if lineage.is_endless(dataset):
-        raise ValueError(
-            "compute_statistics needs a dataset that ends. Call it before repeat(), or give "
-            "from_tables epochs=1."
-        )
+    dataset = finite(dataset, "compute_statistics")
     spec, axes = dataset.element_spec, dataset._info.leading_axes
     paths = selection.matching_any(spec, read_globs(keys), "compute_statistics")
-    summaries = {trees.join(path): Summary.empty(_frame_shape(spec, path, axes)) for path in paths}
-    first_key = trees.join(paths[0])
-    trajectories, axes = 0, max(axes, 1)
-    with _elements(dataset, list(summaries)) as (elements, count):
-        for number, element in enumerate(tqdm(elements, "Statistics", count, disable=not progress)):
-            leading = element[first_key].shape[:axes]
-            valid = _real_frames(element, leading)
-            episodes = element.get("_traj_index", np.full(leading, number))
-            for key, summary in summaries.items():
-                if element[key].shape[:axes] != leading:
-                    raise ValueError(f"Key {key!r} differs in length from {first_key!r}.")
-                rows = element[key][valid].astype(np.float64)
-                summary.add(require_finite(rows, key, episodes[valid]))
-            trajectories += _count_trajectories(element, valid, dataset.is_flattened)
-
-    if not summaries[first_key].count:
+    tally = Tally(dataset, paths, per_offset, count_fill)
+    with elements(dataset, paths, progress) as found:
+        for element in found:
+            tally.add(element, max(axes, 1))
+    if not tally.frames:
         raise ValueError("compute_statistics needs at least one frame, but the dataset has none.")
-    is_countable = not dataset.is_flattened or "_frame_index" in spec
-    return from_summaries(summaries, trajectories if is_countable else None)
+    return tally.result()
+
+
+def finite(dataset: tf.data.Dataset, caller: str) -> DLataset:
+    if not isinstance(dataset, DLataset):
+        dataset = DLataset(dataset)
+    if lineage.is_endless(dataset):
+        raise ValueError(
+            f"{caller} needs a dataset that ends. Call it before repeat(), or give from_tables "
+            "epochs=1."
+        )
+    return dataset
+
+
+class Tally:
+    """Takes a dataset's elements as `elements` gives them, and sums up some of their keys."""
+
+    def __init__(
+        self, dataset: DLataset, paths: Sequence[Path], per_offset: bool, count_fill: bool
+    ) -> None:
+        spec, axes = dataset.element_spec, dataset._info.leading_axes
+        self._summaries = {trees.join(p): _summary(spec, p, axes, per_offset) for p in paths}
+        self._count_fill, self._is_flattened = count_fill, dataset.is_flattened
+        self.frames = self._elements = 0
+        is_countable = not dataset.is_flattened or "_frame_index" in spec
+        self._trajectories = 0 if is_countable else None
+        # With where=, an episode's first frame need not come.
+        is_marked = any(o.frames and o.frames.spec.marks for o in lineage.origins(dataset))
+        self._seen = set[int]() if is_marked and "_traj_index" in spec else None
+
+    def add(self, element: Tree, axes: int) -> None:
+        first_key = next(iter(self._summaries))
+        leading = element[first_key].shape[:axes]
+        valid = _real_frames(element, leading)
+        episodes = element.get("_traj_index", np.full(leading, self._elements))
+        for key, summary in self._summaries.items():
+            if element[key].shape[:axes] != leading:
+                raise ValueError(f"Key {key!r} differs in length from {first_key!r}.")
+            values, counts = element[key], self._counted(element, key, valid)
+            if not np.isfinite(values).all():
+                require_finite(np.where(counts, values, 0), key, episodes)
+            outer = values.ndim - len(summary.shape)
+            rows, columns = math.prod(values.shape[:outer]), math.prod(summary.shape)
+            is_by_row = math.prod(counts.shape[outer:]) == 1
+            shape = (*values.shape[:outer], *counts.shape[outer:]) if is_by_row else values.shape
+            counts = np.broadcast_to(counts, shape).reshape(rows, 1 if is_by_row else columns)
+            summary.add(values.reshape(rows, columns), counts)
+        self.frames, self._elements = self.frames + int(valid.sum()), self._elements + 1
+        if self._seen is not None:
+            tables = np.int64(element.get(DATASET_INDEX, 0))
+            self._seen.update(np.unique((tables * 2**40 + episodes)[valid]).tolist())
+            self._trajectories = len(self._seen)
+        elif self._trajectories is not None:
+            self._trajectories += _count_trajectories(element, valid, self._is_flattened)
+
+    def result(self) -> Statistics:
+        return from_summaries(self._summaries, self.frames, self._trajectories)
+
+    def _counted(self, element: Tree, key: str, valid: np.ndarray) -> np.ndarray:
+        """Which of the key's values count, in a shape that broadcasts to theirs."""
+        rank = element[key].ndim
+        counts = with_axes(valid, rank)
+        inside, present = (element.get(kind, {}).get(key) for kind in (MASK, PRESENT))
+        if inside is not None and not self._count_fill:
+            counts = counts & with_axes(inside, rank)
+        if present is not None and not self._count_fill and not present.all():
+            counts = counts & with_axes(present, rank, present.ndim - valid.ndim)
+        return counts
 
 
 @contextlib.contextmanager
-def _elements(dataset: DLataset, keys: list[str]) -> Iterator[tuple[Iterable[Tree], int | None]]:
-    """Flat dicts with a leading axis, of `keys` and what marks padding, and how many there are."""
+def elements(
+    dataset: DLataset, paths: Collection[Path], progress: bool, *, each_once: bool = False
+) -> Iterator[Iterable[Tree]]:
+    """NumPy dicts with a leading axis: `paths` under flat keys, and what says which values count.
+
+    With `each_once`, the frames of tables come once each, whatever their weights and shard.
+    """
+    keys, spec = list(map(trees.join, paths)), dataset.element_spec
     origin = lineage.origin_of(lineage.plain(dataset))
     if origin and origin.read_keys and not any(key in RESERVED for key in keys):
-        yield origin.read_keys(keys), len(dataset)
+        yield tqdm(origin.read_keys(keys), "Statistics", len(dataset), disable=not progress)
         return
-    wanted = {*keys, VALID, "_len", "_traj_index", "_frame_index"}
+    marks: list[Path] = [
+        (key,) for key in (VALID, "_len", "_traj_index", "_frame_index", DATASET_INDEX)
+    ]
+    marks += [(kind, key) for kind in (MASK, PRESENT) for key in keys]
+    marks += [path for path in paths if path[0] in BY_KEY]
+    wanted = [path for path, _ in trees.leaves(spec) if path in paths or path in marks]
 
     @without_autograph
     def narrow(element: Tree) -> Tree:
-        return {trees.join(p): v for p, v in trees.leaves(element) if trees.join(p) in wanted}
+        values = dict(trees.leaves(element))
+        return trees.nest((p if p in marks else (trees.join(p),), values[p]) for p in wanted)
 
-    narrowed = dataset.map(narrow)
-    narrowed = narrowed if dataset._info.leading_axes else narrowed.batch(_FRAMES_AT_ONCE)
-    with narrowed.iterator() as elements:
-        yield elements, elements.length
+    size = None if dataset._info.leading_axes else _FRAMES_AT_ONCE
+    with DLataset(narrowed(dataset, wanted, size, each_once)).map(narrow).iterator() as found:
+        yield tqdm(found, "Statistics", found.length, disable=not progress)
 
 
-def _frame_shape(spec: Mapping[str, Any], path: Path, axes: int) -> tuple[int, ...]:
+def _summary(spec: Mapping[str, Any], path: Path, axes: int, per_offset: bool) -> Summary:
     key, leaf = trees.join(path), dict(trees.leaves(spec))[path]
     if leaf.dtype == tf.string:
         raise ValueError(
             f"Key {key!r} holds strings. Leave it out, or if it is an encoded tensor, load the "
             "dataset with decode_tensors=True."
         )
-    if key in spec.get(MASK, {}) or key in spec.get(PRESENT, {}):
-        raise ValueError(f"Key {key!r} is windowed or aligned. Compute its statistics before that.")
-    shape = leaf.shape[axes:]
     if isinstance(leaf, tf.RaggedTensorSpec):
         raise ValueError(f"Key {key!r} is ragged. Compute statistics before ragged_batch.")
-    if not shape.is_fully_defined() or shape.num_elements() > _MAX_VALUES:
+    inside = spec.get(MASK, {}).get(key)
+    windows = 0 if inside is None else inside.shape.rank - axes
+    shape = leaf.shape[axes if per_offset else axes + windows :]
+    limit = _MAX_CHUNK_VALUES if windows and per_offset else _MAX_VALUES
+    if not shape.is_fully_defined() or shape.num_elements() > limit:
         raise ValueError(
             f"Key {key!r} has frames of shape {shape}. Statistics need a known shape of at most "
-            f"{_MAX_VALUES} values. Set it with tf.ensure_shape, or leave the key out."
+            f"{limit} values. Set it with tf.ensure_shape, or leave the key out."
         )
-    return tuple(shape)
+    capacity = max(_CHUNK_LEVEL_VALUES // max(1, shape.num_elements()), _SMALLEST_LEVEL)
+    return Summary(tuple(shape), min(capacity, 4 * EXACT_ROWS) if windows else EXACT_ROWS)
 
 
 def _real_frames(element: Tree, leading: tuple[int, ...]) -> np.ndarray:
@@ -108,6 +184,6 @@ def _real_frames(element: Tree, leading: tuple[int, ...]) -> np.ndarray:
 
 def _count_trajectories(element: Tree, valid: np.ndarray, is_flattened: bool) -> int:
     if is_flattened:
-        return int(np.sum(valid & (element.get("_frame_index", -1) == 0)))
+        return int(np.sum(valid & (element["_frame_index"] == 0)))
     # A row with no real step is padding.
     return 1 if valid.ndim == 1 and VALID not in element else int(valid.any(-1).sum())

@@ -1,4 +1,4 @@
-"""Statistics as JSON: dlimp's own files, and those of OpenVLA and Octo."""
+"""Statistics as JSON: dlimp's own files, and those of OpenVLA, Octo and openpi."""
 
 import json
 import os
@@ -14,19 +14,39 @@ COUNTS = ("num_transitions", "num_trajectories")
 _VERSION_KEY, _VERSION = "format_version", 1
 _FIGURES = ("mean", "std", "min", "max", "q01", "q99", "mask")
 _OCTO_NAMES = {"p01": "q01", "p99": "q99"}
+_OPENPI_KEYS = {"action": "actions", "actions": "actions", "state": "state"}
 
 
-def write(path: Any, entries: Mapping[str, Any]) -> None:
+def stamped(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {**entries, _VERSION_KEY: _VERSION}
+
+
+def for_openpi(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """It calls the keys `state` and `actions`, and has four figures of each."""
+    stored: dict[str, Any] = {}
+    for key in (key for key in entries if key not in COUNTS):
+        figures, name = entries[key], _OPENPI_KEYS.get(key.rpartition("/")[2], key)
+        if name in stored:
+            raise ValueError(f"Key {key!r} and another would both be {name!r} in openpi. Drop one.")
+        if not {"mean", "std"} <= figures.keys() or not np.all(figures.get("mask", True)):
+            raise ValueError(f"openpi's files need a mean and std of {key!r}, and hold no mask.")
+        stored[name] = {figure: figures.get(figure) for figure in ("mean", "std", "q01", "q99")}
+    return {"norm_stats": stored}
+
+
+def write(path: Any, content: Mapping[str, Any]) -> None:
     path = as_path(path)
-    text = json.dumps({**entries, _VERSION_KEY: _VERSION}, indent=2, default=np.ndarray.tolist)
+    text = json.dumps(content, indent=2, default=np.ndarray.tolist)
     storage.system(path).makedirs(os.path.dirname(path))
     with storage.creating(path) as file:
         file.write(f"{text}\n".encode())
 
 
 def read(path: Any, dataset: str | None) -> dict[str, Any]:
-    path = as_path(path)
-    content = read_json(path)
+    return parse(read_json(as_path(path)), as_path(path), dataset)
+
+
+def parse(content: Any, path: str, dataset: str | None = None) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds no statistics: it is not a JSON object.")
     version = content.pop(_VERSION_KEY, _VERSION)

@@ -1,96 +1,150 @@
 """The affine map between a key's values and their normalised form, for any kind of array."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dlimp._core.graph import checked
+from dlimp._base.notices import warn_once
+from dlimp._numeric import arrays
 
-_MODES = {"normal": ("mean", "std"), "bounds": ("min", "max"), "quantile": ("q01", "q99")}
+MODES = {"normal": ("mean", "std"), "bounds": ("min", "max"), "quantile": ("q01", "q99")}
+# The parts of a map, and the values that they have where it changes nothing.
+_NEUTRAL = {"origin": 0.0, "scale": 1.0, "shift": 0.0, "limit": np.inf}
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """`(value - origin) / scale + shift`, which clipping keeps within `limit` of 0."""
+
     key: str
-    centre: np.ndarray
+    origin: np.ndarray
     scale: np.ndarray
-    mask: np.ndarray
+    shift: np.ndarray
+    limit: np.ndarray
+    # If the parts have a first axis of datasets: the dataset of each frame.
+    datasets: Any = None
 
     @classmethod
-    def of(cls, key: str, figures: Mapping[str, np.ndarray], mode: str, mask: Any) -> "Scaling":
-        if mode not in _MODES:
-            raise ValueError(f"mode must be one of {list(_MODES)}. Got {mode!r}.")
-        if not all(name in figures for name in _MODES[mode]):
+    def of(
+        cls, key: str, figures: Mapping[str, np.ndarray], mode: str, mask: Any, eps: Any
+    ) -> "Scaling":
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {list(MODES)}. Got {mode!r}.")
+        is_number = isinstance(eps, numbers.Real)
+        if eps is not None and not (is_number and 0 <= eps < math.inf):
+            raise ValueError(f"eps must be a number of at least 0, such as 1e-6. Got {eps!r}.")
+        if not all(name in figures for name in MODES[mode]):
             raise ValueError(
-                f"Mode {mode!r} needs {_MODES[mode]}, but {key!r} has only {list(figures)}. "
+                f"Mode {mode!r} needs {MODES[mode]}, but {key!r} has only {list(figures)}. "
                 "Use another mode, or run compute_statistics."
             )
-        a, b = (figures[name] for name in _MODES[mode])
-        centre, scale = (a, b) if mode == "normal" else ((a + b) / 2, (b - a) / 2)
-        mask = figures.get("mask", np.ones(centre.shape)) if mask is None else mask
+        a, b = (np.asarray(figures[name], np.float64) for name in MODES[mode])
+        mask = figures.get("mask", np.ones(a.shape)) if mask is None else mask
         mask = np.asarray(mask).astype(bool)
-        if mask.shape not in (centre.shape, centre.shape[-1:]):
+        if mask.shape not in (a.shape, a.shape[-1:]):
             raise ValueError(
-                f"The mask has shape {mask.shape}, but {key!r} has {centre.shape}. "
+                f"The mask has shape {mask.shape}, but {key!r} has {a.shape}. "
                 "Give one flag for each dimension, as {key: mask} if there are several keys."
             )
-        # A constant column is only shifted, so that it maps to 0 and back.
-        return cls(key, np.where(mask, centre, 0), np.where(mask & (scale > 0), scale, 1), mask)
+        if mode == "normal":
+            origin, scale, shift = a, b + (eps or 0), 0
+        elif eps:
+            # From the lower end, since float32 would round a tiny spread out of the middle.
+            origin, scale, shift = a, (b - a + eps) / 2, -1
+        else:
+            origin, scale, shift = (a + b) / 2, (b - a) / 2, 0
+        if mode == "quantile":
+            _warn_of_rare_motion(key, mask & (a == b) & (figures.get("std", 0) > 0), eps)
+        # Without eps a constant column is only shifted, so that it maps to 0 and back.
+        parts = (origin, np.where(scale > 0, scale, 1), np.full(a.shape, shift), np.ones(a.shape))
+        pairs = zip(parts, _NEUTRAL.values(), strict=True)
+        return cls(key, *(np.where(mask, part, neutral) for part, neutral in pairs))
+
+    @classmethod
+    def neutral(cls, key: str, shape: tuple[int, ...]) -> "Scaling":
+        return cls(key, *(np.full(shape, value) for value in _NEUTRAL.values()))
+
+    @classmethod
+    def by_dataset(cls, scalings: Sequence["Scaling"], datasets: Any) -> "Scaling":
+        parts = {name: np.stack([getattr(one, name) for one in scalings]) for name in _NEUTRAL}
+        return cls(scalings[0].key, **parts, datasets=datasets)
+
+    def widened(self, shape: tuple[int, ...]) -> "Scaling":
+        """For values that were padded at the end of each axis, which stay as they are there."""
+        added = [(0, wide - side) for side, wide in zip(self.origin.shape, shape, strict=True)]
+        parts: dict[str, Any] = {
+            name: np.pad(getattr(self, name), added, constant_values=neutral)
+            for name, neutral in _NEUTRAL.items()
+            if added
+        }
+        return replace(self, **parts)
 
     def forward(self, value: Any, *, clip: bool) -> Any:
-        value, dtype = self._as_float(value)
-        value = (value - self.centre.astype(dtype)) / self.scale.astype(dtype)
-        if not clip:
-            return value
-        limit: np.ndarray = np.where(self.mask, 1, np.inf).astype(dtype)
-        if tf.is_tensor(value):
-            return tf.maximum(tf.minimum(value, limit), -limit)
-        return value.clip(-limit, limit)
+        xp, value, part = self._prepared(value)
+        value = (value - part("origin")) / part("scale")
+        value = value + part("shift") if self.shift.any() else value
+        return xp.maximum(xp.minimum(value, part("limit")), -part("limit")) if clip else value
 
     def backward(self, value: Any) -> Any:
-        value, dtype = self._as_float(value)
-        return value * self.scale.astype(dtype) + self.centre.astype(dtype)
+        _, value, part = self._prepared(value)
+        value = value - part("shift") if self.shift.any() else value
+        return value * part("scale") + part("origin")
 
-    def _as_float(self, value: Any) -> tuple[Any, type]:
-        """float64 stays, and everything else becomes float32."""
-        is_text = value.dtype == tf.string if tf.is_tensor(value) else value.dtype.kind in "OSU"
-        if is_text:
-            raise ValueError(
-                f"Key {self.key!r} holds strings. If it is an encoded tensor, load the dataset "
-                "with decode_tensors=True."
-            )
-        shape, expected = tf.TensorShape(value.shape), self.centre.shape
-        if expected and not shape[-len(expected) :].is_compatible_with(expected):
+    def _prepared(self, value: Any) -> tuple[Any, Any, Any]:
+        """Its library, the value as floats, and a function that gives a part to go with that."""
+        xp, dtype = arrays.library_of(value), arrays.float_dtype(value, self.key)
+        expected = self.origin.shape[self.datasets is not None :]
+        is_known = getattr(value.shape, "rank", 0) is not None
+        shape = tuple(value.shape) if is_known else expected
+        ends = shape[max(0, len(shape) - len(expected)) :]
+        if len(ends) < len(expected) or any(
+            side not in (None, wanted) for side, wanted in zip(ends, expected, strict=True)
+        ):
             raise ValueError(
                 f"Key {self.key!r} has shape {shape}, which does not end in {expected} as its "
-                "statistics do. Normalise before padding or slicing its dimensions, and cut "
-                "padding off before unnormalising."
+                "statistics do. They may be of another robot or horizon. Normalise before padding "
+                "or slicing its dimensions, and cut padding off before unnormalising."
             )
-        dtype = np.float64 if value.dtype == np.float64 else np.float32
-        return (tf.cast(value, dtype) if tf.is_tensor(value) else value.astype(dtype)), dtype
+
+        def part(name: str) -> Any:
+            values = getattr(self, name).astype(dtype)
+            if self.datasets is None:
+                return values
+            chosen = xp.take(values, self.datasets, axis=0)
+            return arrays.with_axes(chosen, len(shape), len(expected))
+
+        return xp, xp.astype(value, dtype), part
+
+
+def _warn_of_rare_motion(key: str, is_rare: np.ndarray, eps: float | None) -> None:
+    if np.any(is_rare):
+        dimensions = sorted(set(np.nonzero(np.atleast_1d(is_rare))[-1].tolist()))
+        effect = f"multiplied by {2 / eps:g}" if eps else "shifted, and not scaled"
+        warn_once(
+            f"The dimensions {dimensions} of {key!r} move, but in so few frames that q01 equals "
+            f"q99. Their motion is {effect}. Use mode='bounds' or 'normal', mask=, or clip=True.",
+            topic=f"rare motion {key}",
+        )
 
 
 def require_finite(value: Any, key: str, episodes: Any) -> Any:
     """Checks NumPy and TensorFlow values. Doing so for JAX's would stall its device."""
     advice = "Repair it, or drop it with filter()."
-    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU"
-    if is_numpy and not np.isfinite(value).all():
+    if arrays.dtype_of(value).kind != "f":
+        return value
+    if isinstance(value, np.ndarray | np.generic) and not np.isfinite(value).all():
         place = np.argwhere(~np.isfinite(np.atleast_1d(value)))[0]
         episode = (
             None if episodes is None else np.asarray(episodes)[tuple(place[: np.ndim(episodes)])]
         )
         where = "" if episode is None else f" in episode {episode}"
         raise ValueError(f"Key {key!r} holds NaN or infinity{where}. {advice}")
-    if not isinstance(value, tf.Tensor) or not value.dtype.is_floating:
+    if not arrays.is_tensorflow(value):
         return value
-    is_bad = ~tf.math.is_finite(value)
-    culprit: list[Any] = []
-    if episodes is not None:
-        episodes = tf.cast(episodes, tf.int64)
-        bad_frames = tf.reduce_any(is_bad, tf.range(tf.rank(episodes), tf.rank(is_bad)))
-        culprit = [" in episode ", tf.reduce_max(tf.where(bad_frames, episodes, -1))]
-    message = (f"Key {key} holds NaN or infinity", *culprit, f". {advice}")
-    return checked(value, ~tf.reduce_any(is_bad), *message)
+    from dlimp._core.graph import all_finite
+
+    return all_finite(value, episodes, f"Key {key} holds NaN or infinity", f". {advice}")

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from dlimp._base.notices import warn_once
 from dlimp._core import trees
-from dlimp._core.graph import without_autograph
 from dlimp._statistics import files
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.scaling import Scaling, require_finite
 from dlimp._statistics.summary import Summary
+from dlimp._tf.autograph import never_converted
 
 
 class Statistics(Mapping[str, Any]):
@@ -49,9 +49,15 @@ class Statistics(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"Statistics({self._entries!r})"
 
-    @without_autograph
+    @never_converted
     def normalize(
-        self, x: Any, mode: str = "normal", *, mask: Any = None, clip: bool = False
+        self,
+        x: Any,
+        mode: str = "normal",
+        *,
+        mask: Any = None,
+        clip: bool = False,
+        eps: float | None = None,
     ) -> Any:
         """Scales the keys of `x` that have statistics. They may have any leading axes.
 
@@ -61,18 +67,21 @@ class Statistics(Mapping[str, Any]):
                 and `"quantile"` does so for q01 and q99.
             mask: A flag for each dimension, false for those to leave alone, or `{key: mask}`.
             clip: Whether to clip to [-1, 1], which `unnormalize` cannot undo.
+            eps: Added to the deviation or the range before dividing by it. openpi's is 1e-6.
         """
         episodes = x.get("_traj_index") if isinstance(x, Mapping) else None
 
         def forward(scaling: Scaling, value: Any) -> Any:
             return scaling.forward(require_finite(value, scaling.key, episodes), clip=clip)
 
-        return self._apply(x, mode, mask, forward)
+        return self._apply(x, mode, mask, eps, forward)
 
-    @without_autograph
-    def unnormalize(self, x: Any, mode: str = "normal", *, mask: Any = None) -> Any:
+    @never_converted
+    def unnormalize(
+        self, x: Any, mode: str = "normal", *, mask: Any = None, eps: float | None = None
+    ) -> Any:
         """The inverse of `normalize` with the same arguments."""
-        return self._apply(x, mode, mask, Scaling.backward)
+        return self._apply(x, mode, mask, eps, Scaling.backward)
 
     def merge(self, *others: Statistics) -> Statistics:
         """The statistics of all the data together. Each part needs the same keys and shapes."""
@@ -80,26 +89,31 @@ class Statistics(Mapping[str, Any]):
         merged = {}
         for key in dict.fromkeys(key for part in parts for key in part._keys):
             summaries = [part._summary(key) for part in parts]
-            shapes = [np.shape(summary.mean) for summary in summaries]
+            shapes = [summary.shape for summary in summaries]
             if len(set(shapes)) > 1:
                 raise ValueError(f"Key {key!r} has the shapes {shapes}, which cannot be merged.")
-            merged[key] = Summary.empty(shapes[0])
+            merged[key] = Summary(shapes[0], summaries[0].capacity)
             for summary in summaries:
                 merged[key].absorb(summary)
-        if not all(summary.sketch for summary in merged.values()):
+        if any(summary.sketches is None for summary in merged.values()):
             warn_once(
                 "Files hold too little to merge q01 and q99. Merge before saving to keep them."
             )
         counts = [part["num_trajectories"] for part in parts]
-        return from_summaries(merged, None if None in counts else sum(counts))
+        frames = sum(part["num_transitions"] for part in parts)
+        return from_summaries(merged, frames, None if None in counts else sum(counts))
 
-    def save(self, path: Any) -> None:
-        """Writes JSON in the layout that OpenVLA reads."""
-        files.write(path, self._entries)
+    def save(self, path: Any, layout: str = "dlimp") -> None:
+        """Writes JSON that OpenVLA reads, or with `layout="openpi"`, a `norm_stats.json`."""
+        if layout not in ("dlimp", "openpi"):
+            raise ValueError(f"layout must be 'dlimp' or 'openpi'. Got {layout!r}.")
+        files.write(
+            path, (files.for_openpi if layout == "openpi" else files.stamped)(self._entries)
+        )
 
     @staticmethod
     def load(path: Any, *, dataset: str | None = None) -> Statistics:
-        """Reads a file from dlimp, OpenVLA or Octo. `dataset` picks one of several in it."""
+        """Reads a file from dlimp, OpenVLA, Octo or openpi. `dataset` picks one of several."""
         return Statistics(files.read(path, dataset))
 
     @property
@@ -116,17 +130,26 @@ class Statistics(Mapping[str, Any]):
             )
         return Summary.from_figures(self[key], self["num_transitions"])
 
-    def _apply(self, x: Any, mode: str, mask: Any, fn: Callable[[Scaling, Any], Any]) -> Any:
+    def _scalings(self, keys: Iterable[str], mode: str, mask: Any, eps: Any) -> dict[str, Scaling]:
+        """For those of `keys` that it has."""
+        masks = mask if isinstance(mask, Mapping) else dict.fromkeys(self._keys, mask)
+        if not set(masks) <= set(self._keys):
+            raise ValueError(f"mask names {list(masks)}, but the statistics are of {self._keys}.")
+        known = [key for key in keys if key in self._keys]
+        return {key: Scaling.of(key, self[key], mode, masks.get(key), eps) for key in known}
+
+    def _apply(
+        self, x: Any, mode: str, mask: Any, eps: Any, fn: Callable[[Scaling, Any], Any]
+    ) -> Any:
         keys = self._keys
-        masks = mask if isinstance(mask, Mapping) else dict.fromkeys(keys, mask)
-        if not set(masks) <= set(keys):
-            raise ValueError(f"mask names {list(masks)}, but the statistics are of {keys}.")
+        scalings = self._scalings(
+            trees.names(x) if isinstance(x, Mapping) else keys, mode, mask, eps
+        )
 
         def scaled(key: str, value: Any) -> Any:
-            if key not in keys:
+            if key not in scalings:
                 return value
-            value = value if hasattr(value, "dtype") else np.asarray(value)
-            return fn(Scaling.of(key, self[key], mode, masks.get(key)), value)
+            return fn(scalings[key], value if hasattr(value, "dtype") else np.asarray(value))
 
         if not isinstance(x, Mapping):
             if len(keys) != 1:
@@ -140,8 +163,9 @@ class Statistics(Mapping[str, Any]):
         return trees.map_leaves(x, lambda path, value: scaled(trees.join(path), value))
 
 
-def from_summaries(summaries: Mapping[str, Summary], trajectories: int | None) -> Statistics:
-    transitions = next(iter(summaries.values())).count
+def from_summaries(
+    summaries: Mapping[str, Summary], transitions: int, trajectories: int | None
+) -> Statistics:
     figures = {key: summary.figures() for key, summary in summaries.items()}
     statistics = Statistics(
         {**figures, **dict(zip(COUNTS, (transitions, trajectories), strict=True))}

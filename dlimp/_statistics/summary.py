@@ -1,71 +1,108 @@
-"""The mergeable summary of one key."""
+"""The mergeable summary of one key. Each column has its own count, since padding is left out."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
-from dlimp._statistics.sketch import QuantileSketch
+from dlimp._statistics.sketch import EXACT_ROWS, QuantileSketch
+
+# Rows wait until each column has this many values, since calls on fewer cost more than their work.
+_BLOCK_ROWS, _MOST_WAITING = 2**14, 2**23
 
 
-@dataclass
 class Summary:
-    count: int
-    mean: np.ndarray
-    # The sum of squared distances from the mean, which stays accurate when the mean is large.
-    spread: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    # None once part of the data is known only from a file.
-    sketch: QuantileSketch | None
-
-    @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Summary":
-        zeros = np.zeros(shape)
-        return cls(0, zeros, zeros, zeros + np.inf, zeros - np.inf, QuantileSketch())
+    def __init__(self, shape: tuple[int, ...], capacity: int = EXACT_ROWS) -> None:
+        self.shape, self.capacity, columns = shape, capacity, math.prod(shape)
+        self._count, self._mean = np.zeros(columns), np.zeros(columns)
+        # The sum of squared distances from the mean, which stays accurate when the mean is large.
+        self._spread = np.zeros(columns)
+        self._low, self._high = np.full(columns, np.inf), np.full(columns, -np.inf)
+        # None once part of the data is known only from a file.
+        self.sketches: list[QuantileSketch] | None = [
+            QuantileSketch(capacity) for _ in range(columns)
+        ]
+        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        self._waiting_rows = 0
 
     @classmethod
     def from_figures(cls, figures: Mapping[str, np.ndarray], count: int) -> "Summary":
-        spread = figures["std"] ** 2 * count
-        return cls(count, figures["mean"], spread, figures["min"], figures["max"], None)
+        summary = cls(np.shape(figures["mean"]))
+        mean, std, low, high = (np.ravel(figures[n]) for n in ("mean", "std", "min", "max"))
+        summary._add_moments(np.full(len(mean), count), mean, std**2 * count, low, high)
+        summary.sketches = None
+        return summary
 
-    def add(self, rows: np.ndarray) -> None:
-        """Takes float64 `[count, *shape]`."""
-        if len(rows):
-            mean = rows.mean(0)
-            spread = np.square(rows - mean).sum(0)
-            self._add_moments(Summary(len(rows), mean, spread, rows.min(0), rows.max(0), None))
-            if self.sketch:
-                self.sketch.add(rows.reshape(len(rows), -1))
+    def add(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        """Takes `[N, columns]`, and which values count, as `[N, 1]` or for each."""
+        # The narrowest float that holds them exactly is the quickest to sort.
+        self._waiting.append((rows.astype(np.result_type(rows, np.float32), copy=False), counts))
+        self._waiting_rows += len(rows)
+        if self._waiting_rows >= min(_BLOCK_ROWS, _MOST_WAITING // max(1, len(self._count))):
+            self._flush()
 
     def absorb(self, other: "Summary") -> None:
-        if other.count:
-            self._add_moments(other)
-            if self.sketch and other.sketch:
-                self.sketch.absorb(other.sketch)
-            else:
-                self.sketch = None
+        other._flush()
+        self._add_moments(other._count, other._mean, other._spread, other._low, other._high)
+        if self.sketches is None or other.sketches is None:
+            self.sketches = None
+        else:
+            for ours, theirs in zip(self.sketches, other.sketches, strict=True):
+                ours.absorb(theirs)
 
     def figures(self) -> dict[str, np.ndarray]:
+        """A column without a value has zeros."""
+        self._flush()
+        low, high = (np.where(self._count > 0, bound, 0.0) for bound in (self._low, self._high))
+        std = np.sqrt(self._spread / np.maximum(self._count, 1))
         # Rounding must not give a constant column a deviation to be divided by.
-        is_constant = self.low == self.high
         figures = {
-            "mean": np.where(is_constant, self.low, self.mean),
-            "std": np.where(is_constant, 0.0, np.sqrt(self.spread / self.count)),
-            "min": np.array(self.low),
-            "max": np.array(self.high),
+            "mean": np.where(low == high, low, self._mean),
+            "std": np.where(low == high, 0.0, std),
+            "min": low,
+            "max": high,
         }
-        if self.sketch:
-            q01, q99 = self.sketch.quantiles([0.01, 0.99])
-            figures |= {
-                "q01": q01.reshape(np.shape(self.mean)),
-                "q99": q99.reshape(np.shape(self.mean)),
-            }
-        return figures
+        if self.sketches is not None:
+            quantiles = np.reshape([s.quantiles([0.01, 0.99]) for s in self.sketches], (-1, 2))
+            figures |= {"q01": quantiles[:, 0], "q99": quantiles[:, 1]}
+        return {name: figure.reshape(self.shape) for name, figure in figures.items()}
 
-    def _add_moments(self, other: "Summary") -> None:
-        total, shift = self.count + other.count, other.mean - self.mean
-        self.spread = self.spread + other.spread + shift**2 * (self.count * other.count / total)
-        self.mean = self.mean + shift * (other.count / total)
-        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        self.count = total
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        assert self.sketches is not None
+        (blocks, flags), self._waiting, self._waiting_rows = zip(*self._waiting, strict=True), [], 0
+        rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        width = max(block.shape[1] for block in flags)
+        counts = np.concatenate([np.broadcast_to(block, (len(block), width)) for block in flags])
+        if width == 1 and not counts.all():
+            rows = rows.compress(counts[:, 0], 0)
+        moments = np.repeat([[0], [0], [0], [np.inf], [-np.inf]], len(self._count), 1)
+        columns, counts = _transposed(rows), _transposed(counts)
+        for number, (values, sketch) in enumerate(zip(columns, self.sketches, strict=True)):
+            # A copy either way, so that a sketch keeps no other column alive.
+            values = values.copy() if width == 1 else values[counts[number]]
+            if len(values):
+                wide = values.astype(np.float64)
+                mean = wide.mean()
+                wide -= mean
+                spread = np.square(wide, out=wide).sum()
+                moments[:, number] = len(values), mean, spread, values.min(), values.max()
+                sketch.add(values)
+        self._add_moments(*moments)
+
+    def _add_moments(
+        self, count: np.ndarray, mean: np.ndarray, spread: np.ndarray, *bounds: np.ndarray
+    ) -> None:
+        share, shift = count / np.maximum(self._count + count, 1), mean - self._mean
+        self._spread = self._spread + spread + shift**2 * self._count * share
+        self._mean, self._count = self._mean + shift * share, self._count + count
+        self._low, self._high = np.minimum(self._low, bounds[0]), np.maximum(self._high, bounds[1])
+
+
+def _transposed(rows: np.ndarray) -> np.ndarray:
+    """In blocks that stay in the cache, which is several times as fast."""
+    columns, step = np.empty(rows.shape[::-1], rows.dtype), max(64, 2**13 // max(1, rows.shape[1]))
+    for start in range(0, len(rows), step):
+        columns[:, start : start + step] = rows[start : start + step].T
+    return columns

@@ -77,7 +77,8 @@ def _columns(spec: Any, known: Mapping[str, Encoding | None]) -> list[Column]:
             )
         # from_tables draws `_seed` for each visit.
         if key != "_seed":
-            columns.append(Column(str(len(columns)), path, leaf.dtype, (), known.get(key)))
+            encoding = known.get(key) if leaf.dtype == tf.string else None
+            columns.append(Column(str(len(columns)), path, leaf.dtype, (), encoding))
     return columns
 
 

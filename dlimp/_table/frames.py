@@ -73,11 +73,20 @@ class Frames:
         """What gives a position its meaning. The hosts, batches and epochs may change."""
         sequence = self.sequence
         weights = [str(weight / sum(sequence.weights)) for weight in sequence.weights]
-        return [[table._digest for table in self.spec.tables], weights, sequence.shuffle]
+        where = [marks.key for marks in self.spec.marks[:1]]
+        return [[table._digest for table in self.spec.tables], weights, sequence.shuffle, *where]
 
     def between(self, start: int, end: int, seed: int) -> "Frames":
         sequence = dataclasses.replace(self.sequence, seed=seed, end=end)
         return dataclasses.replace(self, start=start, sequence=sequence)
+
+    def each_once(self) -> "Frames":
+        """All frames of all tables in stored order, whatever the weights and the host's share."""
+        sizes = self.spec.sizes
+        whole = FrameSequence(
+            sizes, _read_shares(None, sizes), self.sequence.seed, False, sum(sizes), 0, 1
+        )
+        return dataclasses.replace(self, start=0, sequence=whole)
 
     def dataset(self) -> tf.data.Dataset:
         lazy = self.spec.lazy_paths() if self.fetches else []
@@ -164,6 +173,7 @@ def load(
     epochs: int | None,
     fill: Any,
     goal: Any,
+    where: Any,
 ) -> tuple[tf.data.Dataset, dict[str, Any]]:
     """The frames, and what the images under each key decode to."""
     tables = list(tables) if isinstance(tables, list | tuple) else [tables]
@@ -176,16 +186,14 @@ def load(
     if not isinstance(start, numbers.Integral) or not 0 <= int(start) < HORIZON:
         raise ValueError(f"start must be a whole number of frames from 0 to 2^62. Got {start!r}.")
 
-    sizes = [len(table) for table in tables]
+    pads = shard is not None and epochs is not None
+    spec = read_frame_spec(tables, window, fill, goal, where, pads)
+    sizes = spec.sizes
     shares = _read_shares(weights, sizes)
     epoch = sum(size for size, share in zip(sizes, shares, strict=True) if share)
     end = HORIZON if epochs is None else min(HORIZON, positive("epochs", epochs) * epoch)
     key = int(order.hashed(0, *(part % 2**64 for part in seed_pair(seed)))[0])
     sequence = FrameSequence(sizes, shares, key, bool(shuffle), end, *read_shard(shard))
-
-    spec = read_frame_spec(
-        tables, window, fill, goal, pads=shard is not None and epochs is not None
-    )
     frames = Frames(spec, sequence, operator.index(start), is_seeded(seed), shard is not None)
     return frames.dataset(), spec.encodings()
 

@@ -1,13 +1,13 @@
 """What a frame of `from_tables` consists of, and gathering many at once with NumPy."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base.keys import MASK, VALID, read_globs
+from dlimp._base.keys import DATASET_INDEX, MASK, VALID, is_bookkeeping, read_globs
 from dlimp._base.notices import warn_once
 from dlimp._core import encodings, selection, trees, windows
 from dlimp._core.padding import NO_EPISODE
@@ -16,11 +16,12 @@ from dlimp._core.trees import Path, Tree
 from dlimp._pipeline.mixing import require_alike
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
+from dlimp._table.marks import Marks
 from dlimp._table.sequence import Draws, FrameSequence
 from dlimp._table.window import Window
 
 GOAL = "goal"
-_SEED, _DATASET_INDEX = ("_seed",), ("_dataset_index",)
+_SEED, _DATASET_INDEX = ("_seed",), (DATASET_INDEX,)
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,37 @@ class FrameSpec:
     goals: Sequence[Path]
     # What `gather` returns.
     specs: Mapping[Path, tf.TensorSpec]
+    # For each table, the frames that are drawn. Empty if all are.
+    marks: Sequence[Marks] = ()
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(drawn) for drawn in self.marks or self.tables]
+
+    def only(self, wanted: Collection[Path]) -> "FrameSpec":
+        """With these keys and dlimp's own, and the windows whose masks are among them."""
+        offsets = {p: s for p, s in self.offsets.items() if p in wanted or _mask_of(p) in wanted}
+        kept = {*wanted, *offsets, *map(_inside_of, offsets), _DATASET_INDEX}
+        kept |= {path for path in self.specs if is_bookkeeping(path) and path[0] != MASK}
+        kept |= set(map(_mask_of, offsets))
+        return replace(
+            self,
+            origins={path: origin for path, origin in self.origins.items() if path in kept},
+            offsets=offsets,
+            fills={path: self.fills[path] for path in offsets},
+            goals=[path for path in self.goals if path in kept],
+            specs={path: spec for path, spec in self.specs.items() if path in kept},
+        )
 
     def encodings(self) -> dict[str, Any]:
         by_table = [{c.path: c.encoding for c in table._columns} for table in self.tables]
         return {
             trees.join(path): encodings.common(known[origin] for known in by_table)
             for path, origin in self.origins.items()
+        } | {
+            trees.join(_mask_of(path)): windows.described(shifts)
+            for path, shifts in self.offsets.items()
+            if _mask_of(path) not in self.origins
         }
 
     def lazy_paths(self) -> list[Path]:
@@ -76,6 +102,8 @@ class FrameSpec:
         return trees.nest(values.items())
 
     def _frames(self, draws: Draws) -> dict[Path, np.ndarray]:
+        if self.marks:
+            draws = draws._replace(rows=self.marks[draws.table].rows(draws.rows))
         table, rows = self.tables[draws.table], draws.rows
         episodes = np.searchsorted(table._starts, rows, "right") - 1
         first, last = table._starts[episodes], table._starts[episodes + 1] - 1
@@ -100,7 +128,7 @@ class FrameSpec:
 
 
 def read_frame_spec(
-    tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, pads: bool
+    tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, where: Any, pads: bool
 ) -> FrameSpec:
     stored = [
         trees.nest((c.path, tf.TensorSpec(c.shape, c.dtype)) for c in table._columns)
@@ -133,7 +161,8 @@ def read_frame_spec(
         specs.setdefault((VALID,), tf.TensorSpec([], tf.bool))
     goals = [path for path, origin in origins.items() if path != origin]
     fills = windows.read_fills(frame, fill, offsets)
-    return FrameSpec(tables, origins, offsets, fills, goals, specs)
+    marks = [] if where is None else [Marks(t, where, n) for n, t in enumerate(tables)]
+    return FrameSpec(tables, origins, offsets, fills, goals, specs, marks)
 
 
 def _mask_of(path: Path) -> Path:

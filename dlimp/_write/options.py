@@ -10,6 +10,7 @@ import loky
 
 from dlimp._base.storage import as_path
 from dlimp._media.images import ImageOptions, Size
+from dlimp._numeric.boxes import read_fit
 
 # The longest side that libjpeg takes.
 _LONGEST_SIDE = 65_500
@@ -62,13 +63,16 @@ class Options:
         return image_options(self.image_format, self.jpeg_quality, self.resize)
 
 
-def image_options(image_format: str, jpeg_quality: int, resize: Any) -> ImageOptions:
+def image_options(
+    image_format: str, jpeg_quality: int, resize: Any, fit: str = "stretch"
+) -> ImageOptions:
     _require_choice("image_format", image_format, ("jpeg", "png", "raw"))
     _require_whole("jpeg_quality", jpeg_quality, 1, 100)
     sizes = {} if resize is None else resize if isinstance(resize, Mapping) else {"*": resize}
-    return ImageOptions(
-        image_format, int(jpeg_quality), {str(glob): _as_size(size) for glob, size in sizes.items()}
-    )
+    if read_fit(fit) != "stretch" and not sizes:
+        raise ValueError(f"fit {fit!r} needs a size to fit images to. Give resize too.")
+    sizes = {str(glob): _as_size(size) for glob, size in sizes.items()}
+    return ImageOptions(image_format, int(jpeg_quality), sizes, fit)
 
 
 def output_folder(path: Any) -> str:

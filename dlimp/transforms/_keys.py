@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.keys import MASK, PRESENT, is_bookkeeping, matches
+from dlimp._base.keys import BY_KEY, is_bookkeeping, matches
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Path
@@ -85,12 +85,10 @@ def _moved(x: Mapping[str, Any], moves: list[tuple[Path, Path]]) -> dict[str, An
     """The values at each (new, old) path, their masks, and the rest of dlimp's own keys."""
     values = dict(trees.leaves(x))
     items = [(new, values[old]) for new, old in moves]
-    items += [
-        (p, v) for p, v in values.items() if is_bookkeeping(p) and p[0] not in (MASK, PRESENT)
-    ]
+    items += [(p, v) for p, v in values.items() if is_bookkeeping(p) and p[0] not in BY_KEY]
     items += [
         ((kind, trees.join(new)), x[kind][trees.join(old)])
-        for kind in (MASK, PRESENT)
+        for kind in BY_KEY
         for new, old in moves
         if trees.join(old) in x.get(kind, {})
     ]

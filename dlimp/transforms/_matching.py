@@ -1,35 +1,16 @@
 """Chooses the leaves that a transform acts on."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.keys import matches
 from dlimp._base.notices import warn_once
 from dlimp._core import trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.padding import as_tensor
+from dlimp._core.selection import Match, Predicate
 from dlimp._core.trees import Path, Tree
-
-Predicate = Callable[[str, Any], bool]
-Match = str | Predicate | Iterable[str]
-
-
-@without_autograph
-def by_glob(match: Match) -> Predicate:
-    """A string is a glob on the path, and a list holds substrings of it."""
-    if isinstance(match, str):
-        return lambda path, _: matches(path, match)
-    return by_substring(match)
-
-
-@without_autograph
-def by_substring(match: Match) -> Predicate:
-    if callable(match):
-        return match
-    substrings = [match] if isinstance(match, str) else list(match)
-    return lambda path, _: any(substring in path for substring in substrings)
 
 
 @without_autograph

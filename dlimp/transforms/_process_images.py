@@ -6,27 +6,30 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.keys import matches
 from dlimp._base.schema import Encoding
-from dlimp._core import seeds, trees
+from dlimp._core import seeds, selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Path
 from dlimp._core.vectorize import map_leading_axes
 from dlimp._images import decode
-from dlimp._images.augment import crop_resize_augment
-from dlimp._images.augment_ops import AUGMENT_OPS, Step, is_mapping, random_rot90, read_steps
+from dlimp._images.augment import Resize, crop_resize_augment
+from dlimp._images.augment_ops import AUGMENT_OPS, Step, random_rot90, read_steps
 from dlimp._images.render import as_size
+from dlimp._images.resize import KERNELS
+from dlimp._numeric.boxes import read_fit
 from dlimp.transforms import _matching
 
 
 def process_images(
     x: Mapping[str, Any],
-    match: _matching.Match = "*image*",
+    match: selection.Match = "*image*",
     *,
     size: Any = None,
     augment: Mapping[str, Any] | None = None,
     train: bool = True,
     keys_identical: bool = False,
+    fit: str = "stretch",
+    method: str = "lanczos3",
 ) -> dict[str, Any]:
     """Decodes, crops, resizes and jitters the images that match, resampling each only once.
 
@@ -41,7 +44,14 @@ def process_images(
         train: If false, take the central crop of middle scale and ratio, and run no other op.
         keys_identical: Give all keys the same draw. Otherwise only keys with the same last name
             share one, such as `observation/image` and `goal/image`.
+        fit: For an image of another shape than `size`: `"stretch"` it, `"pad"` it with black, or
+            `"crop"` its middle.
+        method: As in `resize_image`. The default and `"bilinear"` run on the native kernel.
     """
+    if not isinstance(method, str) or method not in KERNELS:
+        raise ValueError(f"method must be one of {list(KERNELS)}. Got {method!r}.")
+    if read_fit(fit) != "stretch" and size is None:
+        raise ValueError(f"fit {fit!r} needs a size to fit images to. Give size too.")
     found = _find_images(x, match)
     sizes, steps = _read_settings(found, size, augment)
     frame_seeds = None
@@ -51,17 +61,18 @@ def process_images(
     processed = {}
     for path, images in found.items():
         _require_fixed_size(sizes[path], steps[path] if train else [])
-        salt = "process_images" if keys_identical else f"process_images {_last_name(path)}"
+        salt = "process_images" if keys_identical else f"process_images {selection.last_name(path)}"
         key_seeds = None if frame_seeds is None else seeds.salted(frame_seeds, salt)
-        processed[path] = _process(images, trees.join(path), sizes[path], steps[path], key_seeds)
+        resize = Resize(sizes[path], fit, method)
+        processed[path] = _process(images, trees.join(path), resize, steps[path], key_seeds)
     return _matching.replaced(x, processed)
 
 
 def _process(
-    images: tf.Tensor, key: str, size: Any, steps: Sequence[Step], key_seeds: tf.Tensor | None
+    images: tf.Tensor, key: str, resize: Resize, steps: Sequence[Step], key_seeds: tf.Tensor | None
 ) -> tf.Tensor:
     def process_one(image: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
-        return crop_resize_augment(image, size, steps, seed)
+        return crop_resize_augment(image, resize, steps, seed)
 
     is_encoded = images.dtype == tf.string
     axes = images.shape.rank - (0 if is_encoded else 3)
@@ -70,14 +81,14 @@ def _process(
         return map_leading_axes(process_one, axes, images, *extras)
     encoding = decode.find_encoding(images, key)
     return decode.decode_each(
-        images, key, _rgb_unless_known(encoding), encoding, size, process_one, extras
+        images, key, _rgb_unless_known(encoding), encoding, resize.size, process_one, extras
     )
 
 
 @without_autograph
-def _find_images(x: Mapping[str, Any], match: _matching.Match) -> dict[Path, tf.Tensor]:
+def _find_images(x: Mapping[str, Any], match: selection.Match) -> dict[Path, tf.Tensor]:
     ranks = {tf.string: 0, tf.uint8: 3, tf.uint16: 3, tf.float32: 3}
-    found = _matching.find(x, _matching.by_glob(match), ranks)
+    found = _matching.find(x, selection.by_glob(match), ranks)
     if not found:
         raise ValueError(f"process_images: {_matching.no_match(x, match)}")
     for path, images in found.items():
@@ -96,7 +107,7 @@ def _find_images(x: Mapping[str, Any], match: _matching.Match) -> dict[Path, tf.
 def _read_settings(
     paths: Collection[Path], size: Any, augment: Any
 ) -> tuple[dict[Path, Any], dict[Path, list[Step]]]:
-    sizes = _per_key("size", size if is_mapping(size) else {"*": size}, paths)
+    sizes = _per_key("size", size if selection.is_mapping(size) else {"*": size}, paths)
     is_one_config = not augment or any(
         name == "augment_order" or name in AUGMENT_OPS for name in dict(augment)
     )
@@ -118,17 +129,12 @@ def _per_key(name: str, settings: Mapping[str, Any], paths: Collection[Path]) ->
     """For each path, the setting of the first glob that matches it or its last name, else None."""
     chosen: dict[Path, Any] = {}
     for glob, value in settings.items():
-        fitting = [path for path in paths if matches(path, glob) or matches(_last_name(path), glob)]
+        fitting = selection.fitting(glob, paths)
         if not fitting:
             keys = [trees.join(path) for path in paths]
             raise ValueError(f"process_images: {glob!r} in `{name}` matches none of {keys}.")
         chosen = {**dict.fromkeys(fitting, value), **chosen}
     return {path: chosen.get(path) for path in paths}
-
-
-@without_autograph
-def _last_name(path: Path) -> str:
-    return trees.join(path).rpartition("/")[2]
 
 
 @without_autograph

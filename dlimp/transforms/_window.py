@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._base.keys import MASK, VALID
-from dlimp._core import trajectories, trees, windows
+from dlimp._core import encodings, trajectories, trees, windows
 from dlimp._core.graph import checked, without_autograph
 from dlimp._core.padding import as_tensor
 from dlimp.transforms import _matching
@@ -41,7 +41,9 @@ def window(
         inside = (wanted >= first) & (wanted <= last) & (now >= first) & (now <= last)
         steps = tf.maximum(tf.minimum(wanted, last), first)
         windowed[path] = windows.filled(tf.gather(value, steps), inside, fills[path], key)
-        masks[key] = windows.masked(tf.gather(masks[key], steps) if key in masks else None, inside)
+        earlier = tf.gather(masks[key], steps) if key in masks else None
+        masks[key] = windows.masked(earlier, inside)
+        encodings.tag(masks[key], [windows.described(shifts) if earlier is None else None])
     return {**_matching.replaced(traj, windowed), MASK: masks}
 
 

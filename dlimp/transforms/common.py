@@ -3,21 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dlimp._core import trees
+from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
-from dlimp.transforms import _matching
 
 __all__ = ["flatten_dict", "selective_tree_map", "unflatten_dict"]
 
 
 def selective_tree_map(
-    x: Mapping[str, Any], match: _matching.Match, map_fn: Callable[[Any], Any]
+    x: Mapping[str, Any], match: selection.Match, map_fn: Callable[[Any], Any]
 ) -> dict[str, Any]:
     """Applies `map_fn` to the leaves that match.
 
     `match` is a glob on the `/`-joined path, a predicate `(path, value)`, or a list of substrings.
     """
-    matches = _matching.by_glob(match)
+    matches = selection.by_glob(match)
     return trees.map_leaves(
         x, lambda path, value: map_fn(value) if matches(trees.join(path), value) else value
     )

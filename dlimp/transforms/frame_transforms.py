@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
-from dlimp._core import seeds, trees
+from dlimp._core import seeds, selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.vectorize import map_leading_axes
 from dlimp._images import augment as augmenting
@@ -23,13 +23,13 @@ _PIXEL_DTYPES = (tf.uint8, tf.uint16, tf.float16, tf.bfloat16, tf.float32, tf.fl
 
 @without_autograph
 def decode_images(
-    x: Mapping[str, Any], match: _matching.Match = "image", *, dtype: Any = None
+    x: Mapping[str, Any], match: selection.Match = "image", *, dtype: Any = None
 ) -> dict[str, Any]:
     """Decodes the strings whose path contains `match`. `""` is padding, and gives zeros.
 
     Depth keeps its 16-bit or float32 values. Pass `dtype` for depth that no loader has described.
     """
-    found = _matching.find(x, _matching.by_substring(match), {tf.string: 0})
+    found = _matching.find(x, selection.by_substring(match), {tf.string: 0})
     _matching.warn_if_none(found, x, "decode_images", match)
     decoded = {}
     for path, encoded in found.items():
@@ -44,7 +44,7 @@ def resize_images(
     x: Mapping[str, Any], match: str | Iterable[str] = "image", size: Any = (128, 128)
 ) -> dict[str, Any]:
     """Applies `resize_image` to the uint8 images whose path contains `match`."""
-    found = _matching.find(x, _matching.by_substring(match), {tf.uint8: 3})
+    found = _matching.find(x, selection.by_substring(match), {tf.uint8: 3})
     _matching.warn_if_none(found, x, "resize_images", match)
     resized = {path: resize_or_pad(resize_image, image, size) for path, image in found.items()}
     return _matching.replaced(x, resized)
@@ -55,7 +55,7 @@ def resize_depth_images(
     x: Mapping[str, Any], match: str | Iterable[str] = "depth", size: Any = (128, 128)
 ) -> dict[str, Any]:
     """Applies `resize_depth_image` to the float32 and uint16 images whose path contains `match`."""
-    found = _matching.find(x, _matching.by_substring(match), {tf.float32: 2, tf.uint16: 2})
+    found = _matching.find(x, selection.by_substring(match), {tf.float32: 2, tf.uint16: 2})
     _matching.warn_if_none(found, x, "resize_depth_images", match)
     resized = {
         path: resize_or_pad(resize_depth_image, depth, size) for path, depth in found.items()
@@ -65,7 +65,7 @@ def resize_depth_images(
 
 def augment(
     x: Mapping[str, Any],
-    match: _matching.Match = "*image",
+    match: selection.Match = "*image",
     traj_identical: bool = True,
     keys_identical: bool = True,
     augment_kwargs: Mapping[str, Any] = {},
@@ -79,7 +79,7 @@ def augment(
         keys_identical: Give all keys the same draw.
         augment_kwargs: The keyword arguments of `augment_image`.
     """
-    found = _matching.find(x, _matching.by_glob(match), dict.fromkeys(_PIXEL_DTYPES, 3))
+    found = _matching.find(x, selection.by_glob(match), dict.fromkeys(_PIXEL_DTYPES, 3))
     _matching.warn_if_none(found, x, "augment", match)
     if not found:
         return trees.copy(x)

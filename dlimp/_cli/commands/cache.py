@@ -69,4 +69,7 @@ def _summary(about: dict[str, Any], episodes: int) -> str:
         for glob, (height, width) in images.get("sizes", [])
     ]
     quality = [f"quality {images['jpeg_quality']}"] if images.get("jpeg_quality") else []
-    return ", ".join([f"{episodes:,} episode(s)", images.get("format", "?"), *quality, *sizes])
+    fit = [images["fit"]] if "fit" in images else []
+    return ", ".join(
+        [f"{episodes:,} episode(s)", images.get("format", "?"), *quality, *sizes, *fit]
+    )

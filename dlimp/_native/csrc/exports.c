@@ -5,12 +5,12 @@
 #define EXPORT __attribute__((visibility("default")))
 
 EXPORT bool resize_pixels(uint8_t *source, int64_t height, int64_t width, int64_t channels,
-                          uint8_t *target, int64_t new_height, int64_t new_width) {
-  static const float whole_image[4] = {0, 0, 1, 1};
+                          uint8_t *target, int64_t new_height, int64_t new_width,
+                          int64_t sampler, const float *box) {
   Job job = {.source = {source, height, width, channels, false},
              .target = {target, new_height, new_width, channels, false},
-             .sampler = SAMPLER_LANCZOS3,
-             .box = whole_image};
+             .sampler = (int32_t)sampler,
+             .box = box};
   return !job_fault(&job) && render(&job);
 }
 

@@ -21,9 +21,12 @@ const char *job_fault(const Job *job) {
     return "the size cannot change without a sampler";
 
   const float *box = job->box;
-  for (int i = 0; i < 4; i++)
-    if (!(box[i] >= 0 && box[i] <= 1)) return "box edges must lie in [0, 1]";
-  if (job->sampler == SAMPLER_LANCZOS3 && (box[2] <= box[0] || box[3] <= box[1]))
+  bool is_filter = job->sampler == SAMPLER_LANCZOS3 || job->sampler == SAMPLER_TRIANGLE;
+  for (int i = 0; i < 4; i++) {
+    if (is_filter && !(fabsf(box[i]) <= 1 << 16)) return "box edges must lie near the image";
+    if (!is_filter && !(box[i] >= 0 && box[i] <= 1)) return "box edges must lie in [0, 1]";
+  }
+  if (is_filter && (box[2] <= box[0] || box[3] <= box[1]))
     return "the box must have a positive area";
 
   int64_t colours = colour_channels(source->channels);

@@ -6,7 +6,13 @@
 #include <stdint.h>
 
 /* The values of both enums are repeated in plan.py. */
-typedef enum { SAMPLER_NONE, SAMPLER_BILINEAR, SAMPLER_LANCZOS3, SAMPLER_COUNT } Sampler;
+typedef enum {
+  SAMPLER_NONE,
+  SAMPLER_BILINEAR,
+  SAMPLER_LANCZOS3,
+  SAMPLER_TRIANGLE,
+  SAMPLER_COUNT
+} Sampler;
 typedef enum { BRIGHTNESS, CONTRAST, SATURATION, HUE, ADJUSTMENT_COUNT } Adjustment;
 
 /* Height x width x channels, as uint8 on [0, 255] or float on [0, 1]. */
@@ -19,7 +25,8 @@ typedef struct {
 typedef struct {
   Image source, target;
   int32_t sampler;
-  /* Top, left, bottom, right, on [0, 1]. A reversed pair flips a bilinear sample. */
+  /* Top, left, bottom, right, on [0, 1]. A reversed pair flips a bilinear sample. The filters
+   * also take a box that reaches beyond the image, which is black there. */
   const float *box;
   int64_t adjustment_count;
   const int32_t *adjustments;

@@ -49,27 +49,32 @@ static inline float lanczos3(float angle) {
 }
 
 /* As tf.image.resize with antialiasing: the kernel widens when the image shrinks, and is
- * renormalised where it overhangs the border. */
-static bool lanczos3_taps(Taps *taps, int64_t inputs, int64_t outputs, double start, double end,
-                          float gain) {
+ * renormalised where it overhangs the border. An output whose centre lies outside has no weight. */
+static bool filter_taps(Taps *taps, Sampler sampler, int64_t inputs, int64_t outputs, double start,
+                        double end, float gain) {
   double stride = (end - start) * (double)inputs / (double)outputs;
-  double stretch = fmax(stride, 1), reach = 3 * stretch;
+  double reach = (sampler == SAMPLER_LANCZOS3 ? 3 : 1) * fmax(stride, 1);
   if (!allocate(taps, (int64_t)ceil(2 * reach), inputs, outputs)) return false;
 
   int64_t count = taps->count;
+  float *weights = taps->weights;
+  /* Distances come first, as angles that are pi at the kernel's reach. */
   for (int64_t i = 0; i < outputs; i++) {
     double centre = start * (double)inputs + ((double)i + 0.5) * stride - 0.5;
     int64_t first = clamp((int64_t)floor(centre - reach) + 1, 0, inputs - count);
     double turn = M_PI / reach, angle = ((double)first - centre) * turn;
     for (int64_t k = 0; k < count; k++, angle += turn)
-      taps->weights[i * count + k] = (float)(fabs(angle) < M_PI ? angle : M_PI);
+      weights[i * count + k] = (float)(fabs(angle) < M_PI ? angle : M_PI);
     taps->first[i] = (int32_t)first;
   }
-  for (int64_t i = 0; i < outputs * count; i++) taps->weights[i] = lanczos3(taps->weights[i]);
-  for (float *weights = taps->weights; weights < taps->weights + outputs * count; weights += count) {
-    double total = 0;
+  if (sampler == SAMPLER_LANCZOS3)
+    for (int64_t i = 0; i < outputs * count; i++) weights[i] = lanczos3(weights[i]);
+  else
+    for (int64_t i = 0; i < outputs * count; i++) weights[i] = (float)M_PI - fabsf(weights[i]);
+  for (int64_t i = 0; i < outputs; i++, weights += count) {
+    double along = start + ((double)i + 0.5) * (end - start) / (double)outputs, total = 0;
     for (int64_t k = 0; k < count; k++) total += weights[k];
-    float scale = (float)(gain / total);
+    float scale = along >= 0 && along <= 1 ? (float)(gain / total) : 0;
     for (int64_t k = 0; k < count; k++) weights[k] *= scale;
   }
   return true;
@@ -80,7 +85,7 @@ bool make_taps(Taps *taps, Sampler sampler, int64_t inputs, int64_t outputs, flo
   if (sampler == SAMPLER_NONE || (inputs == outputs && start == 0 && end == 1))
     return copy_taps(taps, inputs, gain);
   if (sampler == SAMPLER_BILINEAR) return bilinear_taps(taps, inputs, outputs, start, end, gain);
-  return lanczos3_taps(taps, inputs, outputs, start, end, gain);
+  return filter_taps(taps, sampler, inputs, outputs, start, end, gain);
 }
 
 void free_taps(Taps *taps) {

@@ -1,0 +1,1 @@
+"""The steps from recorded frames to a model and back. It loads without TensorFlow."""

@@ -1,0 +1,113 @@
+"""What `process_images(train=False)` gives, with NumPy and Pillow."""
+
+import contextlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dlimp._base.limits import require_pixels
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Encoding
+from dlimp._core import selection
+from dlimp._media import resizing
+from dlimp._media.headers import JPEG
+from dlimp._numeric import boxes
+
+_CROP = "random_resized_crop"
+
+
+def processed(
+    values: Mapping[str, np.ndarray], settings: Mapping[str, Any], stored: Mapping[str, Encoding]
+) -> dict[str, np.ndarray]:
+    """The images among `values`. `settings` are the arguments of `process_images`."""
+    match, results = settings.get("match", "*image*"), {}
+    size, augment = settings.get("size"), settings.get("augment") or {}
+    sizes = size if isinstance(size, Mapping) else {"*": size}
+    configs = {"*": augment} if "augment_order" in augment else augment
+    for key, value in values.items():
+        is_pixels = value.dtype in ("uint8", "uint16", "float32", "float64") and value.ndim >= 3
+        if (is_pixels or value.dtype == object) and selection.by_glob(match)(key, value):
+            size, config = (
+                next(
+                    (one for glob, one in given.items() if selection.fitting(glob, [(key,)])), None
+                )
+                for given in (sizes, configs)
+            )
+            camera = stored.get(key, Encoding())
+            results[key] = _stack(value, key, camera, size and tuple(size), config or {}, settings)
+    return results
+
+
+def _stack(
+    value: np.ndarray, key: str, stored: Encoding, size: Any, config: Any, settings: Any
+) -> np.ndarray:
+    leading = value.shape if value.dtype == object else value.shape[:-3]
+    images = {}
+    for place in np.ndindex(leading):
+        if len(image := value[place]):
+            pixels = _decoded(image, key, stored) if value.dtype == object else image
+            images[place] = _one(_as_stored(pixels, key, stored, settings), size, config, settings)
+    sides = size or (stored.height or 0, stored.width or 0)
+    first = next(iter(images.values()), np.zeros((*sides, stored.channels or 3), stored.dtype))
+    result = np.zeros((*leading, *first.shape), first.dtype)
+    for place, image in images.items():
+        result[place] = image
+    return result
+
+
+def _decoded(string: Any, key: str, stored: Encoding) -> np.ndarray:
+    try:
+        image = Image.open(io.BytesIO(string))
+        require_pixels(image.height, image.width)
+        if image.mode.startswith("I"):
+            return np.asarray(image, np.uint16)[..., None]
+        if stored.dtype == "float32":
+            return np.asarray(image).view("<f4")
+        if string.startswith(JPEG) and stored.channels in (3, None):
+            # It has TensorFlow's quick transform, from which Pillow's is a few levels off.
+            with contextlib.suppress(ImportError):
+                import simplejpeg
+
+                return simplejpeg.decode_jpeg(string, fastdct=True, strict=False)
+        mode = ("L", "LA", "RGB", "RGBA")[(stored.channels or 3) - 1]
+        return np.atleast_3d(np.asarray(image.convert(mode)))
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"Key {key!r} holds no image: {error}. Give uint8 [H, W, 3].") from None
+
+
+def _as_stored(pixels: np.ndarray, key: str, stored: Encoding, settings: Any) -> np.ndarray:
+    """Training may have seen it only after it was prepared."""
+    is_depth = pixels.dtype in ("uint16", "float32") and pixels.shape[2] == 1
+    is_like = not stored.channels or (pixels.dtype, pixels.shape[2]) == (
+        stored.dtype,
+        stored.channels,
+    )
+    if not (is_like and (is_depth or (pixels.dtype == "uint8" and pixels.shape[2] <= 4))):
+        raise ValueError(
+            f"Key {key!r} is {pixels.dtype} {list(pixels.shape)}. Give it as in training: "
+            f"{stored.dtype} [H, W, {stored.channels or 3}], with colours as RGB."
+        )
+    (height, width), size = pixels.shape[:2], (stored.height or 0, stored.width or 0)
+    if stored.fit and all(size) and size != (height, width):
+        return resizing.for_storage(pixels, key, size, stored.fit)
+    if abs(height * size[1] - width * size[0]) > 0.02 * height * size[1]:
+        warn_once(
+            f"Key {key!r} is {height}x{width}, but its training images were {size[0]}x{size[1]}. "
+            f"Unless they got that shape by fit={settings.get('fit', 'stretch')!r}, give it to "
+            "the camera's images in the way that they did."
+        )
+    return pixels
+
+
+def _one(pixels: np.ndarray, size: Any, config: Any, settings: Any) -> np.ndarray:
+    size = size or pixels.shape[:2]
+    box = boxes.fitted(pixels.shape[:2], size, settings.get("fit", "stretch")).astype(np.float32)
+    if _CROP in config.get("augment_order", ()):
+        crop = config[_CROP]
+        scale, ratio = (crop["scale"], crop["ratio"]) if isinstance(crop, Mapping) else crop
+        box = boxes.within(box, boxes.crop_at(np.full((1, 4), 0.5, np.float32), scale, ratio))[0]
+    method = settings.get("method", "lanczos3") if pixels.dtype == "uint8" else "bilinear"
+    return resizing.resampled(pixels, size, tuple(box.tolist()), method)

@@ -1,0 +1,83 @@
+"""A recipe as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dlimp._base.schema import Encoding, Offsets
+from dlimp._core.selection import is_mapping
+from dlimp._recipe.layout import Layout
+from dlimp._statistics import files
+from dlimp._statistics.statistics import Statistics
+
+_KIND, _VERSION = "dlimp recipe", 1
+_CAMERA = ("dtype", "height", "width", "channels", "fit")
+STEPS = ("images", "relative", "normalize")
+
+
+def as_plain(value: Any) -> Any:
+    """A copy in JSON's own types, so that a recipe acts the same before and after it is saved."""
+    if is_mapping(value):
+        return {str(key): as_plain(value[key]) for key in value.keys()}  # noqa: SIM118
+    if isinstance(value, list | tuple | range):
+        return list(map(as_plain, value))
+    return np.asarray(value).tolist() if hasattr(value, "dtype") else value
+
+
+def write(path: Any, steps: Mapping[str, Any], statistics: Any, layout: Layout) -> None:
+    for name, step in steps.items():
+        try:
+            json.dumps(step)
+        except TypeError as error:
+            raise ValueError(
+                f"The recipe's {name} cannot be saved: {error}. Use only numbers, text, lists and "
+                "dicts, such as a glob in place of a function."
+            ) from None
+    cameras = [
+        {key: {name: getattr(one, name) for name in _CAMERA} for key, one in own.items()}
+        for own in layout.cameras
+    ]
+    frames = {
+        "dtypes": layout.dtypes,
+        "offsets": {k: o.steps if o.has_axis else o.steps[0] for k, o in layout.offsets.items()},
+        "padded": layout.padded,
+        "shapes": layout.shapes,
+        "cameras": cameras,
+    }
+    content = {"kind": _KIND, "format_version": _VERSION, **steps, "frames": frames}
+    files.write(path, {**content, "statistics": as_plain(statistics)})
+
+
+def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
+    """The arguments of a `Recipe`, and its layout."""
+    if not isinstance(content, dict) or content.get("kind") != _KIND:
+        raise ValueError("it is no recipe. Statistics alone open with Statistics.load.")
+    if (version := content.get("format_version")) != _VERSION:
+        raise ValueError(f"it has format_version {version!r}, not {_VERSION}. Upgrade dlimp.")
+
+    def statistics(stored: Any) -> Any:
+        if isinstance(stored, list):
+            return list(map(statistics, stored))
+        return None if stored is None else Statistics(files.parse(stored, path))
+
+    frames = content["frames"]
+    layout = Layout(
+        {key: np.dtype(name).name for key, name in frames["dtypes"].items()},
+        {
+            key: Offsets(tuple(np.ravel(steps).tolist()), isinstance(steps, list))
+            for key, steps in frames["offsets"].items()
+        },
+        {key: tuple(shape) for key, shape in frames["padded"].items()},
+        [
+            {key: None if shape is None else tuple(shape) for key, shape in own.items()}
+            for own in frames["shapes"]
+        ],
+        [
+            {key: Encoding(**{name: one[name] for name in _CAMERA}) for key, one in own.items()}
+            for own in frames["cameras"]
+        ],
+    )
+    steps = {name: content[name] for name in STEPS}
+    return {**steps, "statistics": statistics(content["statistics"])}, layout

@@ -1,0 +1,119 @@
+"""One pass over the training frames, for each dataset's statistics and layout."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, read_globs
+from dlimp._base.schema import Encoding, Offsets
+from dlimp._core import selection, subclass, trees
+from dlimp._core.trees import Tree
+from dlimp._numeric import arrays
+from dlimp._numeric.relative import changed
+from dlimp._recipe.layout import Layout, Shape, cut
+from dlimp._recipe.numbers import Numbers
+from dlimp._statistics import compute
+from dlimp._statistics.files import COUNTS
+from dlimp._statistics.statistics import Statistics
+from dlimp._tf import lineage
+
+
+def learn(
+    frames: tf.data.Dataset,
+    keys: str | Iterable[str],
+    numbers: Numbers,
+    progress: bool,
+    *options: bool,
+) -> tuple[list[Statistics], Layout]:
+    frames = compute.finite(frames, "with_statistics")
+    spec, axes = frames.element_spec, frames._info.leading_axes
+    paths = selection.matching_any(spec, read_globs(keys), "with_statistics")
+    leaves = {trees.join(path): (path, leaf) for path, leaf in trees.leaves(spec)}
+    known: dict[str, Any] = subclass.encodings_by_key(frames)
+    offsets = {k: o for k in spec.get(MASK, {}) if isinstance(o := known[f"{MASK}/{k}"], Offsets)}
+    related = {
+        key for rules in numbers.rules for rule in rules for key in (rule.key, rule.reference)
+    }
+    if missing := sorted(related - leaves.keys()):
+        raise ValueError(f"relative: there is no key {missing[0]!r}. The keys are {list(leaves)}.")
+    read = [*paths, *(leaves[key][0] for key in related)]
+    read += [(kind, key) for kind in (PRESENT, RELATIVE) for key in spec.get(kind, {})]
+
+    tallies: dict[int, compute.Tally] = {}
+    present: dict[int, Tree] = {}
+    with compute.elements(frames, read, progress, each_once=True) as elements:
+        for element in elements:
+            for number, part in _by_dataset(element):
+                if number not in tallies:
+                    tallies[number] = compute.Tally(frames, paths, *options)
+                _note_presence(present.setdefault(number, {}), part, max(axes, 1))
+                part = changed(part, {numbers.rules[numbers.own(number)]: None}, offsets.get)
+                tallies[number].add(part, max(axes, 1))
+    tables: Any = next((o.frames.spec.tables for o in lineage.origins(frames) if o.frames), [])
+    count = max(len(tables), max(tallies, default=0) + 1) if DATASET_INDEX in spec else 1
+    for number in range(count):
+        if number not in tallies or not tallies[number].frames:
+            raise ValueError(f"with_statistics got no frame of dataset {number}. Give it some.")
+
+    def step_shape(key: str) -> Shape:
+        inside = spec.get(MASK, {}).get(key)
+        return tuple(leaves[key][1].shape[axes if inside is None else inside.shape.rank :])
+
+    noted = sorted({*map(trees.join, paths), *related, *spec.get(PRESENT, {})} & leaves.keys())
+    shapes = [
+        {key: _own_shape(present[number].get(key), step_shape(key)) for key in noted}
+        for number in range(count)
+    ]
+    layout = Layout(
+        {key: arrays.dtype_of(leaves[key][1]).name for key in noted},
+        offsets,
+        {key: step_shape(key) for key in noted if key in spec.get(PRESENT, {})},
+        shapes,
+        [_cameras(known, tables[n : n + 1]) for n in range(count)],
+    )
+    return [_cropped(tallies[n].result(), shapes[n]) for n in range(count)], layout
+
+
+def _by_dataset(element: Tree) -> Iterable[tuple[int, Tree]]:
+    """Frames of padding belong to none."""
+    index = element.get(DATASET_INDEX, np.zeros(1, int))
+    real = index[element[VALID]] if VALID in element and DATASET_INDEX in element else index
+    for number in np.unique(real).tolist():
+        rows = index == number
+        leaves = [
+            (path, value if rows.all() else value[rows]) for path, value in trees.leaves(element)
+        ]
+        yield number, trees.nest(leaves)
+
+
+def _note_presence(seen: Tree, part: Tree, axes: int) -> None:
+    for key, flags in part.get(PRESENT, {}).items():
+        rows = flags[part[VALID]] if VALID in part else flags.reshape(-1, *flags.shape[axes:])
+        if len(rows) and (rows != seen.setdefault(key, rows[0])).any():
+            raise ValueError(
+                f"Key {key!r} is of several robots within one dataset. Mix with from_tables, "
+                f"or give each robot's frames its number in {DATASET_INDEX!r}."
+            )
+
+
+def _own_shape(flags: np.ndarray | None, shape: Shape) -> Shape | None:
+    if flags is None or flags.all():
+        return shape
+    return tuple((np.argwhere(flags).max(0) + 1).tolist()) if flags.any() else None
+
+
+def _cameras(known: Mapping[str, Any], tables: Any) -> dict[str, Encoding]:
+    """A table knows its own sizes, which a mixture loses where they differ."""
+    own = {trees.join(c.path): c.encoding for table in tables for c in table._columns}
+    return {key: own.get(key) or one for key, one in known.items() if isinstance(one, Encoding)}
+
+
+def _cropped(statistics: Statistics, shapes: Mapping[str, Shape | None]) -> Statistics:
+    figures = {
+        key: {name: cut(one, shape) for name, one in statistics[key].items()}
+        for key in statistics._keys
+        if (shape := shapes[key]) is not None
+    }
+    return Statistics({**figures, **{name: statistics[name] for name in COUNTS}})

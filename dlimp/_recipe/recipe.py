@@ -1,0 +1,162 @@
+"""`Recipe`: the same steps in training and on the robot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dlimp._base import storage
+from dlimp._core import selection
+from dlimp._core.trees import Tree
+from dlimp._media.resizing import FILTERS
+from dlimp._numeric.boxes import read_fit
+from dlimp._recipe import files
+from dlimp._recipe.layout import Layout
+from dlimp._recipe.numbers import Numbers
+from dlimp._recipe.robot import Robot
+from dlimp._statistics.scaling import MODES
+from dlimp._statistics.statistics import Statistics
+
+_ARGUMENTS = {
+    "images": ("match", "size", "augment", "keys_identical", "fit", "method"),
+    "relative": ("to", "mask", "poses"),
+    "normalize": ("mode", "mask", "clip", "eps"),
+}
+Step = Mapping[str, Any] | None
+
+
+class Recipe:
+    """The steps from a recorded frame to a model's input, and from its output to commands.
+
+    They are: making actions relative, normalising, and processing images. A step that is None is
+    left out. `load`, `observation` and `action` need only NumPy and Pillow.
+
+    Args:
+        images: The arguments of `transforms.process_images`, but for `train`.
+        relative: Those of `transforms.relative`.
+        normalize: Those of `Statistics.normalize`.
+        statistics: Those that `normalize` applies, unless `with_statistics` is to compute them.
+
+    For a mixture, each but `images` may be a list with one entry for each `_dataset_index`.
+    """
+
+    def __init__(
+        self,
+        *,
+        images: Step = None,
+        relative: Step | Sequence[Step] = None,
+        normalize: Step | Sequence[Step] = None,
+        statistics: Statistics | Sequence[Statistics] | None = None,
+    ) -> None:
+        steps = zip(files.STEPS, (images, relative, normalize), strict=True)
+        self._steps = {name: _read_step(name, files.as_plain(step)) for name, step in steps}
+        given: Any = list(statistics) if isinstance(statistics, list | tuple) else statistics
+        sets = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(isinstance(one, Statistics) for one in sets):
+            raise TypeError("statistics must be from compute_statistics or Statistics.load.")
+        self._hold(given, Layout.implied_by(sets))
+
+    def _hold(self, statistics: Any, layout: Layout) -> Recipe:
+        self._statistics = statistics
+        self._numbers = Numbers(
+            self._steps["relative"], self._steps["normalize"], statistics, layout
+        )
+        return self
+
+    @property
+    def statistics(self) -> tuple[Statistics, ...]:
+        """One set for each dataset, or a single one for all, or none."""
+        given = self._statistics
+        return tuple(given if isinstance(given, list) else [] if given is None else [given])
+
+    def with_statistics(
+        self,
+        frames: Any,
+        keys: str | Iterable[str],
+        *,
+        progress: bool = True,
+        per_offset: bool = False,
+        count_fill: bool = False,
+    ) -> Recipe:
+        """A copy with each dataset's statistics of `keys`, taken after the relative step.
+
+        `frames` are those that `train` will get, but finite. The copy also notes their windows,
+        padding and image sizes, for the robot. The keywords are those of `compute_statistics`.
+        """
+        from dlimp._recipe.learning import learn
+
+        recipe = Recipe(**self._steps)
+        return recipe._hold(*learn(frames, keys, recipe._numbers, progress, per_offset, count_fill))
+
+    def train(self, frame: Mapping[str, Any]) -> Tree:
+        """Applies the steps to a frame or a batch, for `frame_map`."""
+        return self._for_model(frame, train=True)
+
+    def eval(self, frame: Mapping[str, Any]) -> Tree:
+        """As `train`, with the central crop and no other augmentation."""
+        return self._for_model(frame, train=False)
+
+    def _for_model(self, frame: Mapping[str, Any], train: bool) -> Tree:
+        from dlimp._core.windows import offsets_in
+        from dlimp.transforms import process_images
+
+        frame, images = self._numbers.for_model(frame, offsets_in(frame)), self._steps["images"]
+        return frame if images is None else process_images(frame, train=train, **images)
+
+    def observation(self, raw: Mapping[str, Any], *, dataset: int = 0) -> Tree:
+        """What `eval` gives for a frame with these values, as NumPy arrays.
+
+        Args:
+            raw: The robot's readings, under the keys of the frames. Images are RGB arrays or bytes.
+            dataset: Which robot of the mixture this is.
+        """
+        return Robot(self._numbers, dataset).observation(raw, self._steps["images"])
+
+    def action(self, predicted: Any, raw: Mapping[str, Any], *, dataset: int = 0) -> Any:
+        """The robot's commands: `predicted` without padding, normalisation and the relative step.
+
+        Args:
+            predicted: A dict of the model's outputs. A bare array stands for the key `action`, or
+                else for the only relative key, and gives an array.
+            raw: The readings that `observation` was given for this prediction.
+            dataset: Which robot of the mixture this is.
+        """
+        return Robot(self._numbers, dataset).action(predicted, raw)
+
+    def save(self, path: Any) -> None:
+        """Writes the steps and statistics as JSON, to keep beside a checkpoint."""
+        files.write(path, self._steps, self._statistics, self._numbers.layout)
+
+    @staticmethod
+    def load(path: Any) -> Recipe:
+        content = storage.read_json(path := storage.as_path(path))
+        try:
+            arguments, layout = files.parse(content, path)
+            statistics = arguments.pop("statistics")
+            return Recipe(**arguments)._hold(statistics, layout)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"{path} is damaged ({error!r}). Restore it, or save it again."
+            ) from None
+
+    def __repr__(self) -> str:
+        steps = "".join(f"{name}={step!r}, " for name, step in self._steps.items())
+        return f"Recipe({steps}statistics of {[one._keys for one in self.statistics]})"
+
+
+def _read_step(name: str, step: Any) -> Any:
+    if isinstance(step, list) and name != "images":
+        return [_read_step(name, one) for one in step]
+    if step is None:
+        return None
+    if not selection.is_mapping(step) or not step.keys() <= set(_ARGUMENTS[name]):
+        raise ValueError(f"{name} must be a dict of some of {_ARGUMENTS[name]}. Got {step!r}.")
+    if name == "relative" and "to" not in step:
+        raise ValueError("relative needs `to`, such as {'action': 'observation/state'}.")
+    read_fit(step.get("fit", "stretch"))
+    for argument, choices in {"method": list(FILTERS), "mode": list(MODES)}.items():
+        if step.get(argument, choices[0]) not in choices:
+            raise ValueError(f"A recipe's {argument} is one of {choices}. Got {step[argument]!r}.")
+    return step
