@@ -21,6 +21,7 @@ from dlimp._formats import numpy as numpy_source
 from dlimp._formats import registry
 from dlimp._formats.opening import open_dataset
 from dlimp._write.convert import hold_out
+from dlimp._write.picks import Input, Pick
 
 FORMATS = ["tfrecord", "rlds"]
 HALVES = ["--train-proportion", 0.5]
@@ -64,9 +65,10 @@ def is_readable(output):
 @given(count=st.integers(1, 120), percent=st.integers(0, 100), seed=st.integers(-5, 5))
 def test_holding_out(count, percent, seed):
     def split(root, count):
-        handles = [Handle(f"{root}/{n:03d}") for n in range(count)]
-        parts = hold_out({"train": handles}, root, percent / 100, seed)
-        return [[int(handle.path[-3:]) for handle in parts[name]] for name in ("train", "val")]
+        one = Input("numpy", root)
+        picks = [Pick(one, "train", n, Handle(f"{root}/{n:03d}")) for n in range(count)]
+        parts = hold_out({"train": picks}, percent / 100, seed)
+        return [[pick.number for pick in parts[name]] for name in ("train", "val")]
 
     train, val = split("/a", count)
     assert sorted(train + val) == list(range(count)) and train == sorted(train)

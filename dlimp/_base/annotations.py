@@ -55,10 +55,16 @@ class Row:
         raise ValueError(f"{self.where}: {name!r} must be a whole number. Got {value!r}.")
 
 
-def read_csv(path: Path, columns: Sequence[str]) -> list[Row]:
-    """The rows below the header that names `columns`, in any order and letter case."""
+def read_csv(
+    path: Path, columns: Sequence[str], other_names: Mapping[str, Sequence[str]] | None = None
+) -> list[Row]:
+    """The rows below the header that names `columns`, in any order and letter case.
+
+    A column that is not there may go by one of its `other_names`.
+    """
     lines = io.StringIO(read_text(path), newline="").readlines()
-    start, separator, header = _find_header(path, lines, columns)
+    start, separator, header = _find_header(path, lines, columns, other_names or {})
+    names = _standard_names(header, other_names or {})
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     rows = []
     try:
@@ -69,7 +75,7 @@ def read_csv(path: Path, columns: Sequence[str]) -> list[Row]:
                     f"{where} has more cells than the header. Quote text that holds {separator!r}."
                 )
             if any(cell.strip() for cell in cells) and _column_names(cells) != header:
-                rows.append(Row(where, dict(zip(header, map(str.strip, cells), strict=False))))
+                rows.append(Row(where, dict(zip(names, map(str.strip, cells), strict=False))))
     except csv.Error as error:
         line = start + reader.line_num
         raise ValueError(f"{path}, line {line}: {error}. Check the quotation marks.") from None
@@ -110,7 +116,7 @@ def _parse_json(text: str, where: str) -> Any:
 
 
 def _find_header(
-    path: Path, lines: list[str], columns: Sequence[str]
+    path: Path, lines: list[str], columns: Sequence[str], other_names: Mapping[str, Sequence[str]]
 ) -> tuple[int, str, list[str]]:
     """The number of the header's line, the separator and the names of all columns."""
     candidates = itertools.product(enumerate(lines[:_HEADER_LINES], 1), _SEPARATORS)
@@ -119,15 +125,23 @@ def _find_header(
             header = _column_names(next(csv.reader([line], delimiter=separator), []))
         except csv.Error:
             continue
-        if set(columns) <= set(header):
+        if set(columns) <= set(names := _standard_names(header, other_names)):
             for name in columns:
-                if header.count(name) > 1:
+                if names.count(name) > 1:
                     raise ValueError(f"{path} has two columns named {name!r}. Remove one.")
             return number, separator, header
     raise ValueError(
         f"{path} needs a header with the columns {', '.join(columns)}. "
         f"It starts with {''.join(lines[:1])[:100]!r}."
     )
+
+
+def _standard_names(header: list[str], other_names: Mapping[str, Sequence[str]]) -> list[str]:
+    standard = {
+        next((other for other in (name, *others) if other in header), name): name
+        for name, others in other_names.items()
+    }
+    return [standard.get(name, name) for name in header]
 
 
 def _column_names(cells: list[str]) -> list[str]:

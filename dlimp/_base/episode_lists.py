@@ -1,5 +1,6 @@
 """Episodes as people list them: `3,7-9`, `val:2`, or a file with such entries and `#` comments."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -7,45 +8,75 @@ from pathlib import Path
 
 from dlimp._base import annotations
 
-_ENTRY = re.compile(r"(?:(\w[\w.-]*):)?([0-9]{1,18})(?:-([0-9]{1,18}))?")
+# A spreadsheet may write 3 as 3.0.
+_NUMBER = r"([0-9]{1,18})(?:\.00?)?"
+_ENTRY = re.compile(rf"(?:(\w[\w.-]*):)?{_NUMBER}(?:-{_NUMBER})?")
+_HEADER = re.compile(r"episodes?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"(?<![0-9])[1-9][0-9]{0,2},0[0-9]{2}(?![0-9])")
+# The one split of undivided TFRecords goes by both names.
+_UNDIVIDED = {"all", "train"}
 
 
 def read(texts: Iterable[str], counts: Mapping[str, int], flag: str) -> dict[str, list[int]]:
     """For each split of `counts`, its listed numbers in order. Ranges include their end."""
     chosen: dict[str, set[int]] = {split: set() for split in counts}
-    for where, entry in (found for text in texts for found in _entries(text, flag)):
-        match = _ENTRY.fullmatch(entry)
-        if not match:
-            raise ValueError(
-                f"{where}: {entry!r} is no episode. Give numbers and ranges such as 3,7-9, or a "
-                "file of them in which other text follows a #."
-            )
-        split = match[1] or (next(iter(counts)) if len(counts) == 1 else "")
-        if split not in counts:
-            raise ValueError(
-                f"{where}: {entry!r} must name one of the splits {list(counts)}, as in "
-                f"{next(iter(counts))}:{match[2]}."
-            )
-        first, last = int(match[2]), int(match[3] or match[2])
-        if not first <= last < counts[split]:
-            raise ValueError(
-                f"{where}: {entry!r} is not among the episodes of {split}, which are 0-"
-                f"{counts[split] - 1}."
-            )
-        chosen[split].update(range(first, last + 1))
+    for where, line in (found for text in texts for found in _lines(text, flag)):
+        for split, numbers in parse(line, counts, where):
+            chosen[split].update(numbers)
     return {split: sorted(numbers) for split, numbers in chosen.items()}
 
 
-def _entries(text: str, flag: str) -> list[tuple[str, str]]:
-    is_numbers = all(map(_ENTRY.fullmatch, _split(text)))
-    if is_numbers or not os.path.isfile(path := os.path.expanduser(text)):
-        return [(flag, entry) for entry in _split(text) or [text]]
+def parse(
+    text: str, counts: Mapping[str, int], where: str, split: str = ""
+) -> list[tuple[str, range]]:
+    """The entries of one line. `split` is for those that name none."""
+    if found := _THOUSANDS.search(text):
+        raise ValueError(f"{where}: {found[0]!r} would be two episodes. Leave out its comma.")
+    return [_entry(entry, counts, where, split) for entry in _split(text)]
+
+
+def _entry(entry: str, counts: Mapping[str, int], where: str, split: str) -> tuple[str, range]:
+    match = _ENTRY.fullmatch(entry)
+    if not match:
+        raise ValueError(
+            f"{where}: {entry[:100]!r} is no episode. Give numbers and ranges such as 3,7-9, and "
+            "put a # before any other text."
+        )
+    split, some = match[1] or split, next(iter(counts), "train")
+    if len(counts) == 1 and (not split or {split, some} <= _UNDIVIDED):
+        split = some
+    if split not in counts:
+        raise ValueError(
+            f"{where}: {entry!r} must name one of the splits {list(counts)}, as in "
+            f"{some}:{match[2]}."
+        )
+    first, last = int(match[2]), int(match[3] or match[2])
+    if first > last:
+        raise ValueError(f"{where}: {entry!r} runs backwards. Write {last}-{first}.")
+    if last >= counts[split]:
+        held = f"which are 0-{counts[split] - 1}" if counts[split] else "which has none"
+        raise ValueError(f"{where}: {entry!r} is not among the episodes of {split}, {held}.")
+    return split, range(first, last + 1)
+
+
+def _lines(text: str, flag: str) -> list[tuple[str, str]]:
+    """Each line that holds entries, with its place for errors."""
+    entries, path = _split(text), os.path.expanduser(text)
+    if entries and all(map(_ENTRY.fullmatch, entries)):
+        return [(flag, text)]
+    if not os.path.exists(path) or os.path.isdir(path):
+        raise ValueError(
+            f"{flag}: {text[:200]!r} is neither a file nor numbers and ranges such as 3,7-9."
+        )
+    lines = io.StringIO(annotations.read_text(Path(path)), newline=None)
     return [
-        (f"{path}, line {number}", entry)
-        for number, line in enumerate(annotations.read_text(Path(path)).splitlines(), 1)
-        for entry in _split(line.partition("#")[0])
+        (f"{path}, line {number}", listed)
+        for number, line in enumerate(lines, 1)
+        if not _HEADER.fullmatch("".join(_split(listed := line.partition("#")[0])))
     ]
 
 
 def _split(text: str) -> list[str]:
-    return re.findall(r'[^\s,;"\[\]]+', re.sub(r"\s*([-:])\s*", r"\1", text))
+    # Word processors turn the hyphen of a range into a dash.
+    text = " ".join(text.replace("\N{EN DASH}", "-").split())
+    return re.findall(r'[^ ,;"\[\]]+', re.sub(r" ?([-:]) ?", r"\1", text))

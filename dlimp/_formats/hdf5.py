@@ -15,6 +15,7 @@ import numpy as np
 
 from dlimp._base.extras import require
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, joined
+from dlimp._base.notices import notice
 from dlimp._base.schema import Schema
 from dlimp._base.sources import ORIGIN, Deferred, Handle, Options, Splits, Values
 from dlimp._formats import arrays
@@ -25,6 +26,13 @@ from dlimp._media.headers import format_of
 h5py = require("h5py", extra="hdf5")
 
 _CHECKED_WIDTH = 1024
+# robosuite's "opengl" frames have their rows from the bottom up, and its "opencv" ones do not.
+CONVENTION = (METADATA, "macros_image_convention")
+UPSIDE_DOWN = (
+    "The frames of LIBERO and robosuite are upside down where macros_image_convention is 'opengl', "
+    "as here. `dlimp convert --flip vertical` sets them upright. `--rotate 180` also mirrors them, "
+    "which is how OpenVLA and openpi train."
+)
 
 
 def find(root: str, options: Options) -> Splits:
@@ -139,6 +147,10 @@ def _read_demo(demo: Any) -> Values:
             yield key, _value(key, dataset)
     attributes = dict([*_attributes(demo.file), *_attributes(demo.parent), *_attributes(demo)])
     yield from attributes.items()
+    convention = attributes.get(CONVENTION)
+    is_opengl = isinstance(convention, str | bytes) and convention in ("opengl", b"opengl")
+    if is_opengl and any(dataset.ndim == 4 for _, dataset in _datasets(demo)):
+        notice(UPSIDE_DOWN)
     # LIBERO's
     with contextlib.suppress(KeyError, TypeError, ValueError):
         instruction = json.loads(attributes[METADATA, "problem_info"])[INSTRUCTION]

@@ -1,34 +1,36 @@
 """`dlimp convert`: the episodes of any format, edited, into a sink."""
 
 import hashlib
+import itertools
 import math
 import os
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dlimp._base import storage
+from dlimp._base.keys import joined
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
-from dlimp._base.sources import EpisodeSink, Options, Splits
-from dlimp._base.storage import as_path
-from dlimp._formats.detection import warn_if_unfinished
-from dlimp._formats.opening import open_dataset, require_local, require_own_options
+from dlimp._base.sources import EpisodeSink, Options
 from dlimp._formats.records.manifest import DRAFT, Manifest
-from dlimp._formats.registry import FORMATS, reader_of
+from dlimp._formats.registry import FORMATS
 from dlimp._formats.rlds.sink import RldsSink
-from dlimp._formats.source import find
 from dlimp._formats.tfrecords.sink import TfrecordSink
-from dlimp._media.images import ImageOptions, Size
+from dlimp._media.images import Size
+from dlimp._write import inputs, survey
 from dlimp._write import options as writing
-from dlimp._write.edits import Editor
+from dlimp._write.edits import Editor, Edits
+from dlimp._write.picks import Choice, Input, Pick
 from dlimp._write.write import write
 from dlimp._write.writers import SHARD_BYTES
 
 _JPEG_QUALITY = 95
+
+Splits = dict[str, list[Pick]]
 
 
 @dataclass(frozen=True)
@@ -36,102 +38,115 @@ class Conversion:
     """Everything that shapes the output. None stands for the default of the input's format."""
 
     kind: str
-    input: str
+    inputs: Sequence[str]
     output: str
     options: Options
-    bgr: list[str]
-    float32: list[str]
+    choice: Choice
+    edits: Edits
     format: str
     name: str | None
+    fps: float | None
     train_proportion: float | None
     seed: int | None
     shard_size: int | None
     resize: Mapping[str, Size]
+    fit: str
     image_format: str | None
     jpeg_quality: int | None
 
-    def run(self, *, overwrite: bool, on_error: str | None, **running: Any) -> None:
-        """`running` goes to the writer."""
-        if not self.input:
-            raise ValueError("The input path is empty.")
-        if self.kind == "auto":
-            found = replace(self, kind=open_dataset(self.input).format)
-            return found.run(overwrite=overwrite, on_error=on_error, **running)
-        known = FORMATS[self.kind]
-        require_own_options(self.kind, self.options)
-        if self.options.last_action and not known.may_end_on_observation:
-            kinds = [name for name, other in FORMATS.items() if other.may_end_on_observation]
-            raise ValueError(f"--last-action is only for {', '.join(kinds)}.")
-        root, output = self._checked_paths()
-        sink: EpisodeSink = TfrecordSink(output, has_splits=True)
-        if self.format == "rlds":
-            sink = RldsSink(output, self.name or _name_from(root), keeps_others=False)
-        splits, about = self._found(root)
-        if not overwrite:
-            _require_empty(sink, splits)
-
-        images = self._image_options()
-        forces = (self.image_format is not None, self.jpeg_quality is not None)
-        editor = Editor(self.kind, self.options, self.bgr, self.float32, images, *forces)
-        editor.require_matches(splits)
+    def run(
+        self, *, overwrite: bool, on_error: str | None, workers: int | None, **beam: Any
+    ) -> None:
+        """`beam` goes to the writer."""
+        sources = inputs.named(self.kind, self.inputs, self.options)
+        # Only the formats that `auto` never finds have defaults of their own.
+        known, sink = FORMATS[sources[0].kind], self._sink(sources)
+        picks, abouts, chosen = self._chosen(sources)
+        keys = survey.require_matches(picks, self.options, self.edits)
+        sizes = survey.renamed_sizes(self.resize, keys, self.edits)
+        # The first glob that matches decides, so the one for all images goes last.
+        if general := sizes.pop("*", known.resize):
+            sizes["*"] = general
         options = writing.Options(
-            load=editor,
+            load=None,
             overwrite=True,
             on_error=on_error or known.on_error,
-            image_format=images.format,
-            jpeg_quality=images.jpeg_quality,
-            resize=images.sizes,
+            image_format=self.image_format or "jpeg",
+            jpeg_quality=self.jpeg_quality or _JPEG_QUALITY,
+            resize=sizes,
             shard_bytes=sys.maxsize if self.shard_size else SHARD_BYTES,
             shard_episodes=self.shard_size,
             progress=sys.stderr.isatty(),
-            **running,
+            workers=workers,
+            runner=None,
+            pipeline_options=None,
         )
-        shaping = replace(editor, options=replace(self.options, skip_missing=False))
-        manifests = write(splits, sink, options, about.about(), {"conversion": asdict(shaping)})
-        _remove_earlier_drafts(sink)
-        return self._report(sink, manifests)
+        forces = (self.image_format is not None, self.jpeg_quality is not None)
+        editor = Editor(self.options, self.edits, options.images(), *forces)
+        if self.edits.require_camera:
+            picks = survey.with_cameras(picks, editor, options.worker_count)
+        splits = self._split(picks, known.train_proportion)
+        if not overwrite:
+            _require_empty(sink, splits)
+        if len(sources) > 1:
+            editor = survey.for_merging(editor, picks, sink)
+            chosen["inputs"] = [(one.kind, one.name) for one in sources]
+        about = inputs.merged({pick.input: abouts[pick.input] for pick in picks}, self.fps)
 
-    def _checked_paths(self) -> tuple[str, str]:
-        root, output = as_path(self.input), writing.output_folder(self.output)
-        require_local(self.kind, root)
-        warn_if_unfinished(self.kind, root)
-        for resolve in (os.path.abspath, os.path.realpath):
-            if Path(resolve(root)).is_relative_to(resolve(output)):
+        settings = editor.settings(sources[0].kind)
+        if chosen:
+            settings["chosen"] = storage.digest_of(chosen)
+        options = replace(options, load=editor, **beam)
+        manifests = write(splits, sink, options, about.about(), {"conversion": settings})
+        _remove_earlier_drafts(sink)
+        self._report(sink, manifests)
+
+    def _sink(self, sources: Sequence[Input]) -> EpisodeSink:
+        output = writing.output_folder(self.output)
+        for one, resolve in itertools.product(sources, (os.path.abspath, os.path.realpath)):
+            if Path(resolve(one.root)).is_relative_to(resolve(output)):
                 raise ValueError(
-                    f"The output {output} is or holds the input {root}. Write elsewhere."
+                    f"The output {output} is or holds the input {one.root}. Write elsewhere."
                 )
         if os.path.isfile(output):
             raise FileExistsError(f"{output} is a file. Name a folder to write to.")
-        return root, output
+        if self.format == "rlds":
+            return RldsSink(output, self.name or _name_from(sources[0].root), keeps_others=False)
+        return TfrecordSink(output, has_splits=True)
 
-    def _found(self, root: str) -> tuple[Splits, Schema]:
-        """The episodes of each split, and what is known of them all."""
-        reader = reader_of(self.kind)
-        # A conversion asks for every key, so a declared camera without files is an error.
-        splits = find(self.kind, root, replace(self.options, keys=["*"]))
-        if not any(splits.values()):
-            raise ValueError(f"{root} has no episodes to convert.")
-        about = getattr(reader, "describe", lambda *_: Schema())(
-            root, next(filter(None, splits.values()))
-        )
-        names = {key: names for key, names in about.names.items() if self.options.wants((key,))}
-        proportion = self.train_proportion
-        proportion = FORMATS[self.kind].train_proportion if proportion is None else proportion
+    def _chosen(
+        self, sources: Sequence[Input]
+    ) -> tuple[list[Pick], dict[Input, Schema], dict[str, Any]]:
+        """The episodes to convert, what is known of each input, and what the choice came to."""
+        chooses = bool(self.choice.episodes or self.choice.exclude or self.edits.require_camera)
+        found = {one: inputs.contents(one, self.options, is_chosen_from=chooses) for one in sources}
+        picks = [pick for contents in found.values() for pick in contents.picks]
+        if len(sources) > 1:
+            inputs.require_apart(picks)
+        counts = {one: contents.counts for one, contents in found.items()}
+        for split in {s for own in counts.values() for s in own} - {pick.split for pick in picks}:
+            warn_once(f"The split {split} has no episodes, and is left out.")
+        abouts = {one: self._renamed(contents.about) for one, contents in found.items()}
+        picks, meaning = self.choice.apply(picks, counts)
+        return picks, abouts, meaning
+
+    def _renamed(self, about: Schema) -> Schema:
+        paths = {key: self.edits.renamed(tuple(key.split("/"))) for key in about.names}
+        return replace(about, names={joined(paths[key]): n for key, n in about.names.items()})
+
+    def _split(self, picks: Sequence[Pick], default_proportion: float | None) -> Splits:
+        splits: Splits = {}
+        for pick in picks:
+            splits.setdefault(pick.split, []).append(pick)
+        proportion = default_proportion if self.train_proportion is None else self.train_proportion
         if proportion is not None:
-            splits = hold_out(splits, root, proportion, self.seed or 0)
+            splits = hold_out(splits, proportion, self.seed or 0)
         elif self.seed is not None:
             warn_once("--seed does nothing without --train-proportion.")
-        for split, handles in splits.items():
-            if not handles and proportion not in (0, 1):
+        for split, own in splits.items():
+            if not own and proportion not in (0, 1):
                 warn_once(f"The split {split} has no episodes, and is left out.")
-        return {s: handles for s, handles in splits.items() if handles}, replace(about, names=names)
-
-    def _image_options(self) -> ImageOptions:
-        # The first glob that matches decides, so the one for all images goes last.
-        sizes = dict(self.resize)
-        if general := sizes.pop("*", FORMATS[self.kind].resize):
-            sizes["*"] = general
-        return ImageOptions(self.image_format or "jpeg", self.jpeg_quality or _JPEG_QUALITY, sizes)
+        return {split: own for split, own in splits.items() if own}
 
     def _report(self, sink: EpisodeSink, manifests: Mapping[str, Manifest]) -> None:
         for split, contents in manifests.items():
@@ -177,24 +192,27 @@ def _name_from(root: str) -> str:
     return name if name[:1].isalpha() else f"dataset_{name}".rstrip("_")
 
 
-def hold_out(splits: Splits, root: str, train_proportion: float, seed: int) -> Splits:
+def hold_out(splits: Splits, train_proportion: float, seed: int) -> Splits:
     """Both parts keep their order. Only a proportion of 0 leaves nothing to train on."""
     if list(splits) != ["train"]:
+        root = next(own[0].input.root for split, own in splits.items() if split != "train")
         raise ValueError(
             f"{root} has the splits {list(splits)} already. Leave out --train-proportion."
         )
-    handles = splits["train"]
+    picks = splits["train"]
 
     # By name, not by place, so that adding recordings moves few of the others across.
     def lot(number: int) -> bytes:
-        handle = handles[number]
-        name = (seed, os.path.relpath(handle.path, root), handle.part)
+        one, handle = picks[number].input, picks[number].handle
+        # The first input's episodes draw as they do alone.
+        prefix = () if one == picks[0].input else (one.name,)
+        name = (seed, *prefix, os.path.relpath(handle.path, one.root), handle.part)
         return hashlib.sha256(ascii(name).encode()).digest()
 
     # Rounded first, since 100 * 0.29 is just under 29.
-    count = max(math.floor(round(len(handles) * train_proportion, 6)), math.ceil(train_proportion))
-    ranked = sorted(range(len(handles)), key=lot)
+    count = max(math.floor(round(len(picks) * train_proportion, 6)), math.ceil(train_proportion))
+    ranked = sorted(range(len(picks)), key=lot)
     return {
-        "train": [handles[number] for number in sorted(ranked[:count])],
-        "val": [handles[number] for number in sorted(ranked[count:])],
+        "train": [picks[number] for number in sorted(ranked[:count])],
+        "val": [picks[number] for number in sorted(ranked[count:])],
     }

@@ -1,96 +1,275 @@
 """A worker's job in a conversion: reads an episode, and applies the flags that change it."""
 
 import contextlib
-import functools
 import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from dlimp._base import episodes
+from dlimp._base import episodes, notices
 from dlimp._base.episodes import Column, Episode
-from dlimp._base.keys import METADATA, Key, is_depth, is_selected, joined
-from dlimp._base.notices import notice, warn_once
-from dlimp._base.sources import Frames, Handle, Options, Splits
+from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_selected, joined
+from dlimp._base.notices import notice
+from dlimp._base.sources import ORIGIN, Frames, Options
 from dlimp._formats.registry import reader_of
 from dlimp._formats.source import assemble, loaded
 from dlimp._media import images
-from dlimp._media.headers import BIT_DEPTH, format_of
+from dlimp._write.frame_edits import FrameEditor, Turn, picture_axes
+from dlimp._write.picks import Pick
 
-# How many episodes are searched for the keys that globs name.
-_SEARCHED = 200
-# Floats are taken for pixels only under such a name, since grids of readings have the same shape.
-_CAMERA_NAME = re.compile(
-    "image|img|cam|rgb|bgr|colou?r|pixel|frame|video|view|wrist", re.IGNORECASE
-)
+# Other keys that hold the instruction, or its embedding.
+_LANGUAGE_NAME = re.compile(r"(?<![a-z])lang(uage)?(?![a-z])|instruction", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The flags on keys. Their globs take a key by its name in the input, or by its new one."""
+
+    bgr: Sequence[str] = ()
+    float32: Sequence[str] = ()
+    # The new name of each key or group.
+    rename: Mapping[str, str] = field(default_factory=dict)
+    # Globs, with degrees clockwise, and with "vertical" or "horizontal".
+    rotate: Sequence[tuple[str, int]] = ()
+    flip: Sequence[tuple[str, str]] = ()
+    require_camera: Sequence[str] = ()
+
+    def globs(self) -> dict[str, Sequence[str]]:
+        """By flag."""
+        return {
+            "bgr": self.bgr,
+            "float32": self.float32,
+            "rotate": [glob for glob, _ in self.rotate],
+            "flip": [glob for glob, _ in self.flip],
+            "require-camera": self.require_camera,
+        }
+
+    def renamed(self, key: Key) -> Key:
+        """All names change at once, so two can swap. The longest old name that fits decides."""
+        for depth in range(len(key), 0, -1):
+            if new := self.rename.get(joined(key[:depth])):
+                return (*new.split("/"), *key[depth:])
+        return key
+
+    def selects(self, key: Key, globs: Sequence[str]) -> bool:
+        """For a key of the input."""
+        return any(is_selected(name, globs) for name in self._names(key))
+
+    def turn_of(self, key: Key) -> Turn:
+        # The first glob that matches decides, so the one for all images goes last.
+        rotations = sorted(self.rotate, key=lambda pair: pair[0] == "*")
+        degrees = next((degrees for glob, degrees in rotations if self.selects(key, [glob])), 0)
+        flips = {way for glob, way in self.flip if self.selects(key, [glob])}
+        return Turn(degrees, "vertical" in flips, "horizontal" in flips)
+
+    def _names(self, key: Key) -> list[Key]:
+        new = self.renamed(key)
+        # After a swap, its old name stands for another key.
+        is_taken = any(f"{joined(key)}/".startswith(f"{n}/") for n in self.rename.values())
+        return [new] if is_taken or new == key else [new, key]
 
 
 @dataclass(frozen=True)
 class Editor:
-    kind: str
+    """`pick` says where an episode is from, `edits.renamed` where each of its keys goes."""
+
     options: Options
-    # The globs of `--bgr` and `--float32`.
-    bgr: Sequence[str]
-    float32: Sequence[str]
+    edits: Edits
     image_options: images.ImageOptions
     # Whether the user gave `--image-format`, and `--jpeg-quality`.
     forces_format: bool
     forces_quality: bool
+    # Whether every episode needs `converted_from`, since it is merged with some that have it.
+    adds_origin: bool = False
 
-    def __call__(self, handle: Handle) -> Episode:
-        # For each key, whether `--bgr` and `--float32` have anything to act on.
-        has_colour, has_floats = {}, {}
+    def __call__(self, pick: Pick, *, is_sample: bool = False) -> Episode:
+        """A sample has its first step alone, and is quick to make."""
+        edits, kind = self.edits, pick.input.kind
+        editors: dict[Key, FrameEditor] = {}
+        has_floats = {}
 
         def edited(key: Key, value: Any) -> Any:
             value = _unpacked(value) if isinstance(value, Column) else loaded(value)
+            editors[key] = self._frame_editor(key)
             if isinstance(value, Frames) and is_selected(key, self.options.metadata):
                 value = list(value)
                 value = value if isinstance(value[0], bytes) else np.stack(value)
-            forces = (self.forces_format, self.forces_quality)
-            editor = _FrameEditor(key, self.image_options, is_selected(key, self.bgr), *forces)
-            value = editor(value)
-            has_colour[key], has_floats[key] = editor.has_colour, _holds_floats(value)
-            is_cast = has_floats[key] and is_selected(key, self.float32)
+            if is_sample and isinstance(value, Frames):
+                positions = value.positions()
+                return editors[key](iter(value.read(positions[:1]))) * len(positions)
+            value = editors[key](value)
+            has_floats[key] = _holds_floats(value)
+            is_cast = has_floats[key] and edits.selects(key, edits.float32)
             return np.asarray(value, np.float32) if is_cast else value
 
-        episode = assemble(self.kind, handle, self.options, edited)
-        episodes.require_distinct(column.path for column in episode.columns)
-        for glob in _idle(self.bgr, has_colour):
+        with notices.collecting() as said:
+            episode = assemble(kind, pick.handle, self.options, edited)
+        self._require_effects(editors, has_floats)
+        columns = episode.columns
+        if kind == "hdf5":
+            columns = _set_upright(
+                columns, [e.turn for e in editors.values() if e.has_frames], said
+            )
+        for message in said:
+            notice(message)
+        columns = [
+            _moved(column, self._path_of(column.path, column.path in editors), episode.length)
+            for column in self._with_origin(columns, pick)
+        ]
+        episodes.require_distinct(column.path for column in columns)
+        if pick.instruction is not None:
+            columns = _with_instruction(columns, pick.instruction, episode.length)
+        if is_sample:
+            return Episode([replace(column, rows=column.rows[:1]) for column in columns], 1)
+        return replace(episode, columns=columns)
+
+    def changes_pixels(self, key: Key) -> bool:
+        """Whether a flag is to swap, turn or resize the frames of this key of the input."""
+        editor = self._frame_editor(key)
+        return bool(editor.swaps or editor.turn or self.image_options.size_for(joined(editor.key)))
+
+    def cameras(self, pick: Pick) -> dict[Key, bool] | None:
+        """For each camera that `--require-camera` names, whether the episode has all its frames.
+
+        None for a bad episode, which is reported when it is converted.
+        """
+        edits = self.edits
+        with contextlib.suppress(Exception), contextlib.ExitStack() as opened, notices.collecting():
+            found = {
+                key: _is_whole_camera(key, value)
+                for key, value in reader_of(pick.input.kind).read(pick.handle, opened)
+                if self.options.wants(key) and edits.selects(key, edits.require_camera)
+            }
+            return {key: is_whole for key, is_whole in found.items() if is_whole is not None}
+        return None
+
+    def settings(self, kind: str) -> dict[str, Any]:
+        """What a run must share with an earlier one to use its shards, as drafts hold it."""
+        options, stored = self.image_options, asdict(self.edits)
+        return {
+            "kind": kind,
+            "options": asdict(replace(self.options, skip_missing=False)),
+            "bgr": stored.pop("bgr"),
+            "float32": stored.pop("float32"),
+            "image_options": {n: getattr(options, n) for n in ("format", "jpeg_quality", "sizes")},
+            "forces_format": self.forces_format,
+            "forces_quality": self.forces_quality,
+            # Only if given, since earlier releases knew none of these.
+            **{n: v for n, v in {**stored, "adds_origin": self.adds_origin}.items() if v},
+        }
+
+    def _frame_editor(self, key: Key) -> FrameEditor:
+        edits, new = self.edits, self.edits.renamed(key)
+        turned = {glob for glob, _ in (*edits.rotate, *edits.flip)}
+        return FrameEditor(
+            new,
+            self.image_options,
+            edits.selects(key, edits.bgr),
+            self.forces_format,
+            self.forces_quality,
+            edits.turn_of(key),
+            is_named=bool(turned & {joined(key), joined(new)}),
+            old_name=joined(key),
+            is_metadata=key[0] == METADATA or is_selected(key, self.options.metadata),
+        )
+
+    def _path_of(self, path: Key, is_in_place: bool) -> Key:
+        """A key that was moved under `traj_metadata` goes by its name there, or that before."""
+        new = self.edits.renamed(path)
+        if new != path or is_in_place or path == ORIGIN:
+            return new
+        new = self.edits.renamed(path[1:])
+        return new if new[0] in (METADATA, INSTRUCTION) else (METADATA, *new)
+
+    def _with_origin(self, columns: list[Column], pick: Pick) -> list[Column]:
+        """In a merge it names the input, since each day has its own episode_0."""
+        handle, name = pick.handle, pick.input.name
+        has_origin = any(column.path == ORIGIN for column in columns)
+        # Records keep that of their first conversion.
+        if not (name and handle.root if has_origin else self.adds_origin):
+            return columns
+        is_inside = handle.root not in ("", handle.path)
+        origin = f"{name}/{handle.origin}" if is_inside else f"{name} {handle.part}".strip()
+        if not handle.root and pick.input.kind != "lerobot":
+            origin = f"{name} {pick.split}:{pick.number}"
+        return [*(c for c in columns if c.path != ORIGIN), episodes.as_column(ORIGIN, origin)]
+
+    def _require_effects(self, editors: dict[Key, FrameEditor], floats: dict[Key, bool]) -> None:
+        def idle(flag: str, is_fitting: dict[Key, bool]) -> Iterator[str]:
+            """The globs that match some keys, but no fitting one."""
+            for glob in self.edits.globs()[flag]:
+                fits = [fits for key, fits in is_fitting.items() if self.edits.selects(key, [glob])]
+                if fits and not any(fits):
+                    yield glob
+
+        for glob in idle("bgr", {key: editor.has_colour for key, editor in editors.items()}):
             raise ValueError(
                 f"--bgr {glob!r} matches no colour frames: JPEGs, PNGs, or arrays of shape "
                 "[T, H, W, 3] or [T, 3, H, W]. Name a camera, or leave the flag out."
             )
-        for glob in _idle(self.float32, has_floats):
+        for flag in ("rotate", "flip"):
+            for glob in idle(flag, {key: editor.has_frames for key, editor in editors.items()}):
+                raise ValueError(
+                    f"--{flag} {glob!r} matches no frames: video, JPEGs, PNGs, or arrays with a "
+                    "height and a width. Name a camera, or leave the flag out."
+                )
+        for glob in idle("float32", floats):
             notice(f"--float32 {glob!r} does nothing, since it matches no floats.")
-        return episode
 
-    def require_matches(self, splits: Splits) -> None:
-        """A misspelled glob would otherwise do nothing, in silence."""
-        flags = {
-            "drop": self.options.drop,
-            "metadata": self.options.metadata,
-            "bgr": self.bgr,
-            "float32": self.float32,
-        }
-        unmatched = [(flag, glob) for flag, globs in flags.items() for glob in globs]
-        keys: set[Key] = set()
-        for handle in itertools.islice(
-            itertools.chain(*splits.values()), _SEARCHED if unmatched else 0
-        ):
-            # A bad episode is reported when it is converted.
-            with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as opened:
-                keys.update(key for key, _ in reader_of(self.kind).read(handle, opened))
-            unmatched = [(f, g) for f, g in unmatched if not any(is_selected(k, [g]) for k in keys)]
-            if not unmatched:
-                return
-        for flag, glob in unmatched if keys else ():
-            problem = f"--{flag} {glob!r} matches no key"
-            if sum(map(len, splits.values())) <= _SEARCHED:
-                raise ValueError(f"{problem}. The keys are {sorted(map(joined, keys))}.")
-            warn_once(f"{problem} in the first {_SEARCHED} episodes.")
+
+def _moved(column: Column, path: Key, length: int) -> Column:
+    was_metadata, moved = column.path[0] == METADATA, replace(column, path=path)
+    if path[0] == METADATA and not was_metadata:
+        return episodes.as_constant(moved)
+    if was_metadata and path[0] != METADATA:
+        return replace(moved, rows=np.repeat(column.rows, length, 0), is_constant=False)
+    return moved
+
+
+def _with_instruction(columns: list[Column], text: str, length: int) -> list[Column]:
+    """An empty text is for an episode that a table leaves out. It keeps any that it has."""
+    own = next((column for column in columns if column.path == (INSTRUCTION,)), None)
+    others = [column for column in columns if column is not own]
+    if not text and own:
+        return columns
+    if not text:
+        notice("It has no instruction, and --instruction gives it none, so it gets an empty one.")
+    elif stale := [c.key for c in others if c.path[0] != METADATA and _LANGUAGE_NAME.search(c.key)]:
+        notice(
+            f"--instruction sets {INSTRUCTION!r}, and leaves {stale} as they were. Leave them out "
+            f"with --drop, or replace one with --rename OLD={INSTRUCTION}."
+        )
+    new = episodes.as_column((INSTRUCTION,), text if own and own.is_constant else [text] * length)
+    episodes.require_distinct(column.path for column in (*others, new))
+    return [*others, new]
+
+
+def _set_upright(columns: list[Column], turns: list[Turn], said: list[str]) -> list[Column]:
+    """Once LIBERO's frames are turned, the warning and the attribute behind it no longer hold."""
+    hdf5 = reader_of("hdf5")
+    if hdf5.UPSIDE_DOWN not in said or not all(turn.is_upending for turn in turns):
+        return columns
+    said.remove(hdf5.UPSIDE_DOWN)
+    upright = episodes.as_column(hdf5.CONVENTION, "opencv")
+    return [upright if turns and c.path == hdf5.CONVENTION else c for c in columns]
+
+
+def _is_whole_camera(key: Key, value: Any) -> bool | None:
+    """None for what is no camera, and for one so blank that nothing shows it to be one."""
+    if isinstance(value, Frames) and value.path:
+        return os.path.exists(value.path)
+    if isinstance(value, Frames | Iterator):
+        frames = iter(value)
+        first = next(frames, b"")
+        return isinstance(first, np.ndarray) or all(map(len, itertools.chain([first], frames)))
+    column = value if isinstance(value, Column) else episodes.as_column(key, loaded(value))
+    if images.holds_images(column):
+        return all(map(len, column.rows))
+    return True if picture_axes(column.rows, column.key) else None
 
 
 def _unpacked(column: Column) -> Any:
@@ -110,105 +289,3 @@ def _unpacked(column: Column) -> Any:
 def _holds_floats(value: Any) -> bool:
     is_frames = isinstance(value, list) and value and isinstance(value[0], bytes | str)
     return not is_frames and np.asarray(value).dtype.kind == "f"
-
-
-def _idle(globs: Sequence[str], is_fitting: dict[Key, bool]) -> list[str]:
-    """The globs that match some keys, but no fitting one."""
-    matches = {
-        g: [fits for key, fits in is_fitting.items() if is_selected(key, [g])] for g in globs
-    }
-    return [glob for glob, fits in matches.items() if fits and not any(fits)]
-
-
-@dataclass
-class _FrameEditor:
-    """For one key of one episode. A value that holds no frames comes back as it is."""
-
-    key: Key
-    options: images.ImageOptions
-    # Whether the user gave `--bgr` for this key, `--image-format` and `--jpeg-quality`.
-    swaps: bool
-    forces_format: bool
-    forces_quality: bool
-    # Whether it met frames with red and blue to swap, or a missing camera that might have had them.
-    has_colour: bool = False
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, Frames | Iterator):
-            # One frame at a time, since a whole clip of pixels may not fit in memory.
-            encoded = functools.partial(self._encoded, image_format=self.options.format)
-            return [self._recoded(f) if isinstance(f, bytes) else encoded(f) for f in value]
-        if isinstance(value, bytes):
-            return self._recoded(value)
-        if _is_byte_strings(value):
-            return [self._recoded(frame) for frame in value]
-        return self._edited_array(value) if isinstance(value, np.ndarray) else value
-
-    @property
-    def _name(self) -> str:
-        return joined(self.key)
-
-    def _edited_array(self, frames: np.ndarray) -> np.ndarray:
-        is_uint8 = frames.dtype == np.uint8
-        axis = images.colour_axis(frames, "" if is_uint8 else self._name)
-        is_camera = is_uint8 or _CAMERA_NAME.search(self._name)
-        if axis and frames.ndim == 4 and self.forces_format and is_camera:
-            pixels = _as_uint8(frames)
-            if pixels is not None:
-                frames, axis = np.moveaxis(pixels, axis, -1), -1
-        if self.swaps and not axis and images.colour_axis(frames, ""):
-            notice(f"--bgr leaves key {self._name!r} alone, since by its name it holds no colour.")
-        is_pixels = is_uint8 and frames.ndim >= 3 and frames.shape[-1] in (3, 4)
-        return self._in_rgb(frames, axis or -1) if axis or is_pixels else frames
-
-    def _in_rgb(self, pixels: np.ndarray, axis: int) -> np.ndarray:
-        self.has_colour = True
-        return pixels.take([2, 1, 0, 3][: pixels.shape[axis]], axis) if self.swaps else pixels
-
-    def _recoded(self, frame: bytes) -> bytes:
-        stored = format_of(frame)
-        self.has_colour |= not frame
-        if not stored or not (self.swaps or self.forces_format or self.forces_quality):
-            return frame
-        image = images.opened(frame)
-        if self.swaps and image.mode in ("P", "CMYK"):
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        if image.mode not in ("RGB", "RGBA") or (image.mode == "RGBA" and is_depth(self._name)):
-            return frame
-        if stored == "png" and frame[BIT_DEPTH] == 16:
-            if self.swaps:
-                raise ValueError(f"--bgr cannot swap the 16-bit colour of key {self._name!r}.")
-            return frame
-        wanted = self.options.format if self.forces_format and image.mode == "RGB" else stored
-        if self.swaps or wanted != stored:
-            return self._encoded(np.asarray(image), wanted)
-        size = self.options.size_for(self._name)
-        if self.forces_quality and stored == "jpeg" and size in (None, image.size[::-1]):
-            notice(f"--jpeg-quality leaves key {self._name!r} alone, since it holds JPEGs already.")
-        return frame
-
-    def _encoded(self, pixels: np.ndarray, image_format: str) -> bytes:
-        pixels = self._in_rgb(pixels, -1) if pixels.shape[2:] in ((3,), (4,)) else pixels
-        column = Column(self.key, pixels[None], is_constant=False)
-        return images.encode(column, replace(self.options, format=image_format))[0][0]
-
-
-def _is_byte_strings(value: Any) -> bool:
-    is_list = isinstance(value, list) or (np.ndim(value) == 1 and value.dtype.kind in "OS")
-    return is_list and all(isinstance(item, bytes) for item in value)
-
-
-def _as_uint8(frames: np.ndarray) -> np.ndarray | None:
-    """None unless the values are the levels 0 to 255, as they are or divided by 255."""
-    if frames.dtype == np.uint8:
-        return frames
-    is_scaled = frames.dtype.kind == "f" and frames.max(initial=0) <= 1
-    pixels = np.empty(frames.shape, np.uint8)
-    for step, frame in enumerate(frames):
-        levels = frame.astype(np.float32) * (255 if is_scaled else 1)
-        nearest = np.rint(levels).clip(0, 255)
-        # Enough for the rounding of float16.
-        if not (np.abs(levels - nearest) < 0.1).all():
-            return None
-        pixels[step] = nearest
-    return pixels

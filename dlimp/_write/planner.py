@@ -83,7 +83,7 @@ class ShardPlanner:
             cause = RuntimeError(f"\n{failure.trace}") if failure.trace else None
             raise ValueError(f"{task}: {failure.reason}") from cause
         self.skipped.append(
-            {"episode": task.number, "source": task.source, "reason": failure.reason}
+            {"episode": task.episode, "source": task.source, "reason": failure.reason}
         )
         return self.skipped[-1]
 

@@ -18,6 +18,7 @@ from dlimp._base import storage
 from dlimp._base.episodes import Episode
 from dlimp._base.storage import is_remote
 from dlimp._write.encoder import Failure, storable
+from dlimp._write.picks import Pick
 
 _LABEL_LENGTH = 200
 
@@ -30,8 +31,13 @@ class Task:
     fingerprint: int
     source: str = ""
 
+    @property
+    def episode(self) -> int:
+        """The number that a user knows it by. In a conversion, that is the one in its input."""
+        return self.item.number if isinstance(self.item, Pick) else self.number
+
     def __str__(self) -> str:
-        return label(self.number, self.source)
+        return label(self.episode, self.source)
 
 
 def label(number: int, source: str) -> str:
@@ -102,7 +108,9 @@ def _fingerprint(episode: Episode) -> int:
     return crc
 
 
-def _handle_task(number: int, handle: Any, output: str | None) -> Task:
+def _handle_task(number: int, item: Any, output: str | None) -> Task:
+    # The rest of a pick follows from the settings of its conversion.
+    handle = item.handle if isinstance(item, Pick) else item
     stream = io.BytesIO()
     pickler = _Fingerprinter(stream, handle)
     try:
@@ -116,7 +124,7 @@ def _handle_task(number: int, handle: Any, output: str | None) -> Task:
     text = " ".join(str(handle).split())
     if len(text) > _LABEL_LENGTH:
         text = f"{text[: _LABEL_LENGTH // 2]}...{text[-_LABEL_LENGTH // 2 :]}"
-    return Task(number, handle, google_crc32c.value(stream.getvalue()), text)
+    return Task(number, item, google_crc32c.value(stream.getvalue()), text)
 
 
 class _Fingerprinter(cloudpickle.Pickler):

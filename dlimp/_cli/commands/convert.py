@@ -3,33 +3,68 @@
 import argparse
 import re
 
+from dlimp._base.keys import METADATA, RESERVED
 from dlimp._cli import options
 from dlimp._formats.registry import FORMATS
 
-_KINDS = {"auto": "whichever of these INPUT is, apart from the last four"}
+_KINDS = {"auto": "whichever of these each INPUT is, apart from the last four"}
 _KINDS |= {name: known.summary for name, known in FORMATS.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.usage = "%(prog)s KIND INPUT OUTPUT [options]"
+    parser.usage = "%(prog)s KIND INPUT... OUTPUT [options]"
     parser.epilog = "kinds:" + "".join(f"\n  {kind:20}{text}" for kind, text in _KINDS.items())
     parser.add_argument("kind", choices=_KINDS, metavar="KIND", help="one of those below")
-    parser.add_argument("input", metavar="INPUT", help="the recordings")
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="the recordings; several are merged"
+    )
     parser.add_argument("output", metavar="OUTPUT", help="the folder to write in")
 
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=["tfrecord", "rlds"], default="tfrecord", help="default: tfrecord")
-    add("--name", help="the name of an RLDS dataset (default: from INPUT)")
+    add("--name", help="the name of an RLDS dataset (default: from the first INPUT)")
+    add("--fps", type=_rate, help="the frame rate to record (default: that of the inputs)")
     add("--overwrite", action="store_true", help="replace a dataset once the new one is complete")
     add("--train-proportion", type=_proportion, metavar="P", help="the rest becomes the split val")
     add("--seed", type=int, help="chooses the episodes of val (default: 0)")
     add("--shard-size", type=_count, metavar="N", help="episodes per file (default: go by bytes)")
 
+    add = parser.add_argument_group(
+        "episodes",
+        "LIST is like 3,7-9 or val:2, or a file of those, numbered as by `dlimp verify`.\n"
+        "Numbers count on through the inputs, unless a value begins with INPUT=.",
+    ).add_argument
+    repeated: dict = {"action": "append", "default": []}
+    add("--episodes", **repeated, metavar="LIST", help="keep only these")
+    add("--exclude", **repeated, metavar="LIST", help="leave these out")
+    add("--require-camera", **repeated, metavar="GLOB", help="leave out those that lack its frames")
+    add(
+        "--instruction",
+        **repeated,
+        metavar="TEXT|CSV",
+        help="one for all, or a table with the columns episode and instruction",
+    )
+
     add = parser.add_argument_group("keys and images", "Repeat a flag for more globs.").add_argument
-    globs: dict = {"action": "append", "default": [], "metavar": "GLOB"}
+    globs: dict = {**repeated, "metavar": "GLOB"}
     add("--drop", **globs, help="leave out these keys")
     add("--metadata", **globs, help="these keys describe the episode, and have no time axis")
+    add("--rename", **repeated, type=_names, metavar="OLD=NEW", help="a key, or a group of them")
+    add(
+        "--rotate",
+        **repeated,
+        type=_rotation,
+        metavar="[GLOB=]DEGREES",
+        help="90, 180 or 270, clockwise",
+    )
+    add(
+        "--flip",
+        **repeated,
+        type=_flip,
+        metavar="[GLOB=]WAY",
+        help="vertical (top to bottom) or horizontal",
+    )
     add("--bgr", **globs, help="swap red and blue in these images")
     add("--float32", **globs, help="store these keys as float32, as Octo and OpenVLA need")
     add(
@@ -39,6 +74,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="[GLOB=]HxW",
         help="such as 224, 240x320 or '*wrist*=128'",
+    )
+    add(
+        "--fit",
+        choices=["stretch", "pad", "crop"],
+        default="stretch",
+        help="how --resize meets another aspect ratio (default: stretch)",
     )
     add("--image-format", choices=["jpeg", "png"], help="default: jpeg, but encoded images stay")
     add("--jpeg-quality", type=_count, metavar="Q", help="default: 95")
@@ -76,24 +117,41 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.pipeline_option and not arguments.runner:
         raise ValueError("--pipeline-option needs a --runner, such as DirectRunner.")
 
+    for flag in ("rename", "rotate"):
+        first: dict = {}
+        for name, value in getattr(arguments, flag):
+            if first.setdefault(name, value) != value:
+                raise ValueError(f"--{flag} gives {name!r} both {first[name]!r} and {value!r}.")
+
     from dlimp._write.convert import Conversion
+    from dlimp._write.edits import Edits
+    from dlimp._write.picks import Choice
 
     names = ["skip_missing", "drop", "metadata", "last_action"]
     names += ["captions", "depth", "aspect_ratio", "label_path"]
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     Conversion(
         kind=arguments.kind,
-        input=arguments.input,
+        inputs=arguments.inputs,
         output=arguments.output,
         options=options.read_options(arguments, **given),
-        bgr=arguments.bgr,
-        float32=arguments.float32,
+        choice=Choice(arguments.episodes, arguments.exclude, arguments.instruction),
+        edits=Edits(
+            bgr=arguments.bgr,
+            float32=arguments.float32,
+            rename=dict(arguments.rename),
+            rotate=arguments.rotate,
+            flip=arguments.flip,
+            require_camera=arguments.require_camera,
+        ),
         format=arguments.format,
         name=arguments.name,
+        fps=arguments.fps,
         train_proportion=arguments.train_proportion,
         seed=arguments.seed,
         shard_size=arguments.shard_size,
         resize=dict(arguments.resize),
+        fit=arguments.fit,
         image_format=arguments.image_format,
         jpeg_quality=arguments.jpeg_quality,
     ).run(
@@ -116,6 +174,35 @@ def _proportion(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+|\d\.", text) or not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"must be from 0 to 1, such as 0.9, not {text!r}")
     return float(text)
+
+
+def _rate(text: str) -> float:
+    if not re.fullmatch(r"\d{0,6}\.?\d{1,6}", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"must be a number above 0, such as 30, not {text!r}")
+    return int(float(text)) if float(text).is_integer() else float(text)
+
+
+def _names(text: str) -> tuple[str, str]:
+    old, _, new = (part.strip().strip("/") for part in text.rpartition("="))
+    if not old or not all(new.split("/")) or re.search(r"[*?]", new):
+        raise argparse.ArgumentTypeError(f"must be like obs/rgb=observation/image, not {text!r}")
+    if new == METADATA or new.split("/")[0] in RESERVED:
+        raise argparse.ArgumentTypeError(f"dlimp has its own use for the name {new!r}")
+    return old, new
+
+
+def _rotation(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(?:(.+)=)?(0|-?(?:90|180|270))", text)):
+        raise argparse.ArgumentTypeError(f"must be like 180, or '*wrist*=90' or 270, not {text!r}")
+    return match[1] or "*", int(match[2]) % 360
+
+
+def _flip(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"(?:(.+)=)?(vertical|horizontal)", text)):
+        raise argparse.ArgumentTypeError(
+            f"must be vertical or horizontal, or like '*wrist*=vertical', not {text!r}"
+        )
+    return match[1] or "*", match[2]
 
 
 def _size(text: str) -> tuple[str, tuple[int, int]]:

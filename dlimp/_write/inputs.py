@@ -1,0 +1,152 @@
+"""The inputs of a conversion: lists their episodes, and merges what is known of them."""
+
+import functools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Schema
+from dlimp._base.sources import Options
+from dlimp._base.storage import as_path, is_remote
+from dlimp._formats.detection import warn_if_unfinished
+from dlimp._formats.opening import open_dataset, require_local, require_own_options
+from dlimp._formats.registry import FORMATS, RLDS, TFRECORD, reader_of
+from dlimp._formats.source import find
+from dlimp._write.picks import Input, Pick
+
+# Measured rates vary a little, and 29.97 frames a second go by the name of 30.
+_RATE_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Contents:
+    picks: list[Pick]
+    # How many numbers each split has, with those of the episodes that `--skip-missing` leaves out.
+    counts: dict[str, int]
+    about: Schema
+
+
+def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
+    """Each path with its format. An option of one format needs an input of it."""
+    if not all(paths):
+        raise ValueError("The input path is empty.")
+    roots = list(map(as_path, paths))
+    kinds = [open_dataset(root).format if kind == "auto" else kind for root in roots]
+    others = {name for other in kinds if other != kinds[0] for name in FORMATS[other].options}
+    require_own_options(kinds[0], replace(options, **{n: getattr(Options(), n) for n in others}))
+    if options.last_action and not any(FORMATS[one].may_end_on_observation for one in kinds):
+        fitting = [name for name, known in FORMATS.items() if known.may_end_on_observation]
+        raise ValueError(f"--last-action is only for {', '.join(fitting)}.")
+    seen: dict[str, str] = {}
+    for one, root in zip(kinds, roots, strict=True):
+        require_local(one, root)
+        warn_if_unfinished(one, root)
+        if (real := _resolved(root)) in seen:
+            raise ValueError(f"The inputs {seen[real]} and {root} are the same. Name it once.")
+        seen[real] = root
+    if len(roots) == 1:
+        return [Input(kinds[0], roots[0])]
+    parents = list(map(os.path.dirname, roots))
+    # URLs and local paths have no folder in common.
+    folder = "" if any(map(is_remote, roots)) else os.path.commonpath(parents)
+    names = [os.path.relpath(root, folder) if folder else root for root in roots]
+    return list(map(Input, kinds, roots, names))
+
+
+def contents(one: Input, options: Options, *, is_chosen_from: bool) -> Contents:
+    """`is_chosen_from` says that flags may leave out the episodes that lack a file."""
+    # A conversion asks for every key, so a declared camera without files is an error.
+    options = replace(options, keys=["*"])
+    is_lerobot, reader = one.kind == "lerobot", reader_of(one.kind)
+    defers = is_lerobot and is_chosen_from and not options.skip_missing
+    splits = whole = find(one.kind, one.root, replace(options, defers_missing=defers))
+    if not any(splits.values()):
+        raise ValueError(f"{one.root} has no episodes to convert.")
+    # An episode keeps its number when `--skip-missing` leaves out one before it.
+    if is_lerobot and options.skip_missing:
+        whole = reader.find(one.root, replace(options, defers_missing=True))
+    elif one.kind == RLDS and options.skip_missing:
+        whole = {split: reader.handles_of(one.root, split) for split in splits}
+    picks = []
+    for split, handles in splits.items():
+        numbers: Sequence[int] = range(len(handles))
+        if one.kind in (RLDS, TFRECORD):
+            numbers = [handle.details.episode for handle in handles]
+        elif whole is not splits:
+            places = {handle.part: number for number, handle in enumerate(whole[split])}
+            numbers = [places[handle.part] for handle in handles]
+        picks += [Pick(one, split, *pair) for pair in zip(numbers, handles, strict=True)]
+    describe = getattr(reader, "describe", lambda *_: Schema())
+    about = describe(one.root, next(filter(None, splits.values())))
+    names = {key: names for key, names in about.names.items() if options.wants((key,))}
+    counts = {split: len(handles) for split, handles in whole.items()}
+    return Contents(picks, counts, replace(about, names=names))
+
+
+def require_apart(picks: Sequence[Pick]) -> None:
+    """One input may lie inside another, or link to its files."""
+    resolved, owners = functools.cache(_resolved), dict[tuple[str, str], Input]()
+    for pick in picks:
+        owner = owners.setdefault((resolved(pick.handle.path), pick.handle.part), pick.input)
+        if owner != pick.input:
+            raise ValueError(
+                f"The inputs {owner.root} and {pick.input.root} both hold {pick}. Name only one."
+            )
+
+
+def merged(abouts: Mapping[Input, Schema], fps: float | None) -> Schema:
+    """What is known of all inputs together. `fps` is that of `--fps`."""
+
+    def each(name: str, separator: str) -> str | None:
+        texts = filter(None, (getattr(about, name) for about in abouts.values()))
+        return separator.join(dict.fromkeys(map(str, texts))) or None
+
+    return Schema(
+        fps=fps or _common_rate(abouts),
+        robot_type=each("robot_type", ", "),
+        names=_common_names(abouts),
+        description=each("description", "\n\n"),
+        citation=each("citation", "\n\n"),
+    )
+
+
+def _common_rate(abouts: Mapping[Input, Schema]) -> float | None:
+    rates = {one: about.fps for one, about in abouts.items() if about.fps}
+    if not rates:
+        return None
+    first, rate = next(iter(rates.items()))
+    for other, own in rates.items():
+        if not math.isclose(rate, own, rel_tol=_RATE_TOLERANCE):
+            raise ValueError(
+                f"The inputs differ in their frame rates: {first.root} has {rate:g} and "
+                f"{other.root} has {own:g}. Convert them one by one, or pass --fps to record one "
+                "rate for all, with no frame added or left out."
+            )
+    for other in (one for one in abouts if one not in rates):
+        warn_once(
+            f"{first.root} has {rate:g} frames a second, but {other.root} gives no rate, so the "
+            "output has none. Pass --fps to record one."
+        )
+        return None
+    return rate
+
+
+def _common_names(abouts: Mapping[Input, Schema]) -> dict[str, list[str]]:
+    known: dict[str, tuple[Input, list[str]]] = {}
+    for other, about in abouts.items():
+        for key, names in about.names.items():
+            first, kept = known.setdefault(key, (other, names))
+            problem = f"Key {key!r} holds {kept} in {first.root}, but {names} in {other.root}."
+            if names != kept and sorted(names) == sorted(kept):
+                raise ValueError(
+                    f"{problem} Leave it out with --drop, or convert the inputs one by one."
+                )
+            if names != kept and len(names) == len(kept):
+                warn_once(f"{problem} The first names are kept.")
+    return {key: names for key, (_, names) in known.items()}
+
+
+def _resolved(path: str) -> str:
+    return path if is_remote(path) else os.path.realpath(path)

@@ -1,0 +1,199 @@
+"""The episodes of a conversion, and the flags that name some of them by number."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dlimp._base import annotations, episode_lists
+from dlimp._base.notices import warn_once
+from dlimp._base.sources import Handle
+from dlimp._base.storage import as_path
+
+_COLUMNS = ("episode", "instruction")
+_OTHER_NAMES = {
+    "episode": ("episodes", "episode_index", "episode_number"),
+    "instruction": ("language_instruction", "instructions", "task"),
+}
+# It ends as a file's name does, starts as a path does, or is one word with a slash in it.
+_PATH = re.compile(
+    r".*\S\.[a-z][a-z0-9]{0,6}|.*,[ct]sv|[.~]{0,2}/.*|\S*[/\\]\S*", re.IGNORECASE | re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: str
+    root: str
+    # Its path from the folder that holds all inputs, or "" if it is the only one.
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """One episode of one input, as a worker gets it."""
+
+    input: Input
+    # Its split and its number in that input, as `dlimp verify` gives them.
+    split: str
+    number: int
+    handle: Handle
+    # From `--instruction`. It is "" where that gives a text only to other episodes.
+    instruction: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.handle)
+
+
+# How many numbers each split of each input has. Some may belong to lost episodes.
+Counts = Mapping[Input, Mapping[str, int]]
+_Place = tuple[Input, str, int]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The values of `--episodes`, `--exclude` and `--instruction`. Each may begin with `INPUT=`."""
+
+    episodes: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    instructions: Sequence[str] = ()
+
+    def apply(self, picks: Sequence[Pick], counts: Counts) -> tuple[list[Pick], dict[str, Any]]:
+        """The episodes that stay, and what the flags came to, for the settings of a draft."""
+        numbering = _Numbering(counts)
+        kept = numbering.listed(self.episodes, "--episodes")
+        excluded = numbering.listed(self.exclude, "--exclude")
+        limited = {i for text in self.episodes for i in numbering.scope(text)[0]}
+        texts, rows = numbering.instructions(self.instructions)
+        unset = "" if self.instructions else None
+        chosen = [
+            replace(pick, instruction=rows.get(place, texts.get(pick.input, unset)))
+            for pick in picks
+            if (place := (pick.input, pick.split, pick.number)) not in excluded
+            and (place in kept or pick.input not in limited)
+        ]
+        if not chosen:
+            raise ValueError("No episode is left to convert. Check --episodes and --exclude.")
+        if kept or excluded or rows:
+            _warn_of_own_numbers(picks)
+        meaning = {
+            "episodes": sorted((i.name, *rest) for i, *rest in kept),
+            "exclude": sorted((i.name, *rest) for i, *rest in excluded),
+            "texts": sorted((i.name, text) for i, text in texts.items()),
+            "rows": sorted((i.name, *rest, text) for (i, *rest), text in rows.items()),
+        }
+        return chosen, {name: value for name, value in meaning.items() if value}
+
+
+@dataclass(frozen=True)
+class _Numbering:
+    """In each split, numbers run on from one input to the next, unless a value names its input."""
+
+    counts: Counts
+
+    def scope(self, text: str) -> tuple[list[Input], str]:
+        """The inputs that a flag's value is for, and the rest of it."""
+        for sign in re.finditer("=", text):
+            start = text[: sign.start()]
+            for one in self.counts if start else ():
+                if one.root == as_path(start):
+                    return [one], text[sign.end() :]
+        return list(self.counts), text
+
+    def listed(self, values: Sequence[str], flag: str) -> set[_Place]:
+        places: set[_Place] = set()
+        for inputs, text in map(self.scope, values):
+            for split, numbers in episode_lists.read([text], self._totals(inputs), flag).items():
+                places.update(self._places(inputs, split, numbers))
+                if numbers:
+                    self._explain(inputs, split, flag)
+        return places
+
+    def instructions(self, values: Sequence[str]) -> tuple[dict[Input, str], dict[_Place, str]]:
+        """The texts for whole inputs, and those of tables, which come before them."""
+        texts: dict[tuple[Input, ...], str] = {}
+        rows: dict[_Place, str] = {}
+        for inputs, text in map(self.scope, values):
+            path = os.path.expanduser(text)
+            if os.path.exists(path) and not os.path.isdir(path):
+                self._read_table(Path(path), inputs, rows)
+                continue
+            _require_text(text, has_inputs=len(inputs) > 1)
+            if texts.setdefault(tuple(inputs), text) != text:
+                raise ValueError("--instruction gives the same episodes two texts. Remove one.")
+        # One input's own text comes before that for all.
+        widest_first = sorted(texts, key=len, reverse=True)
+        return {one: texts[inputs] for inputs in widest_first for one in inputs}, rows
+
+    def _read_table(self, path: Path, inputs: list[Input], rows: dict[_Place, str]) -> None:
+        totals, table = self._totals(inputs), annotations.read_csv(path, _COLUMNS, _OTHER_NAMES)
+        if not table:
+            raise ValueError(f"{path} has no rows below its header. Fill it in, or leave it out.")
+        named = set()
+        for row in table:
+            cell, text = row.word("episode"), row.word("instruction")
+            if re.fullmatch(r"\d+,0+", cell):
+                # A spreadsheet's decimal comma.
+                cell = str(row.integer("episode"))
+            for split, numbers in episode_lists.parse(
+                cell, totals, row.where, row.values.get("split", "")
+            ):
+                named.add(split)
+                for place in self._places(inputs, split, numbers):
+                    if rows.setdefault(place, text) != text:
+                        raise ValueError(
+                            f"{row.where} gives {cell!r} a second instruction. Remove one."
+                        )
+        for split in sorted(named):
+            self._explain(inputs, split, "--instruction")
+
+    def _totals(self, inputs: list[Input]) -> dict[str, int]:
+        splits = dict.fromkeys(split for one in inputs for split in self.counts[one])
+        return {split: sum(self.counts[one].get(split, 0) for one in inputs) for split in splits}
+
+    def _spans(self, inputs: list[Input], split: str) -> Iterator[tuple[Input, range]]:
+        start = 0
+        for one in inputs:
+            if count := self.counts[one].get(split, 0):
+                yield one, range(start, start + count)
+                start += count
+
+    def _places(self, inputs: list[Input], split: str, numbers: Sequence[int]) -> Iterator[_Place]:
+        for one, span in self._spans(inputs, split):
+            yield from ((one, split, number - span.start) for number in numbers if number in span)
+
+    def _explain(self, inputs: list[Input], split: str, flag: str) -> None:
+        """A list that was made for the second input alone would name episodes of the first."""
+        spans = [f"{one.name} is {s[0]}-{s[-1]}" for one, s in self._spans(inputs, split)]
+        if len(spans) > 1:
+            shown = spans if len(spans) <= 6 else [*spans[:4], "...", spans[-1]]
+            warn_once(
+                f"{flag} counts on through the inputs: in {split}, {', '.join(shown)}. For the "
+                f"numbers that `dlimp verify` gives one input, write {flag} {inputs[-1].root}=..."
+            )
+
+
+def _require_text(text: str, has_inputs: bool) -> None:
+    """So that a slip in a path does not label every episode."""
+    if not text.strip():
+        raise ValueError("--instruction is empty. Give a text, or the path of a table.")
+    if has_inputs and (found := re.match(r"(\S+?)=", text)):
+        raise ValueError(f"--instruction: {found[1]!r} is none of the inputs. Correct its path.")
+    path = os.path.expanduser(text)
+    if _PATH.fullmatch(text.strip()) or any(os.path.isfile(path + s) for s in (".csv", ".tsv")):
+        raise FileNotFoundError(
+            f"--instruction: {text!r} looks like the path of a table, but there is no such file. "
+            "Correct it, or if it is the text, put it in a table."
+        )
+
+
+def _warn_of_own_numbers(picks: Sequence[Pick]) -> None:
+    for pick in picks:
+        if pick.input.kind == "lerobot" and pick.handle.details.number != pick.number:
+            warn_once(
+                f"Episodes count from 0 without gaps, as in `dlimp verify`. In {pick.input.root}, "
+                f"number {pick.number} has the episode_index {pick.handle.details.number}.",
+                topic=f"episode_index {pick.input.root}",
+            )

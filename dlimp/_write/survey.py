@@ -1,0 +1,169 @@
+"""What a conversion finds out by looking into its episodes, before it writes any."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from dlimp._base import notices
+from dlimp._base.episodes import Column
+from dlimp._base.keys import METADATA, Key, is_selected, joined
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Field, Fields
+from dlimp._base.sources import ORIGIN, EpisodeSink, Options
+from dlimp._formats.arrays import TimeAxis
+from dlimp._formats.registry import FORMATS, reader_of
+from dlimp._media import images
+from dlimp._media.images import Size
+from dlimp._write import local
+from dlimp._write.edits import Editor, Edits
+from dlimp._write.picks import Input, Pick
+from dlimp._write.tasks import Task
+
+# How many episodes of each input are searched for the keys that globs name.
+_SEARCHED = 200
+# How many are tried for its fields, if the first are damaged.
+_TRIED = 5
+_LISTED = 10
+
+
+def require_matches(picks: Sequence[Pick], options: Options, edits: Edits) -> set[Key]:
+    """A misspelled glob would otherwise do nothing, in silence. Returns the keys that it met."""
+    flags = {"drop": options.drop, "metadata": options.metadata, "rename": list(edits.rename)}
+    unmatched = [(flag, glob) for flag, globs in (flags | edits.globs()).items() for glob in globs]
+
+    def matches(flag: str, glob: str, key: Key) -> bool:
+        if flag == "rename":
+            return any(joined(key[:depth]) == glob for depth in range(1, len(key) + 1))
+        return is_selected(key, [glob]) if flag in flags else edits.selects(key, [glob])
+
+    # The first episode of each input comes before the second of any.
+    counts, ranked = collections.Counter[Input](), []
+    for pick in picks if unmatched else ():
+        counts[pick.input] += 1
+        ranked.append((counts[pick.input], pick))
+    keys: set[Key] = set()
+    moved: set[Key] = set()
+    for rank, pick in sorted(ranked, key=lambda pair: pair[0]):
+        if rank > _SEARCHED or not unmatched:
+            break
+        # A bad episode is reported when it is converted.
+        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as opened:
+            opened.enter_context(notices.collecting())
+            values = dict(reader_of(pick.input.kind).read(pick.handle, opened))
+            keys.update(values)
+            moved.update(_moved_keys(values, pick.input.kind, options) if edits.rename else ())
+        unmatched = [
+            (flag, glob)
+            for flag, glob in unmatched
+            if not any(matches(flag, glob, k) for k in (keys | moved if flag == "rename" else keys))
+        ]
+    for flag, glob in unmatched if keys else ():
+        problem = f"--{flag} {glob!r} matches no key"
+        if max(counts.values()) <= _SEARCHED:
+            raise ValueError(f"{problem}. The keys are {sorted(map(joined, keys))}.")
+        warn_once(f"{problem} in the first {_SEARCHED} episodes.")
+    return keys
+
+
+def renamed_sizes(sizes: Mapping[str, Size], keys: Iterable[Key], edits: Edits) -> dict[str, Size]:
+    """The writer resizes, and knows keys only by their new names."""
+    found: dict[str, Size] = {}
+    for glob, size in sizes.items():
+        names = sorted(joined(edits.renamed(key)) for key in keys if edits.selects(key, [glob]))
+        others = [name for name in names if not is_selected(name, [glob])]
+        for name in others if others and others == names else [glob, *others]:
+            found.setdefault(name, size)
+    return found
+
+
+def with_cameras(picks: Sequence[Pick], editor: Editor, workers: int) -> list[Pick]:
+    """Those that have every frame of each camera that `--require-camera` finds in any episode."""
+    tasks = [Task(number, pick, 0, str(pick)) for number, pick in enumerate(picks)]
+    outcomes = local.outcomes(editor.cameras, tasks, min(workers, len(tasks)), in_processes=True)
+    found = [cameras for _, cameras in outcomes]
+    edits, keys = editor.edits, {key for cameras in found for key in cameras or ()}
+    for glob in edits.require_camera:
+        if not any(edits.selects(key, [glob]) for key in keys):
+            raise ValueError(
+                f"--require-camera {glob!r} matches no camera that has frames in any episode. "
+                "Name another, or leave the flag out."
+            )
+    required = sorted({joined(edits.renamed(key)) for key in keys})
+    kept, lacking = [], collections.defaultdict(list)
+    for pick, cameras in zip(picks, found, strict=True):
+        whole = {joined(edits.renamed(key)) for key, has_all in (cameras or {}).items() if has_all}
+        absent = [name for name in required if name not in whole]
+        if absent and cameras is not None:
+            lacking[absent[0]].append(pick)
+        else:
+            kept.append(pick)
+    if not kept:
+        raise ValueError(f"No episode has all of {required}. Give --require-camera fewer.")
+    for name, left_out in lacking.items():
+        listed = [f"{p.input.name} {p.split}:{p.number}".strip() for p in left_out[:_LISTED]]
+        more = " and more" if left_out[_LISTED:] else ""
+        warn_once(
+            f"Left out {len(left_out):,} episode(s) that lack {name!r}: {', '.join(listed)}{more}."
+        )
+    return kept
+
+
+def for_merging(editor: Editor, picks: Sequence[Pick], sink: EpisodeSink) -> Editor:
+    """Raises unless the inputs come out alike, or `--on-error skip` would leave out a whole one."""
+
+    def field(column: Column) -> Field:
+        is_camera = images.holds_images(column)
+        return images.encode(column, editor.image_options)[1] if is_camera else column.describe()
+
+    fields: dict[Input, Fields] = {}
+    for one, own in itertools.groupby(picks, lambda pick: pick.input):
+        for pick in itertools.islice(own, _TRIED):
+            # A bad episode is reported when it is converted, whatever its library raises.
+            with contextlib.suppress(Exception), notices.collecting():
+                sample = sink.complete(editor(pick, is_sample=True))
+                fields[one] = {column.key: field(column) for column in sample.columns}
+                break
+    origins = [own.pop(joined(editor.edits.renamed(ORIGIN)), None) for own in fields.values()]
+    _require_alike(fields)
+    return replace(editor, adds_origin=any(origins))
+
+
+def _require_alike(fields: Mapping[Input, Fields]) -> None:
+    for (first, ours), (other, theirs) in itertools.pairwise(fields.items()):
+        problem = f"The inputs {first.root} and {other.root} differ."
+        if ours.keys() != theirs.keys():
+            own = [(first, ours.keys() - theirs.keys()), (other, theirs.keys() - ours.keys())]
+            listing = " ".join(f"Only {one.name} has {_some(keys)}." for one, keys in own if keys)
+            raise ValueError(
+                f"{problem} {listing} Give keys one name with --rename OLD=NEW, or leave them out "
+                "with --drop."
+            )
+        for key in (key for key in ours if not ours[key].merged(theirs[key])):
+            a, b = ours[key], theirs[key]
+            fix = "Leave it out with --drop, or convert the inputs one by one."
+            if a.encoding and b.encoding and a.encoding.shape[:2] != b.encoding.shape[:2]:
+                fix = f"Pass --resize '{key}={a.encoding.height}x{a.encoding.width}'."
+            elif a.shape == b.shape and "float" in a.dtype and "float" in b.dtype != a.dtype:
+                fix = f"Pass --float32 '{key}'."
+            raise ValueError(
+                f"{problem} Key {key!r} is {a} in {first.name}, but {b} in {other.name}. {fix}"
+            )
+
+
+def _some(keys: set[str]) -> str:
+    more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
+    return f"{sorted(keys)[:_LISTED]}{more}"
+
+
+def _moved_keys(values: Mapping[Key, object], kind: str, options: Options) -> list[Key]:
+    """The places under `traj_metadata` of the keys that have no time axis."""
+    wanted = {key: value for key, value in values.items() if options.wants(key)}
+    moved = [(METADATA, *key) for key in wanted if is_selected(key, options.metadata)]
+    if FORMATS[kind].is_loose:
+        axis = TimeAxis(
+            {k: v for k, v in wanted.items() if (METADATA, *k) not in moved}, True, None
+        )
+        moved += map(axis.place, wanted)
+    return moved
