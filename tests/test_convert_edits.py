@@ -195,7 +195,7 @@ def test_lists_of_ranges(ranges, data):
         ("val:2-1", "runs backwards"),
         ("val:1 frozen", "'frozen' is no episode"),
         ("val:0-999999999999999999", "not among"),
-        ("train:1,002", "would be two episodes"),
+        *((text, "one episode or two") for text in ("train:1,002", '"1,200"', "1\xa0200")),
     ],
 )
 def test_a_bad_list_names_its_line(tmp_path, contents, message):
@@ -208,7 +208,7 @@ def test_numbers_are_those_of_verify(tmp_path, out, capsys):
     (source / "rows/0/01.parquet").unlink()
     write(source / f"films/1/{CAMERA}/3.mp4", "broken")
     assert main(["verify", str(source)]) == 1
-    assert re.findall(r"episode (\d) of train|train,? episode (\d)", capsys.readouterr().out)
+    assert re.findall(r"[Ee]pisode (\d) of train", capsys.readouterr().out) == ["1", "3"]
     assert convert("lerobot", source, out, "--skip-missing", "--exclude", "0") == 1
     assert "dlimp: Episode 3 (" in capsys.readouterr().err
     for flags in (["--skip-missing", "--exclude", "3"], ["--exclude", "1,3"]):

@@ -12,7 +12,8 @@ from dlimp._base import annotations
 _NUMBER = r"([0-9]{1,18})(?:\.00?)?"
 _ENTRY = re.compile(rf"(?:(\w[\w.-]*):)?{_NUMBER}(?:-{_NUMBER})?")
 _HEADER = re.compile(r"episodes?", re.IGNORECASE)
-_THOUSANDS = re.compile(r"(?<![0-9])[1-9][0-9]{0,2},0[0-9]{2}(?![0-9])")
+# 1,002 anywhere, 1,200 as a quoted cell, and 1 200 as a whole line.
+_THOUSANDS = re.compile(r'\b[1-9]\d{0,2},0\d\d\b|"\d{1,3},\d{3}"|^"?\d{1,3}\s\d{3}"?$')
 # The one split of undivided TFRecords goes by both names.
 _UNDIVIDED = {"all", "train"}
 
@@ -30,8 +31,10 @@ def parse(
     text: str, counts: Mapping[str, int], where: str, split: str = ""
 ) -> list[tuple[str, range]]:
     """The entries of one line. `split` is for those that name none."""
-    if found := _THOUSANDS.search(text):
-        raise ValueError(f"{where}: {found[0]!r} would be two episodes. Leave out its comma.")
+    if found := _THOUSANDS.search(text.strip()):
+        raise ValueError(
+            f"{where}: {found[0]} may be one episode or two. Write one as 1200, and two as 1;200."
+        )
     return [_entry(entry, counts, where, split) for entry in _split(text)]
 
 
@@ -39,8 +42,8 @@ def _entry(entry: str, counts: Mapping[str, int], where: str, split: str) -> tup
     match = _ENTRY.fullmatch(entry)
     if not match:
         raise ValueError(
-            f"{where}: {entry[:100]!r} is no episode. Give numbers and ranges such as 3,7-9, and "
-            "put a # before any other text."
+            f"{where}: {entry[:100]!r} is no episode. Give only numbers and ranges such as 3,7-9. "
+            "In a list, put a # before any title or other column."
         )
     split, some = match[1] or split, next(iter(counts), "train")
     if len(counts) == 1 and (not split or {split, some} <= _UNDIVIDED):

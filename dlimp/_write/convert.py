@@ -1,7 +1,6 @@
 """`dlimp convert`: the episodes of any format, edited, into a sink."""
 
 import hashlib
-import itertools
 import math
 import os
 import re
@@ -103,8 +102,9 @@ class Conversion:
 
     def _sink(self, sources: Sequence[Input]) -> EpisodeSink:
         output = writing.output_folder(self.output)
-        for one, resolve in itertools.product(sources, (os.path.abspath, os.path.realpath)):
-            if Path(resolve(one.root)).is_relative_to(resolve(output)):
+        for one in sources:
+            is_inside = Path(os.path.realpath(one.root)).is_relative_to(os.path.realpath(output))
+            if is_inside or Path(one.root).is_relative_to(output):
                 raise ValueError(
                     f"The output {output} is or holds the input {one.root}. Write elsewhere."
                 )

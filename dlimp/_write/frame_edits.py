@@ -40,7 +40,7 @@ class Turn:
         flipped = [
             a for a, flips in zip(axes, (self.vertical, self.horizontal), strict=True) if flips
         ]
-        return np.flip(np.rot90(pixels, -self.degrees // 90, axes), flipped)
+        return np.flip(np.rot90(pixels, -self.degrees // 90, axes), tuple(flipped))
 
     @property
     def is_upending(self) -> bool:

@@ -137,9 +137,8 @@ class _Numbering:
             if re.fullmatch(r"\d+,0+", cell):
                 # A spreadsheet's decimal comma.
                 cell = str(row.integer("episode"))
-            for split, numbers in episode_lists.parse(
-                cell, totals, row.where, row.values.get("split", "")
-            ):
+            own_split = row.values.get("split", "")
+            for split, numbers in episode_lists.parse(f'"{cell}"', totals, row.where, own_split):
                 named.add(split)
                 for place in self._places(inputs, split, numbers):
                     if rows.setdefault(place, text) != text:
