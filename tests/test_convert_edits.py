@@ -16,6 +16,7 @@ from PIL import Image
 from recordings import (
     CAMERA,
     TASKS,
+    Bag,
     convert,
     converted,
     decoded,
@@ -31,11 +32,12 @@ from recordings import (
 
 import dlimp as dl
 from dlimp._base import episode_lists
-from dlimp._base.sources import Handle
+from dlimp._base.sources import Handle, Options
 from dlimp._cli import main
 from dlimp._formats import numpy as numpy_source
 from dlimp._media import images
 from dlimp._write import tasks
+from dlimp._write.edits import Editor, Edits
 from dlimp._write.frame_edits import Turn
 
 TOP = "observation/images/top"
@@ -121,6 +123,9 @@ def test_formats_are_merged(tmp_path, out, capsys, output_format):
     assert episodes[2]["language_instruction"][1].decode() == TASKS[1]
     origins = ["clips/a.mp4", "lerobot episode 0", "lerobot episode 1", "npz/0.npz"]
     assert first_of("traj_metadata/converted_from", out) == origins
+    # Now a caption for the whole clip follows a text for each step.
+    assert merge(sources[::-1], "reversed", *flags, "--resize", 16) == 0
+    assert read_back(tmp_path / "reversed")[-1]["language_instruction"].tolist() == [b"pour"] * 2
 
 
 def test_splits_are_merged_by_name(days, tmp_path, out):
@@ -208,7 +213,7 @@ def test_numbers_are_those_of_verify(tmp_path, out, capsys):
     (source / "rows/0/01.parquet").unlink()
     write(source / f"films/1/{CAMERA}/3.mp4", "broken")
     assert main(["verify", str(source)]) == 1
-    assert re.findall(r"[Ee]pisode (\d) of train", capsys.readouterr().out) == ["1", "3"]
+    assert re.findall(r"train episode (\d)", capsys.readouterr().out) == ["1", "3"]
     assert convert("lerobot", source, out, "--skip-missing", "--exclude", "0") == 1
     assert "dlimp: Episode 3 (" in capsys.readouterr().err
     for flags in (["--skip-missing", "--exclude", "3"], ["--exclude", "1,3"]):
@@ -305,7 +310,8 @@ def test_every_kind_of_frame_is_turned(tmp_path, out, source_format):
     arrays |= {"depth_m": np.float32(depth / 7), "mask": depth > 30_000, "goal_image": PIXELS[:1]}
     arrays |= {"wrist": np.float32(PIXELS).transpose(0, 3, 1, 2) / 7}
     kept = {"camera_pose": np.float32(depth[:, :4, :4]), "points": np.float32(PIXELS[:, 0])}
-    source = record(tmp_path / "in", [0], **arrays, **kept)
+    intrinsics = np.float32(depth[:, :3, :3])
+    source = record(tmp_path / "in", [0], **arrays, **kept, depth_intrinsics=intrinsics)
     flags = ["--image-format", "png"]
     if source_format != "numpy":
         assert convert("numpy", source, "records", "--format", source_format, *flags) == 0
@@ -322,6 +328,7 @@ def test_every_kind_of_frame_is_turned(tmp_path, out, source_format):
     check(decoded(episode["depth_m"]).view("<f4")[..., 0], arrays["depth_m"])
     check(episode["mask"], arrays["mask"])
     check(episode["wrist"][:, 1], arrays["wrist"][:, 1])
+    assert decoded(episode["depth_intrinsics"]).tobytes() == intrinsics.tobytes()
     for key, value in kept.items():
         np.testing.assert_array_equal(episode[key], value)
 
@@ -330,6 +337,24 @@ def test_video_is_turned(tmp_path, out):
     source = write_lerobot(tmp_path / "in", "v3.0", [3])
     (episode,) = converted("lerobot", source, out, "--rotate", "*top=270")
     assert psnr(decoded(episode[TOP]), turned(map(numbered_frame, range(3)), 270)) > 35
+
+
+def test_bags_are_turned(tmp_path, out):
+    bag, depth = Bag("mcap"), RANDOM.integers(0, 60_000, (2, 16, 24), np.uint16)
+    for step in range(2):
+        bag.image(step / 10, PIXELS[step])
+        bag.image(step / 10, depth[step], "16UC1", "/depth")
+    flags = ["--topic", "rgb=/camera", "--topic", "depth=/depth", "--reference", "/camera"]
+    flags += ["--rotate", 270, "--image-format", "png"]
+    (episode,) = converted("rosbag", bag.write(tmp_path / "bag"), out, *flags)
+    np.testing.assert_array_equal(decoded(episode["rgb"]), turned(PIXELS, 270))
+    np.testing.assert_array_equal(decoded(episode["depth"]), turned(depth, 270))
+
+
+def test_an_editor_tells_which_pixels_it_changes():
+    edits = Edits(bgr=["b"], rename={"a": "b", "b": "a", "d": "e"}, flip=[("c", "vertical")])
+    editor = Editor(Options(), edits, images.ImageOptions("jpeg", 95, {"e": (8, 8)}), False, False)
+    assert [name for name in "abcdf" if editor.changes_pixels((name,))] == ["a", "c", "d"]
 
 
 def test_a_jpeg_is_encoded_once(tmp_path, out):

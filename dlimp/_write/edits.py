@@ -12,7 +12,7 @@ import numpy as np
 
 from dlimp._base import episodes, notices
 from dlimp._base.episodes import Column, Episode
-from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_selected, joined
+from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_depth, is_selected, joined
 from dlimp._base.notices import notice
 from dlimp._base.sources import ORIGIN, Frames, Options
 from dlimp._formats.registry import reader_of
@@ -23,6 +23,8 @@ from dlimp._write.picks import Pick
 
 # Other keys that hold the instruction, or its embedding.
 _LANGUAGE_NAME = re.compile(r"(?<![a-z])lang(uage)?(?![a-z])|instruction", re.IGNORECASE)
+# A depth camera's matrices have the name and the shape of small depth images.
+_CALIBRATION_NAME = re.compile(r"trinsic|matrix|calib|pose|(?<![a-z])k$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -165,14 +167,16 @@ class Editor:
     def _frame_editor(self, key: Key) -> FrameEditor:
         edits, new = self.edits, self.edits.renamed(key)
         turned = {glob for glob, _ in (*edits.rotate, *edits.flip)}
+        is_named = bool(turned & {joined(key), joined(new)})
+        is_matrix = is_depth(joined(key)) and _CALIBRATION_NAME.search(joined(key[-1:]))
         return FrameEditor(
             new,
             self.image_options,
             edits.selects(key, edits.bgr),
             self.forces_format,
             self.forces_quality,
-            edits.turn_of(key),
-            is_named=bool(turned & {joined(key), joined(new)}),
+            Turn() if is_matrix and not is_named else edits.turn_of(key),
+            is_named=is_named,
             old_name=joined(key),
             is_metadata=key[0] == METADATA or is_selected(key, self.options.metadata),
         )

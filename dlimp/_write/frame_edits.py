@@ -75,14 +75,15 @@ class FrameEditor:
             return [self._recoded(f) if isinstance(f, bytes) else self._frame(f) for f in value]
         if isinstance(value, bytes):
             return self._recoded(value)
-        if _is_byte_strings(value):
+        if _is_sequence(value) and all(isinstance(item, bytes) for item in value):
             return [self._recoded(frame) for frame in value]
-        if isinstance(value, list) and self.turn and any(np.ndim(item) > 1 for item in value):
+        if self.turn and _is_sequence(value) and any(np.ndim(item) > 1 for item in value):
             # The arrays of a camera, perhaps with "" where it lacks a frame.
             return [self(np.asarray(item)[None])[0] if len(item) else item for item in value]
         if not isinstance(value, np.ndarray):
             return value
         if value.dtype == object:
+            # Several encoded images for each step.
             return np.frompyfunc(self, 1, 1)(value) if self.turn else value
         return self._turned_array(self._edited_array(value))
 
@@ -171,9 +172,8 @@ class FrameEditor:
         return images.encode(column, replace(self.options, format=image_format))[0][0]
 
 
-def _is_byte_strings(value: Any) -> bool:
-    is_list = isinstance(value, list) or (np.ndim(value) == 1 and value.dtype.kind in "OS")
-    return is_list and all(isinstance(item, bytes) for item in value)
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) or (np.ndim(value) == 1 and value.dtype.kind in "OS")
 
 
 def _as_uint8(frames: np.ndarray) -> np.ndarray | None:

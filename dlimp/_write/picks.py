@@ -181,7 +181,8 @@ def _require_text(text: str, has_inputs: bool) -> None:
     if has_inputs and (found := re.match(r"(\S+?)=", text)):
         raise ValueError(f"--instruction: {found[1]!r} is none of the inputs. Correct its path.")
     path = os.path.expanduser(text)
-    if _PATH.fullmatch(text.strip()) or any(os.path.isfile(path + s) for s in (".csv", ".tsv")):
+    lacks_suffix = any(os.path.isfile(path + suffix) for suffix in (".csv", ".tsv"))
+    if _PATH.fullmatch(text.strip()) or lacks_suffix or os.path.isdir(os.path.dirname(path)):
         raise FileNotFoundError(
             f"--instruction: {text!r} looks like the path of a table, but there is no such file. "
             "Correct it, or if it is the text, put it in a table."
