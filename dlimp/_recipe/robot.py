@@ -40,7 +40,7 @@ class Robot:
             stored = layout.cameras[self._dataset] if layout.cameras else {}
             if not (seen := cameras.processed(values, images, stored)):
                 raise ValueError(
-                    f"raw has {list(values)}, but none of the recipe's images, such as {list(stored)}."
+                    f"raw has {list(values)}, but none of the recipe's images: {list(stored)}."
                 )
             values, blanks = values | seen, blanks | cameras.processed(blanks, images, stored)
         padded = [key for key in layout.padded if key in values or key in blanks]
@@ -111,7 +111,10 @@ class Robot:
     def _warn_of_missing(self, values: Mapping[str, Any]) -> None:
         """A reading under another name would reach the model as it is."""
         targets = {rule.key for rule in self._rules}
-        targets |= {key for key, offsets in self._layout.offsets.items() if max(offsets.steps) > 0}
+        windows = self._layout.offsets
+        targets |= {
+            key for key in windows if 0 <= min(windows[key].steps) < max(windows[key].steps)
+        }
         missing = self._scalings.keys() - values.keys() - targets
         if readings := sorted(key for key in missing if "action" not in key):
             warn_once(f"The recipe normalises {readings}, but raw has only {list(values)}.")
