@@ -66,7 +66,7 @@ def milliseconds_on_the_robot(method: str) -> float:
     return 1000 * float(np.median(times))
 
 
-def report(rounds: int = 5) -> None:
+def report(_: object = None, rounds: int = 5) -> None:
     print("\n### Recipes")
     report_training(rounds)
     print(

@@ -14,6 +14,7 @@ REPORTS = {
     "throughput": "throughput.report",
     "tables": "frame_tables.report",
     "statistics": "statistics_pass.report",
+    "recipes": "recipes.report",
     "prefetch": "device_prefetch.report",
     "writing": "writing.report",
     "scale": "frame_tables.report_scale",
