@@ -11,6 +11,8 @@ import tensorflow as tf
 import torch
 
 from dlimp._iteration.iterator import PREFETCH
+from dlimp._iteration.iterator import Iterator as NumpyIterator
+from dlimp._tf.lineage import plain
 
 __all__ = ["IterableDataset"]
 
@@ -34,8 +36,9 @@ class IterableDataset(torch.utils.data.IterableDataset):
         # A generator, so that a worker's error reaches the caller through the DataLoader.
         if torch.utils.data.get_worker_info() is not None:
             _refuse_workers()
-        for element in self._dataset.prefetch(PREFETCH).as_numpy_iterator():
-            yield tf.nest.map_structure(_to_torch, element)
+        with NumpyIterator(plain(self._dataset), PREFETCH, None, None) as elements:
+            for element in elements:
+                yield tf.nest.map_structure(_to_torch, element)
 
     def __getstate__(self) -> NoReturn:
         _refuse_workers()

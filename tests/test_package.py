@@ -40,6 +40,7 @@ LAYERS = [
     "_recipe",
     "_tools",
     "torch",
+    "jax",
     "_cli",
 ]
 

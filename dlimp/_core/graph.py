@@ -35,12 +35,18 @@ def checked(value: tf.Tensor, condition: tf.Tensor, *message: Any) -> tf.Tensor:
 
 def all_finite(value: tf.Tensor, episodes: Any, fault: str, advice: str) -> tf.Tensor:
     """Returns `value`, or fails with a message that names one of its `episodes` if it has any."""
-    is_bad, culprit = ~tf.math.is_finite(value), list[Any]()
-    if episodes is not None:
-        episodes = tf.cast(episodes, tf.int64)
-        is_bad = tf.reduce_any(is_bad, tf.range(tf.rank(episodes), tf.rank(is_bad)))
-        culprit = [" in episode ", tf.reduce_max(tf.where(is_bad, episodes, -1))]
-    return checked(value, ~tf.reduce_any(is_bad), fault, *culprit, advice)
+
+    def message() -> tf.Tensor:
+        is_bad, culprit = ~tf.math.is_finite(value), list[Any]()
+        if episodes is not None:
+            numbers = tf.cast(episodes, tf.int64)
+            is_bad = tf.reduce_any(is_bad, tf.range(tf.rank(numbers), tf.rank(is_bad)))
+            culprit = [" in episode ", tf.reduce_max(tf.where(is_bad, numbers, -1))]
+        return tf.where(tf.reduce_any(is_bad), text(fault, *culprit, advice), "")
+
+    # A sum is much quicker to look at, and is finite unless a value is not, or it overflows.
+    found = tf.cond(tf.math.is_finite(tf.reduce_sum(value)), lambda: tf.constant(""), message)
+    return checked(value, found == "", found)
 
 
 @without_autograph

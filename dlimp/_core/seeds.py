@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._core.graph import without_autograph
+from dlimp._core.selection import last_name
+from dlimp._core.trees import Path
 
 _LIMIT = 2**31 - 1
 
@@ -16,25 +18,39 @@ def fresh() -> tf.Tensor:
 
 
 @without_autograph
-def scrambled(seed: Any) -> tf.Tensor:
-    """A non-negative int32 pair that is unrelated to those of neighbouring seeds."""
+def as_seed(seed: Any) -> tf.Tensor:
     seed = tf.convert_to_tensor(seed, dtype_hint=tf.int64)
     if not seed.dtype.is_integer or not seed.shape.is_compatible_with([2]):
         raise ValueError(
             f"seed must be a pair of integers, such as (0, 1). "
             f"Got {seed.dtype.name} of shape {seed.shape}."
         )
+    return tf.cast(seed, tf.int64)
+
+
+@without_autograph
+def scrambled(seed: Any) -> tf.Tensor:
+    """A non-negative int32 pair that is unrelated to those of neighbouring seeds."""
     return tf.raw_ops.StatelessRandomUniformInt(
-        shape=[2], seed=tf.cast(seed, tf.int64), minval=0, maxval=_LIMIT
+        shape=[2], seed=as_seed(seed), minval=0, maxval=_LIMIT
     )
+
+
+def words_of(salt: str) -> list[int]:
+    digest = hashlib.sha256(salt.encode()).digest()
+    return [int.from_bytes(digest[i : i + 4], "little") & _LIMIT for i in (0, 4)]
+
+
+@without_autograph
+def salt_of_image(path: Path | None) -> str:
+    """Keys with the same last name share their draws, and with None all keys do."""
+    return "process_images" if path is None else f"process_images {last_name(path)}"
 
 
 @without_autograph
 def salted(seeds: tf.Tensor, salt: str) -> tf.Tensor:
     """Seeds `[..., 2]` for the use that `salt` names, whose draws no other use shares."""
-    digest = hashlib.sha256(salt.encode()).digest()
-    words = [int.from_bytes(digest[i : i + 4], "little") & _LIMIT for i in (0, 4)]
-    return tf.bitwise.bitwise_xor(seeds, tf.constant(words, seeds.dtype))
+    return tf.bitwise.bitwise_xor(seeds, tf.constant(words_of(salt), seeds.dtype))
 
 
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Runs augmentation steps, fusing each run of built-in ones into a single pass."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from dlimp._core import seeds
 from dlimp._core.graph import checked, without_autograph
 from dlimp._images import draws
 from dlimp._images.augment_ops import Step, random_rot90, random_rotation, read_steps
+from dlimp._images.native_augment import NativeAugment, is_available
 from dlimp._images.plan import Plan, Sampler
 from dlimp._images.render import as_images, render
 from dlimp._images.resize import resample, resize_image
@@ -38,7 +40,39 @@ def augment_image(image: Any, seed: Any = None, **augment_kwargs: Any) -> tf.Ten
 
 
 def augment(image: Any, steps: Sequence[Step], seed: Any) -> tf.Tensor:
-    return _run(_in_unit_range(as_images(image)), steps, seeds.scrambled(seed), Plan())
+    image, seed = as_images(image), seeds.as_seed(seed)
+    is_usual = image.shape.rank == 3 and image.dtype == tf.uint8 and seed.shape == [2]
+    if steps and is_usual and NativeAugment.can_run(steps) and is_available():
+        sampler = Sampler.BILINEAR if isinstance(steps[0].draw, draws.Crop) else Sampler.NONE
+        return NativeAugment(steps, sampler).on_pixels(image, seed)
+    return _run(_in_unit_range(image), steps, seeds.scrambled(seed), Plan())
+
+
+@without_autograph
+def in_order(steps: Sequence[Step], train: bool) -> tuple[Step | None, list[Step]]:
+    """The crop that goes into the resize, and the steps after that.
+
+    In training, an op that runs as written keeps its place before a crop.
+    """
+    leading = itertools.takewhile(lambda step: step.draw or not train, steps)
+    crop = next((step for step in leading if isinstance(step.draw, draws.Crop)), None)
+    return crop, [step for step in steps if train and step is not crop]
+
+
+@without_autograph
+def native_form(
+    resize: Resize, steps: Sequence[Step], train: bool, salt: str
+) -> NativeAugment | None:
+    """What `crop_resize_augment` does to uint8 with a seed so salted, if one op can do that."""
+    crop, remaining = in_order(steps, train)
+    steps = [crop, *remaining] if crop else remaining
+    is_known = resize.method in _SAMPLERS and not any(map(tf.is_tensor, resize.size or ()))
+    if not (is_known and NativeAugment.can_run(steps)):
+        return None
+    sampler = _SAMPLERS[resize.method] if crop or resize.size else Sampler.NONE
+    return NativeAugment(
+        steps, sampler, resize.size, resize.fit if resize.size else "stretch", salt
+    )
 
 
 def crop_resize_augment(
@@ -48,8 +82,7 @@ def crop_resize_augment(
 
     Anything but uint8 is depth: it is moved as a colour image would be, and keeps its values.
     """
-    crop = _first_crop(steps, may_pass_any_op=seed is None)
-    remaining = [] if seed is None else [step for step in steps if step is not crop]
+    crop, remaining = in_order(steps, train=seed is not None)
     seed = None if seed is None else seeds.scrambled(seed)
     box, size, method = _fitted(_box(crop, image, seed), image, resize), resize.size, resize.method
     if image.dtype != tf.uint8:
@@ -99,17 +132,6 @@ def _in_unit_range(image: tf.Tensor) -> tf.Tensor:
         "A float image must be on [0, 1], but this one is far outside. Divide by 255, or pass "
         "uint8, and normalise only after augmenting.",
     )
-
-
-@without_autograph
-def _first_crop(steps: Sequence[Step], may_pass_any_op: bool) -> Step | None:
-    """The crop to run first. An op that runs as written must keep its place before a crop."""
-    for step in steps:
-        if isinstance(step.draw, draws.Crop):
-            return step
-        if step.draw is None and not may_pass_any_op:
-            break
-    return None
 
 
 @without_autograph

@@ -12,12 +12,14 @@ from dlimp._base.keys import is_depth
 from dlimp._base.limits import MAX_PIXELS
 from dlimp._core.encodings import Encoding, encoding_of
 from dlimp._core.graph import checked, first_where, out_of_line, without_autograph
-from dlimp._core.vectorize import map_rows
+from dlimp._core.vectorize import map_rows, vmap
 from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, RAW_MARK_AT, SIDES
 
 _SIGNATURES = (JPEG, PNG, b"GIF8", b"BM", b"RIFF")
 _RGBA = 6
 _HEADER_SIZE = 26
+# A loop and its scatter cost a third as much as an image, but unrolling takes time to trace.
+_LONGEST_UNROLLED = 3
 
 
 def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
@@ -216,8 +218,14 @@ def decode_each(
         shape = [sampled if side is None else side for side, sampled in known]
         return tf.zeros(tf.concat([tf.shape(encoded), shape], 0), encoding.dtype)
 
+    def one(string: tf.Tensor, *row: tf.Tensor) -> tf.Tensor:
+        return decode_each(string, key, encoding, known, size, then, row)
+
     if encoded.shape.rank is None:
         raise ValueError(f"Key {key!r} has an unknown rank. Set it with tf.ensure_shape.")
+    is_short = encoded.shape.rank == 1 and 0 < (encoded.shape[0] or 0) <= _LONGEST_UNROLLED
+    if is_short and all(isinstance(side, int) for side in (*sides, encoding.channels)):
+        return vmap(one)(encoded, *extras)
     present = tf.strings.length(encoded) > 0
 
     def scattered() -> tf.Tensor:

@@ -15,6 +15,8 @@ from dlimp._core.graph import without_autograph
 from dlimp._images.plan import Adjustment
 from dlimp._numeric.boxes import WHOLE_IMAGE, crop_at
 
+_FLIPPED_BOXES = ((1.0, 0.0, 0.0, 1.0), (0.0, 1.0, 1.0, 0.0))
+
 
 @dataclass(frozen=True)
 class Jitter:
@@ -44,14 +46,15 @@ class Crop:
 
 @dataclass(frozen=True)
 class Flip:
-    flipped_box: tuple[float, float, float, float]
+    # 0 is the height.
+    axis: int
 
     @without_autograph
     def boxes(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         draws = seeds.uniform([count_of(images), 1], seed)
         # The stock ops flip one image on a low draw, and those of a batch on a high one.
         flipped = tf.where(tf.rank(images) == 3, draws < 0.5, draws > 0.5)
-        return tf.where(flipped, self.flipped_box, WHOLE_IMAGE)
+        return tf.where(flipped, _FLIPPED_BOXES[self.axis], WHOLE_IMAGE)
 
 
 def brightness(max_delta: float) -> Jitter:
@@ -71,11 +74,11 @@ def saturation(lower: float, upper: float) -> Jitter:
 
 
 def flip_left_right() -> Flip:
-    return Flip((0.0, 1.0, 1.0, 0.0))
+    return Flip(1)
 
 
 def flip_up_down() -> Flip:
-    return Flip((1.0, 0.0, 0.0, 1.0))
+    return Flip(0)
 
 
 def crop(scale: Any, ratio: Any) -> Crop:

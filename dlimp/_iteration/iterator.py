@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -34,7 +35,8 @@ class Iterator(private.Resumable):
     """
 
     _dataset: Any
-    _running: Any
+    # Pipelines that give the same elements, the quickest first.
+    _forms: Any
 
     def __init__(
         self, dataset: tf.data.Dataset, prefetch: int, sharding: Any, batch_size: int | None
@@ -92,7 +94,7 @@ class Iterator(private.Resumable):
         """Stops the pipeline, and frees its threads and buffers."""
         self._worker.stop()
         self._pending.clear()
-        self._iterator = self._dataset = self._running = self._pipeline = self._positions = None
+        self._iterator = self._dataset = self._forms = self._pipeline = self._positions = None
 
     def __enter__(self) -> Iterator:
         return self
@@ -176,7 +178,12 @@ class Iterator(private.Resumable):
         return snapshots.to_text(tensors)
 
     def _start(self, dataset: tf.data.Dataset) -> None:
-        self._running, options = dataset, tf.data.Options()
+        quicker = self._positions.batched_first() if self._positions else None
+        self._forms = [dataset] if quicker is None else [quicker, dataset]
+        self._run(self._forms[0])
+
+    def _run(self, dataset: tf.data.Dataset) -> None:
+        options = tf.data.Options()
         if self._is_symbolic:
             options.experimental_symbolic_checkpoint = True
         if not self._buffer:
@@ -243,22 +250,23 @@ class Iterator(private.Resumable):
         return restored
 
     def _restore_tf_data(self, tensors: Mapping[str, Any]) -> Any:
-        """tf.data's state names each stage, so it fits only with or only without a last buffer."""
+        """tf.data's state names each stage, so it fits one form, with or without a last buffer."""
         try:
             return private.restore(self._iterator, tensors)
-        except tf.errors.OpError:
-            before = self._iterator, self._dataset, self._buffer
-        self._buffer = 0 if self._buffer else max(self._prefetch, 1)
-        self._start(self._running)
-        try:
-            restored = private.restore(self._iterator, tensors)
-        except tf.errors.OpError:
-            self._iterator, self._dataset, self._buffer = before
-            raise
-        if not self._placement:
-            # Without that buffer, this iterator's own thread fetches ahead.
-            self._depth = 0 if self._buffer else self._prefetch
-        return restored
+        except tf.errors.OpError as error:
+            before, refusal = (self._iterator, self._dataset, self._buffer), error
+        buffers = (0 if self._buffer else max(self._prefetch, 1), self._buffer)
+        for form, buffer in itertools.product(self._forms, buffers):
+            self._buffer = buffer
+            self._run(form)
+            with contextlib.suppress(tf.errors.OpError):
+                restored = private.restore(self._iterator, tensors)
+                if not self._placement:
+                    # Without that buffer, this iterator's own thread fetches ahead.
+                    self._depth = 0 if self._buffer else self._prefetch
+                return restored
+        self._iterator, self._dataset, self._buffer = before
+        raise refusal
 
 
 def _state_if_any(iterator: Any) -> Any:

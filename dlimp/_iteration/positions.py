@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp._iteration import known
+from dlimp._table.batching import batched_first
 from dlimp._tf import lineage
 
 # Stages whose count of elements tells how many frames they took.
@@ -48,10 +49,18 @@ class Positions:
         if self._frames.is_seeded and seed != self._frames.sequence.seed:
             raise ValueError("This state was saved with another seed. Give from_tables that one.")
         self._seed, self._start, self._first_step = seed, position, step
-        dataset = self._frames.between(position, self._end(), seed).dataset()
-        for stage in self._stages:
-            dataset = dataset if _is(stage, "Take") else lineage.repeated_on(stage, dataset)
-        return dataset
+        return _with_stages(self._remaining().dataset(), self._stages)
+
+    def batched_first(self) -> tf.data.Dataset | None:
+        """The same elements with no step for each frame, if the stages before `batch` allow it."""
+        at = next((n for n, stage in enumerate(self._stages) if _is(stage, "Batch")), None)
+        if at is None or self._frames.batch_size:
+            return None
+        batches = batched_first(self._remaining(), self._stages[:at], self._stages[at])
+        return None if batches is None else _with_stages(batches, self._stages[at + 1 :])
+
+    def _remaining(self) -> Any:
+        return self._frames.between(self._start, self._end(), self._seed)
 
     def _end(self) -> int:
         """Where the sequence ends, or a `take` ends it in a run that was never stopped."""
@@ -74,6 +83,13 @@ class Positions:
                 left = min(left, (left + -left % part) // stride * stride)
             part = stride
         return self._start + left
+
+
+def _with_stages(dataset: tf.data.Dataset, stages: list[tf.data.Dataset]) -> tf.data.Dataset:
+    """A `take` is left out, since the frames end where it would."""
+    for stage in stages:
+        dataset = dataset if _is(stage, "Take") else lineage.repeated_on(stage, dataset)
+    return dataset
 
 
 def _is(stage: tf.data.Dataset, kind: str) -> bool:

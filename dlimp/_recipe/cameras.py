@@ -19,26 +19,32 @@ from dlimp._numeric import boxes
 _CROP = "random_resized_crop"
 
 
-def processed(
-    values: Mapping[str, np.ndarray], settings: Mapping[str, Any], stored: Mapping[str, Encoding]
-) -> dict[str, np.ndarray]:
-    """The images among `values`. `settings` are the arguments of `process_images`."""
-    match, results = settings.get("match", "*image*"), {}
+def among(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The size and the augmentation of each image. `settings` are those of `process_images`."""
+    match, found = selection.by_glob(settings.get("match", "*image*")), {}
     size, augment = settings.get("size"), settings.get("augment") or {}
     sizes = size if isinstance(size, Mapping) else {"*": size}
     configs = {"*": augment} if "augment_order" in augment else augment
     for key, value in values.items():
         is_pixels = value.dtype in ("uint8", "uint16", "float32", "float64") and value.ndim >= 3
-        if (is_pixels or value.dtype == object) and selection.by_glob(match)(key, value):
+        if (is_pixels or value.dtype == object) and match(key, value):
             size, config = (
                 next(
                     (one for glob, one in given.items() if selection.fitting(glob, [(key,)])), None
                 )
                 for given in (sizes, configs)
             )
-            camera = stored.get(key, Encoding())
-            results[key] = _stack(value, key, camera, size and tuple(size), config or {}, settings)
-    return results
+            found[key] = size and tuple(size), config or {}
+    return found
+
+
+def processed(
+    values: Mapping[str, np.ndarray], settings: Mapping[str, Any], stored: Mapping[str, Encoding]
+) -> dict[str, np.ndarray]:
+    return {
+        key: _stack(values[key], key, stored.get(key, Encoding()), size, config, settings)
+        for key, (size, config) in among(values, settings).items()
+    }
 
 
 def _stack(

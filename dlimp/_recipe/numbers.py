@@ -9,6 +9,7 @@ import numpy as np
 from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT
 from dlimp._base.notices import warn_once
 from dlimp._core import trees
+from dlimp._core.row_wise import row_wise
 from dlimp._core.trees import Tree
 from dlimp._numeric import arrays, rotations
 from dlimp._numeric.relative import OffsetsOf, Rule, changed, leading_axes, read_rules
@@ -75,6 +76,7 @@ class Numbers:
         return self._scalings[self.own(dataset)]
 
     @never_converted
+    @row_wise(1)
     def for_model(self, x: Mapping[str, Any], offsets_of: OffsetsOf) -> Tree:
         """Frames of any of the datasets, as `align_datasets` padded them."""
         datasets = self._datasets_in(x)

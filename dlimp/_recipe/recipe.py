@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dlimp._base import storage
-from dlimp._core import selection
+from dlimp._core import selection, trees
 from dlimp._core.trees import Tree
 from dlimp._media.resizing import FILTERS
 from dlimp._numeric.boxes import read_fit
-from dlimp._recipe import files
+from dlimp._recipe import cameras, files
 from dlimp._recipe.layout import Layout
 from dlimp._recipe.numbers import Numbers
 from dlimp._recipe.robot import Robot
@@ -88,20 +88,38 @@ class Recipe:
         recipe = Recipe(**self._steps)
         return recipe._hold(*learn(frames, keys, recipe._numbers, progress, per_offset, count_fill))
 
-    def train(self, frame: Mapping[str, Any]) -> Tree:
-        """Applies the steps to a frame or a batch, for `frame_map`."""
-        return self._for_model(frame, train=True)
+    def train(self, frame: Mapping[str, Any], *, augment: bool = True) -> Tree:
+        """Applies the steps to a frame or a batch, for `frame_map`.
+
+        With `augment=False`, images are only resized, and `Recipe.augment` does the rest.
+        """
+        return self._for_model(frame, {} if augment else {"augment": None})
 
     def eval(self, frame: Mapping[str, Any]) -> Tree:
         """As `train`, with the central crop and no other augmentation."""
-        return self._for_model(frame, train=False)
+        return self._for_model(frame, {"train": False})
 
-    def _for_model(self, frame: Mapping[str, Any], train: bool) -> Tree:
+    def _for_model(self, frame: Mapping[str, Any], changes: Tree) -> Tree:
         from dlimp._core.windows import offsets_in
         from dlimp.transforms import process_images
 
         frame, images = self._numbers.for_model(frame, offsets_in(frame)), self._steps["images"]
-        return frame if images is None else process_images(frame, train=train, **images)
+        return frame if images is None else process_images(frame, **{**images, **changes})
+
+    def augment(self, batch: Mapping[str, Any]) -> Tree:
+        """Augments a batch from `train(augment=False)` with JAX, as inside a jitted training step.
+
+        An image that is all black is taken for padding, and stays so.
+        """
+        from dlimp._images.on_device import augmented_keys
+
+        images = self._steps["images"] or {}
+        values = {trees.join(p): v for p, v in trees.leaves(batch) if hasattr(v, "dtype")}
+        configs = {key: config for key, (_, config) in cameras.among(values, images).items()}
+        if images.get("augment") and not (any(configs.values()) and "_seed" in batch):
+            raise ValueError(f"augment needs the recipe's images and `_seed`. Got {list(values)}.")
+        results = augmented_keys(values, configs, images)
+        return trees.map_leaves(batch, lambda path, value: results.get(trees.join(path), value))
 
     def observation(self, raw: Mapping[str, Any], *, dataset: int = 0) -> Tree:
         """What `eval` gives for a frame with these values, as NumPy arrays.

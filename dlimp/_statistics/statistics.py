@@ -9,6 +9,7 @@ import numpy as np
 
 from dlimp._base.notices import warn_once
 from dlimp._core import trees
+from dlimp._core.row_wise import row_wise
 from dlimp._statistics import files
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.scaling import Scaling, require_finite
@@ -50,6 +51,7 @@ class Statistics(Mapping[str, Any]):
         return f"Statistics({self._entries!r})"
 
     @never_converted
+    @row_wise(1)
     def normalize(
         self,
         x: Any,
@@ -77,6 +79,7 @@ class Statistics(Mapping[str, Any]):
         return self._apply(x, mode, mask, eps, forward)
 
     @never_converted
+    @row_wise(1)
     def unnormalize(
         self, x: Any, mode: str = "normal", *, mask: Any = None, eps: float | None = None
     ) -> Any:

@@ -15,6 +15,7 @@ from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._core import trees
 from dlimp._core.epochs import is_seeded, seed_pair
 from dlimp._core.graph import positive, without_autograph
+from dlimp._core.row_wise import row_wise
 from dlimp._core.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.records.spans import read_shard
@@ -36,8 +37,8 @@ _STATE_GATHER_FACTOR = 4
 _GATHERS_AT_ONCE = 2
 # The autotuner would take many seconds to spread the fetching of pixels over the cores. Prepared
 # frames are small and quick, so more of them are under way.
-_CORES = loky.cpu_count()
-_DECODED_AT_ONCE, _PREPARED_AT_ONCE = 4 * _CORES, max(64, 4 * _CORES)
+CORES = loky.cpu_count()
+_DECODED_AT_ONCE, _PREPARED_AT_ONCE = 4 * CORES, max(64, 4 * CORES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +65,15 @@ class Frames:
         return {key: shard for table in self.spec.tables for key, shard in table._shards.items()}
 
     @property
+    def has_sources(self) -> bool:
+        """Whether fetching decodes images, such as the frames of a video."""
+        return bool(fetching.split(self.shards)[1])
+
+    @property
     def has_pixels(self) -> bool:
         """Whether its images are decoded from a source or prepared, and so may be large."""
-        files, sources = fetching.split(self.shards)
-        return bool(sources) or any(file.path.endswith(PREPARED_SUFFIX) for file in files.values())
+        files = fetching.split(self.shards)[0].values()
+        return self.has_sources or any(file.path.endswith(PREPARED_SUFFIX) for file in files)
 
     def identity(self) -> Any:
         """What gives a position its meaning. The hosts, batches and epochs may change."""
@@ -98,7 +104,7 @@ class Frames:
         if lazy or self.batch_size:
             dataset = dataset.flat_map(without_autograph(lambda many: self._split(many, size)))
         if lazy:
-            dataset = dataset.map(self.fetcher(), _CORES if self.has_pixels else tf.data.AUTOTUNE)
+            dataset = dataset.map(self.fetcher(), CORES if self.has_pixels else tf.data.AUTOTUNE)
         if not self.batch_size:
             # In TensorFlow 2.19, unbatch crashes on a value with no elements.
             is_hollow = any(0 in spec.shape for spec in self.spec.specs.values())
@@ -154,6 +160,7 @@ class Frames:
         lazy, resolve = self.spec.lazy_paths(), resolver(self.shards)
 
         @without_autograph
+        @row_wise()
         def fetch(frames: Tree) -> Tree:
             values = dict(trees.leaves(frames))
             values.update(zip(lazy, resolve([values[path] for path in lazy]), strict=True))
@@ -221,7 +228,7 @@ def mapped(
         return dataset, fn, calls
     if frames.batch_size or not frames.sequence.shuffle or calls != tf.data.AUTOTUNE:
         return dataset, fn, calls
-    fetch, decodes = frames.fetcher(), fetching.split(frames.shards)[1]
+    fetch, decodes = frames.fetcher(), frames.has_sources
     unfetched = dataclasses.replace(frames, fetches=False).dataset()
     return unfetched, lambda x: fn(fetch(x)), _DECODED_AT_ONCE if decodes else _PREPARED_AT_ONCE
 

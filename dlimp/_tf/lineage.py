@@ -261,6 +261,12 @@ def repeated_on(stage: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Data
     return keep_alive(mapped, stage, source)
 
 
+def copy_op(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The outputs of the same op on other inputs, in the graph that is being traced."""
+    graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
+    return list(graph._create_op_internal(op.type, inputs, dtypes, attrs=op.node_def.attr).outputs)
+
+
 def keep_alive(dataset: tf.data.Dataset, *parts: Any) -> tf.data.Dataset:
     """A variant does not keep alive the Python functions that its graph calls, so this does."""
     dataset._dlimp_holds = parts

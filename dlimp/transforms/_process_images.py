@@ -9,17 +9,19 @@ import tensorflow as tf
 from dlimp._base.schema import Encoding
 from dlimp._core import seeds, selection, trees
 from dlimp._core.graph import without_autograph
+from dlimp._core.row_wise import prefer_frames, row_wise
 from dlimp._core.trees import Path
 from dlimp._core.vectorize import map_leading_axes
-from dlimp._images import decode
-from dlimp._images.augment import Resize, crop_resize_augment
+from dlimp._images import decode, native_augment
+from dlimp._images.augment import Resize, crop_resize_augment, native_form
 from dlimp._images.augment_ops import AUGMENT_OPS, Step, random_rot90, read_steps
-from dlimp._images.render import as_size
+from dlimp._images.render import as_size, resized_shape
 from dlimp._images.resize import KERNELS
 from dlimp._numeric.boxes import read_fit
 from dlimp.transforms import _matching
 
 
+@row_wise()
 def process_images(
     x: Mapping[str, Any],
     match: selection.Match = "*image*",
@@ -61,28 +63,48 @@ def process_images(
     processed = {}
     for path, images in found.items():
         _require_fixed_size(sizes[path], steps[path] if train else [])
-        salt = "process_images" if keys_identical else f"process_images {selection.last_name(path)}"
-        key_seeds = None if frame_seeds is None else seeds.salted(frame_seeds, salt)
+        salt = seeds.salt_of_image(None if keys_identical else path)
         resize = Resize(sizes[path], fit, method)
-        processed[path] = _process(images, trees.join(path), resize, steps[path], key_seeds)
+        processed[path] = _process(images, trees.join(path), resize, steps[path], frame_seeds, salt)
     return _matching.replaced(x, processed)
 
 
 def _process(
-    images: tf.Tensor, key: str, resize: Resize, steps: Sequence[Step], key_seeds: tf.Tensor | None
+    images: tf.Tensor, key: str, resize: Resize, steps: Sequence[Step], seed: Any, salt: str
 ) -> tf.Tensor:
+    native = native_form(resize, steps, seed is not None, salt)
+    if not (native and resize.size):
+        prefer_frames(images)
+    native = native if native_augment.is_available() else None
+
     def process_one(image: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
-        return crop_resize_augment(image, resize, steps, seed)
+        if native and native.steps and image.dtype == tf.uint8:
+            return native.on_pixels(image, seed)
+        key_seed = None if seed is None else seeds.salted(seed, salt)
+        return crop_resize_augment(image, resize, steps, key_seed)
 
     is_encoded = images.dtype == tf.string
     axes = images.shape.rank - (0 if is_encoded else 3)
-    extras = () if key_seeds is None else (seeds.spread(key_seeds, images, axes),)
+    extras = () if seed is None else (seeds.spread(seed, images, axes),)
+    if native and native.steps and images.dtype == tf.uint8:
+        return native.on_pixels(images, *extras)
     if not is_encoded:
         return map_leading_axes(process_one, axes, images, *extras)
-    encoding = decode.find_encoding(images, key)
-    return decode.decode_each(
-        images, key, _rgb_unless_known(encoding), encoding, resize.size, process_one, extras
+    known = decode.find_encoding(images, key)
+    encoding = _rgb_unless_known(known)
+
+    def decoded() -> tf.Tensor:
+        return decode.decode_each(images, key, encoding, known, resize.size, process_one, extras)
+
+    if not (native and resize.size and (encoding.dtype, encoding.channels) == ("uint8", 3)):
+        return decoded()
+    shape, from_raw = (
+        resized_shape(images.shape.concatenate([None, None, 3]), resize.size),
+        native(images, *extras),
     )
+    result = tf.cond(tf.size(from_raw, tf.int64) > 0, lambda: from_raw, decoded)
+    result.set_shape(shape)
+    return result
 
 
 @without_autograph

@@ -5,10 +5,12 @@ from typing import Any
 
 from dlimp._core import windows
 from dlimp._core.graph import without_autograph
+from dlimp._core.row_wise import row_wise
 from dlimp._numeric.relative import changed, read_rules
 
 
 @without_autograph
+@row_wise()
 def relative(
     x: Mapping[str, Any], to: Mapping[str, str], *, mask: Any = None, poses: Any = None
 ) -> dict[str, Any]:
@@ -28,6 +30,7 @@ def relative(
 
 
 @without_autograph
+@row_wise()
 def absolute(
     x: Mapping[str, Any], to: Mapping[str, str], *, mask: Any = None, poses: Any = None
 ) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 #define DLIMP_RENDER_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* The values of both enums are repeated in plan.py. */
@@ -36,6 +37,20 @@ typedef struct {
 /* Grey + alpha and RGBA end in a channel that adjustments leave alone. */
 static inline int64_t colour_channels(int64_t channels) {
   return channels == 2 || channels == 4 ? channels - 1 : channels;
+}
+
+static const float WHOLE_IMAGE[4] = {0, 0, 1, 1};
+
+static inline size_t byte_size(const Image *image) {
+  return image->height * image->width * image->channels * (image->is_float ? sizeof(float) : 1);
+}
+
+static inline bool changes_nothing(const Job *job) {
+  const Image *source = &job->source, *target = &job->target;
+  const float *box = job->box;
+  return !source->is_float && !target->is_float && !job->adjustment_count &&
+         source->height == target->height && source->width == target->width && box[0] == 0 &&
+         box[1] == 0 && box[2] == 1 && box[3] == 1;
 }
 
 /* NULL if the job is safe to render, else what is wrong with it. Reads no pixel. */

@@ -17,10 +17,6 @@ static const char *const INPUT_SPECS[INPUT_COUNT + 1] = {
     [AMOUNTS] = "amounts: float",         /* [steps] */
 };
 
-static size_t byte_size(const Image *image) {
-  return image->height * image->width * image->channels * (image->is_float ? sizeof(float) : 1);
-}
-
 /* Describes the first image in `job`, and the output in `shape`. Returns NULL or the fault. */
 static const char *read_inputs(TF_Tensor *const *inputs, bool float_output, Job *job,
                                int64_t *shape, int64_t *image_count) {
@@ -42,8 +38,7 @@ static const char *read_inputs(TF_Tensor *const *inputs, bool float_output, Job 
   job->sampler = *(int32_t *)TF_TensorData(inputs[SAMPLER]);
   job->adjustments = TF_TensorData(inputs[ADJUSTMENTS]);
   job->amounts = TF_TensorData(inputs[AMOUNTS]);
-  static const float whole_image[4] = {0, 0, 1, 1};
-  job->box = whole_image;
+  job->box = WHOLE_IMAGE;
   const char *fault = job_fault(job);
   if (fault) return fault;
 
@@ -56,15 +51,6 @@ static const char *read_inputs(TF_Tensor *const *inputs, bool float_output, Job 
   return edges == 4 || edges == 4 * *image_count ? NULL : "give one box, or one for each image";
 }
 
-static bool changes_nothing(const Job *job, const TF_Tensor *boxes) {
-  const Image *source = &job->source, *target = &job->target;
-  const float *box = TF_TensorData(boxes);
-  return !source->is_float && !target->is_float && !job->adjustment_count &&
-         source->height == target->height && source->width == target->width &&
-         TF_TensorElementCount(boxes) == 4 && box[0] == 0 && box[1] == 0 && box[2] == 1 &&
-         box[3] == 1;
-}
-
 static void render_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, TF_Status *status) {
   Job job;
   int64_t shape[MAX_RANK], image_count;
@@ -74,7 +60,8 @@ static void render_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, TF
     TF_SetStatus(status, TF_INVALID_ARGUMENT, fault);
     return;
   }
-  if (changes_nothing(&job, inputs[BOXES])) {
+  job.box = TF_TensorData(inputs[BOXES]);
+  if (TF_TensorElementCount(inputs[BOXES]) == 4 && changes_nothing(&job)) {
     TF_SetOutput(context, 0, inputs[IMAGES], status);
     return;
   }
@@ -83,7 +70,6 @@ static void render_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, TF
   if (!output) return;
 
   job.target.pixels = TF_TensorData(output);
-  job.box = TF_TensorData(inputs[BOXES]);
   bool box_each = TF_TensorElementCount(inputs[BOXES]) > 4;
   for (int64_t i = 0; i < image_count && TF_GetCode(status) == TF_OK; i++) {
     if ((fault = job_fault(&job)))
