@@ -137,9 +137,9 @@ def _adjusted(image: jax.Array, adjustment: Adjustment, amount: jax.Array) -> ja
         colours = high - (high - colours) * jnp.minimum(amount, high / jnp.maximum(spread, 1e-20))
     elif count == 3:
         r, g, b = jnp.split(colours, 3, 2)
-        hue = jnp.where(
-            r < high, jnp.where(g < high, 4 * spread + r - g, 2 * spread + b - r), g - b
-        )
+        # Never compared with `high`, which XLA may compute anew with other rounding.
+        not_red = jnp.where(g < b, 4 * spread + r - g, 2 * spread + b - r)
+        hue = jnp.where((r < g) | (r < b), not_red, g - b)
         sixths = hue / jnp.maximum(spread, 1e-20) + 6 * amount
         # A channel is full within a sixth of a turn of its own hue, and fades over the next sixth.
         distance = jnp.abs((sixths - np.float32([0, 2, 4]) + 3) % 6 - 3)
