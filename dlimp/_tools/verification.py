@@ -1,8 +1,9 @@
 """Reads every episode of a dataset, and yields each fault with its place."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,12 +19,14 @@ from dlimp._base.sources import EpisodeSource
 from dlimp._base.wording import counted
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.spans import episode_count
-from dlimp._formats.registry import RLDS, TFRECORD
+from dlimp._formats.registry import RLDS, TFRECORD, reader_of
 from dlimp._formats.source import EpisodeError
 from dlimp._images import decode
+from dlimp._media import images
 from dlimp._tools import stored_images
 from dlimp._tools.inventory import Fault, Inventory
 from dlimp._tools.reading import first_string, split_names, with_progress
+from dlimp._tools.suspects import Place, Suspects, thumbnail
 
 # Bounds the memory that decoded video takes.
 _IMAGES_AT_ONCE = 16
@@ -32,7 +35,9 @@ _BLANK, _CUT_SHORT = "is blank throughout", "is never true, as if cut short,"
 
 
 class Verification:
-    """`faults` does the work. `checked` then holds how many episodes, frames and images it read."""
+    """`faults` does the work. `checked` then holds how many episodes, frames and images it read,
+    and `suspects` has seen every episode that has no fault.
+    """
 
     def __init__(self, stored: StoredDataset, allow_nan: Sequence[str] = ()) -> None:
         self._stored, self._allow_nan = stored, allow_nan
@@ -40,6 +45,14 @@ class Verification:
         # For each thing that is odd but no fault, the episodes of the split that have it.
         self._oddities: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
         self.checked = collections.Counter(episode=0, frame=0, image=0)
+        self.suspects = Suspects()
+        # Those of the episode that is being read, by camera.
+        self._thumbnails: dict[str, list[np.ndarray | None]] = {}
+        self._numbering = functools.cache(functools.partial(_numbering, stored))
+
+    def place(self, split: str, number: int) -> Place:
+        """Where an episode of a slice or a union lies in its own whole split."""
+        return (split, number) if split in self._stored.splits else self._numbering(split)(number)
 
     def faults(self, split: str | None) -> Iterator[Fault]:
         with ThreadPoolExecutor(loky.cpu_count()) as self._decoders:
@@ -68,11 +81,14 @@ class Verification:
             handle = source.locate(index)
             # A record keeps the number that it was written with, even after a missing shard.
             number = getattr(handle.details, "episode", index)
+            self._thumbnails = {}
             try:
                 episode = source.read(index, lazy=True)
                 length, problems = episode.length, list(self._in_episode(source, episode, number))
             except EpisodeError as error:
                 length, problems = 0, [error.cause]
+            if not problems:
+                self.suspects.add(self.place(split, number), episode, self._thumbnails)
             self.checked.update(episode=1, frame=length)
             frames_by_file[handle.path] += length
             for problem in problems:
@@ -95,8 +111,8 @@ class Verification:
 
     def _in_episode(self, source: EpisodeSource, episode: Episode, number: int) -> Iterator[str]:
         for column in sorted(episode.columns, key=lambda column: column.key):
-            for problem, rows in self._in_column(source, column, number).items():
-                has_steps = not column.is_ragged and len(column.rows) == episode.length
+            has_steps = not column.is_ragged and len(column.rows) == episode.length
+            for problem, rows in self._in_column(source, column, number, has_steps).items():
                 steps = f" at step {_listed(sorted(set(rows)))}" if has_steps else ""
                 yield f"key {column.key!r} {problem}{steps}."
         if self._stored.format == RLDS and episode.length:
@@ -120,11 +136,13 @@ class Verification:
                 )
 
     def _in_column(
-        self, source: EpisodeSource, column: Column, episode: int
+        self, source: EpisodeSource, column: Column, episode: int, has_steps: bool
     ) -> dict[str, list[int]]:
         """The rows that have each problem."""
         key, values = column.key, column.rows
         if values.dtype != object:
+            if has_steps and values.ndim == 4 and images.holds_images(column):
+                self._keep_thumbnails(key, [thumbnail(key, image) for image in values])
             rows = self._not_finite(key, values)
             return {"has NaN or infinity": rows} if rows else {}
         encoding = self._encodings[key] = (
@@ -138,12 +156,21 @@ class Verification:
         if strings and encoding is None:
             return {}
 
+        thumbnails: dict[bytes, np.ndarray | None] = {}
+
         def check(start: int) -> list[str | None]:
-            fetched = source.fetch(strings[start : start + _IMAGES_AT_ONCE])
-            return [self._in_image(key, image, encoding) if image else _BLANK for image in fetched]
+            block, problems = strings[start : start + _IMAGES_AT_ONCE], list[str | None]()
+            for string, stored in zip(block, source.fetch(block), strict=True):
+                image = stored_images.pixels(stored, key, encoding) if stored and encoding else None
+                thumbnails[string] = None if image is None else thumbnail(key, image)
+                problems.append(self._in_image(key, stored, image, encoding) if stored else _BLANK)
+            return problems
 
         found = self._decoders.map(check, range(0, len(strings), _IMAGES_AT_ONCE))
         by_string = dict(zip(strings, itertools.chain.from_iterable(found), strict=True))
+        for view in np.ndindex(values.shape[1:]) if has_steps else ():
+            frames = values[(slice(None), *view)]
+            self._keep_thumbnails(f"{key}{list(view) or ''}", list(map(thumbnails.get, frames)))
         if values.size and all(problem == _BLANK for problem in by_string.values()):
             self._oddities[key, _BLANK].append(episode)
         problems = collections.defaultdict(list)
@@ -153,9 +180,14 @@ class Verification:
                 problems[problem].append(index[0])
         return problems
 
-    def _in_image(self, key: str, string: bytes, encoding: Any) -> str | None:
+    def _keep_thumbnails(self, camera: str, thumbnails: list[np.ndarray | None]) -> None:
+        if any(one is not None for one in thumbnails):
+            self._thumbnails[camera] = thumbnails
+
+    def _in_image(
+        self, key: str, string: bytes, image: np.ndarray | None, encoding: Any
+    ) -> str | None:
         """Its problem, or `_BLANK` if it is all of one colour."""
-        image = stored_images.pixels(string, key, encoding)
         if image is None and stored_images.is_too_large(string):
             return f"has an image over the limit of {MAX_PIXELS:,} pixels"
         if image is None and decode.sniff([string], key):
@@ -175,6 +207,34 @@ class Verification:
         if values.dtype.kind in "biu" or is_selected(key, self._allow_nan):
             return []
         return np.flatnonzero(~np.isfinite(values).all(tuple(range(1, values.ndim)))).tolist()
+
+
+def _numbering(stored: StoredDataset, split: str) -> Callable[[int], Place]:
+    if stored.format == RLDS:
+        handles_of = functools.partial(reader_of(RLDS).handles_of, stored.path)
+        handles = handles_of(split)
+        starts = {s.path: (n, s.traj_index) for n in stored.splits for s in handles_of(n).spans}
+
+        def in_shard(number: int) -> Place:
+            name, start = starts[handles[number].path]
+            return name, start + handles[number].details.number
+
+        return in_shard
+    if stored.format == TFRECORD:
+        # These are never sliced, and the episodes of a lost file still count.
+        spans = {name: Inventory(stored, name).present for name in stored.splits}
+        counts = {n: sum(max(s.stop, s.records_in_file) for s in spans[n]) for n in spans}
+        numbers: Sequence[int] = range(sum(counts.values()))
+    else:
+        source = stored.source(split, defers_missing=True)
+        counts, numbers = dict(source.counts), source.numbers
+    firsts = dict(zip(counts, itertools.accumulate([0, *counts.values()]), strict=False))
+
+    def in_split(number: int) -> Place:
+        name = [name for name, first in firsts.items() if first <= numbers[number]][-1]
+        return name, numbers[number] - firsts[name]
+
+    return in_split
 
 
 def _listed(numbers: Sequence[int]) -> str:
