@@ -8,19 +8,20 @@ import collections
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from dlimp._base.episodes import Episode
 from dlimp._base.keys import INSTRUCTION
+from dlimp._base.notices import warn_once
 from dlimp._base.wording import counted
 
 _ACTION = re.compile(r"(^|/)actions?($|[/._])")
 _BOOKKEEPING = re.compile(r"time|stamp|index|(\b|_)(id|t|step)\b|reward|discount|embedding")
 # These are noisy even at rest.
-_NO_POSITION = re.compile(r"vel|acc|effort|force|torque|wrench|current")
+_NO_POSITION = re.compile(r"vel|acc|effort|force|torque|wrench|current", re.IGNORECASE)
 # These are dark or still by nature.
 _NO_VIEW = re.compile(r"goal|target|mask|seg|depth|tactile|gelsight")
 _INSTRUCTION = re.compile(r"(\b|_)(lang|language|instruction|task|prompt|caption)s?(\b|_)")
@@ -35,7 +36,7 @@ _DARK, _NOISE, _REENCODED = 12, 3, 8
 _FEWEST_STEPS, _FEWEST_EPISODES = 5, 5
 _LONG_FREEZE = 60
 # Shares of the distance that a dimension usually covers in an episode.
-_AT_REST, _MOVING = 0.05, 0.25
+_AT_REST, _MOVING, _JUMP = 0.05, 0.25, 0.5
 # Bounds the search for a duplicate among episodes that differ only in their pictures.
 _MOST_COMPARED = 200
 
@@ -62,8 +63,9 @@ class _Summary:
     # See `_largest_changes`.
     changes: np.ndarray
     has_instruction: bool
-    # The cameras that show anything.
+    # The cameras that show anything, and those that show only noise, which padding never has.
     lit: set[str] = field(default_factory=set)
+    covered: set[str] = field(default_factory=set)
     # For each stretch in which a picture stands still: what to say, and the reach meanwhile.
     freezes: list[tuple[str, np.ndarray]] = field(default_factory=list)
     can_be_at_rest: bool = True
@@ -99,6 +101,9 @@ class Suspects:
 
         # The last step often only pads the episode with zeros.
         positions = joined(moving)[:-1]
+        # At rest, an angle near 180 degrees flickers between the ends of its range.
+        may_be_angle = np.abs(positions).max(0, initial=0) < 3.15
+        positions = np.where(may_be_angle, np.unwrap(positions, axis=0), positions)
         changes = _largest_changes(joined(actions)[:-1])
         summary = group[place] = _Summary(episode.length, _reach(positions), changes, bool(text))
         summary.can_be_at_rest = bool(moving) and episode.length >= _FEWEST_STEPS
@@ -115,6 +120,8 @@ class Suspects:
         if summary.reach.any() or any(np.ptp(one, axis=0).max() > _REENCODED for one in samples):
             digest = hashlib.sha256(repr((episode.length, text, sorted(summary.lit))).encode())
             digest.update(joined(numbers).astype(np.float32).tobytes())
+            for rows in _wide_arrays(episode, cameras):
+                digest.update(rows.tobytes())
             if original := self._original(digest.digest(), place, np.array(samples, np.uint8)):
                 of_split = "" if original[0] == place[0] else f" of {original[0]}"
                 summary.reasons.append(f"a duplicate of episode {original[1]}{of_split}")
@@ -161,6 +168,14 @@ def _numbers(episode: Episode) -> dict[str, np.ndarray]:
     return numbers
 
 
+def _wide_arrays(episode: Episode, cameras: Container[str]) -> Iterator[np.ndarray]:
+    """Point clouds and the like, which tell apart the scenes of one motion."""
+    for column in sorted(episode.columns, key=lambda column: column.key):
+        is_wide = math.prod(column.rows.shape[1:]) > _MOST_DIMENSIONS
+        if is_wide and column.rows.dtype != object and column.key not in cameras:
+            yield column.rows
+
+
 def _instruction(episode: Episode) -> list[bytes]:
     texts = {
         column.key: column.rows
@@ -176,17 +191,22 @@ def _reach(values: np.ndarray) -> np.ndarray:
 
 
 def _largest_changes(actions: np.ndarray) -> np.ndarray:
-    """Rows of: each dimension's reach, its largest change, and that one's step or 0 if ordinary."""
+    """Four rows with a value for each dimension.
+
+    They are its reach, its reach less sudden changes, its largest change, and the step of that
+    change if it is sudden, or else 0.
+    """
     # Zeros also pad the start.
     first = int(actions.any(1).argmax()) if actions.size else 0
     actions = actions[first:]
     if len(actions) < _FEWEST_STEPS:
-        return np.zeros((3, actions.shape[1]), np.float32)
+        return np.zeros((4, actions.shape[1]), np.float32)
     before, after = actions[:-1], actions[1:]
     plain = np.abs(after - before)
     # Angles wrap, and quaternions and rotation vectors change sign, while nothing turns.
-    turns = [np.abs(plain - turn) for turn in (np.pi, 2 * np.pi, 360)]
-    changes = np.minimum.reduce([plain, np.abs(after + before), *turns])
+    changes = np.where(np.abs(after + before) < plain / 4, np.abs(after + before), plain)
+    for turn in (np.pi, 2 * np.pi, 360):
+        changes = np.where(np.abs(plain - turn) < turn / 20, np.abs(plain - turn), changes)
     # Grippers and flags switch between -1, 0 and 1, or among a few other values.
     is_setting = np.abs(actions - actions.round().clip(-1, 1)) < 0.05
     is_switch = is_setting[:-1] & is_setting[1:] & (plain > 0.5)
@@ -196,13 +216,16 @@ def _largest_changes(actions: np.ndarray) -> np.ndarray:
     # One wild value makes two changes.
     ordinary = np.sort(changes, 0)[-3 - len(changes) // 50]
     steps = np.where(largest > 5 * ordinary, first + 1 + candidates.argmax(0), 0)
-    return np.array([_reach(actions), changes.max(0), steps], np.float32)
+    smooth = np.where(changes > 5 * ordinary, 0, after - before).cumsum(0)
+    return np.array([_reach(actions), _reach(smooth), changes.max(0), steps], np.float32)
 
 
 def _watch(summary: _Summary, key: str, frames: np.ndarray, positions: np.ndarray) -> None:
     """Notes where one camera is dark, and where its picture stands still."""
     is_dark, length = frames.max(1) <= _DARK, len(frames)
     if is_dark.all():
+        if np.ptp(frames):
+            summary.covered.add(key)
         return
     summary.lit.add(key)
     if is_dark.sum() >= max(3, min(length / 10, _LONG_FREEZE)):
@@ -230,27 +253,30 @@ def _sampled(frames: np.ndarray) -> np.ndarray:
 
 def _lacking(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
     """Datasets pad absent cameras and leave episodes unlabelled, so only a rare lack counts."""
-
-    def rare(has: list[bool]) -> list[int]:
-        lacking = [index for index, one in enumerate(has) if not one]
-        return lacking if len(lacking) <= max(len(has) / 5, len(has) > 2) else []
-
-    blind = [index for index, one in enumerate(summaries) if not one.lit]
-    for key in sorted({key for one in summaries for key in one.lit}):
-        for index in {*rare([key in one.lit for one in summaries]), *blind}:
-            yield index, f"camera {key!r} is black or missing throughout"
-    for index in rare([one.has_instruction for one in summaries]):
-        yield index, "the instruction is empty"
+    count = len(summaries)
+    most = max(count // 5, min(1, count - 1))
+    for key in sorted({key for one in summaries for key in one.lit | one.covered}):
+        dark = [index for index, one in enumerate(summaries) if key not in one.lit]
+        for index in dark:
+            if len(dark) <= most or key in summaries[index].covered or not summaries[index].lit:
+                yield index, f"camera {key!r} is black or missing throughout"
+    unlabelled = [index for index, one in enumerate(summaries) if not one.has_instruction]
+    if len(unlabelled) <= most:
+        yield from ((index, "the instruction is empty") for index in unlabelled)
+    elif len(unlabelled) < count:
+        warn_once(
+            f"{len(unlabelled):,} of {count:,} episodes have no instruction. That is usual in "
+            "this dataset, so they are not suspect."
+        )
 
 
 def _standing_still(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
     usual = np.quantile([one.reach for one in summaries], 0.75, axis=0)
     # A joint that is never used holds only noise.
-    is_used = usual > (np.quantile(usual, 0.75) / 100 if usual.size else 0)
+    noise = np.quantile(usual, 0.75) / 100 if usual.size else 0
+    is_used = usual > noise
     for index, one in enumerate(summaries):
-        # A dimension that is exactly constant elsewhere has no noise to allow for.
-        has_moved = (one.reach > _AT_REST * usual)[is_used | (usual == 0)].any()
-        if one.can_be_at_rest and not has_moved:
+        if one.can_be_at_rest and (one.reach <= np.maximum(_AT_REST * usual, noise)).all():
             yield index, "nothing moves"
         for reason, reach in one.freezes:
             # One dimension alone may be a gripper that is out of view.
@@ -259,10 +285,14 @@ def _standing_still(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
 
 
 def _jumps(summaries: Sequence[_Summary], names: Sequence[str]) -> Iterator[tuple[int, str]]:
-    reach, largest, steps = np.stack([one.changes for one in summaries], 1)
-    least = _MOVING * np.quantile(reach, 0.75, axis=0, method="lower")
+    reach, smooth_reach, largest, steps = np.stack([one.changes for one in summaries], 1)
+    least = _JUMP * np.quantile(reach, 0.75, axis=0, method="lower")
     if len(summaries) > 1:
         least = np.maximum(least, 3 * np.quantile(largest, 0.75, axis=0, method="lower"))
+    if len(summaries) < _FEWEST_EPISODES:
+        # Too few show which joints are idle, so those are measured against the busiest.
+        busiest = smooth_reach.max(1, keepdims=True, initial=0)
+        least = np.maximum(least, np.maximum(2 * smooth_reach, busiest / 50))
     is_gripper = np.array(["grip" in name.lower() for name in names], bool)
     is_jump = (steps > 0) & (largest > least) & ~is_gripper
     for index in np.flatnonzero(is_jump.any(1)).tolist():

@@ -141,8 +141,10 @@ class Verification:
         """The rows that have each problem."""
         key, values = column.key, column.rows
         if values.dtype != object:
-            if has_steps and values.ndim == 4 and images.holds_images(column):
-                self._keep_thumbnails(key, [thumbnail(key, image) for image in values])
+            axis = -1 if images.holds_images(column) else images.colour_axis(values, key)
+            if has_steps and values.ndim == 4 and axis:
+                pixels = np.moveaxis(values, axis, -1)
+                self._keep_thumbnails(key, [thumbnail(key, image) for image in pixels])
             rows = self._not_finite(key, values)
             return {"has NaN or infinity": rows} if rows else {}
         encoding = self._encodings[key] = (

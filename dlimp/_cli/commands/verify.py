@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from dlimp._cli import options
+from dlimp._cli import messages, options
 
 _NONE_FOUND = "# No episode is faulty or suspect.\n"
 # How a list begins, unlike any file of a dataset.
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from dlimp._base.wording import counted, printable
+    from dlimp._base.wording import counted
     from dlimp._tools.table_verification import TableVerification, table_folder
     from dlimp._tools.verification import Verification
 
@@ -60,7 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
         suspects, has_splits = verification.suspects.found(), len(stored.splits) > 1
         for (split, number), reasons in suspects.items():
             episode = f"{split} episode" if has_splits else "episode"
-            print(printable(f"Suspect: {episode} {number}: {'; '.join(reasons)}."))
+            # Scripts take each line of standard output but the last for a fault.
+            messages.say(f"{episode} {number}: {'; '.join(reasons)}.", "suspect: ")
         if arguments.suspects:
             listed = collections.defaultdict(list, suspects)
             for fault in faults:
