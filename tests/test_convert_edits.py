@@ -411,6 +411,33 @@ def test_episodes_without_a_camera_are_left_out(tmp_path, out, capsys):
         assert [frame_numbers(episode[TOP]) for episode in read_back(out)] == [[0, 1], [4, 5]]
 
 
+def test_a_camera_that_is_padded_with_black_is_lacking(tmp_path, out):
+    source = record(tmp_path / "in", range(3), wrist=PIXELS, spare=0 * PIXELS)
+    record(source, [9], wrist=0 * PIXELS, spare=0 * PIXELS)
+    assert convert("numpy", source, "rlds", "--format", "rlds") == 0
+    for one in (source, "rlds"):
+        assert convert("auto", one, out, "--require-camera", "*", "--overwrite") == 0
+        assert first_of("id", out) == [1, 2]
+
+
+def test_a_key_with_dots_is_shown_with_slashes(tmp_path, out, capsys):
+    source = write_lerobot(tmp_path / "in", "v2.1", [2])
+    assert convert("lerobot", source, out, "--rotate", f"{CAMERA}=180") == 1
+    assert f"write '{TOP}'" in capsys.readouterr().err
+
+
+def test_lists_from_spreadsheets(tmp_path):
+    def read(contents):
+        return episode_lists.read([str(write(tmp_path / "a.csv", contents))], {"train": 9}, "--x")
+
+    assert read("sep=;\nEpisode index\n3\n#NOTE\n5\n") == {"train": [3, 5]}
+    for contents, message in [("3\n#REF!\n", "line 2: #REF!"), ("episode,ok\n3,1", "columns")]:
+        with pytest.raises(ValueError, match=message):
+            read(contents)
+    with pytest.warns(UserWarning, match="lists no episodes"):
+        assert read("episode\n") == {"train": []}
+
+
 def test_a_camera_may_be_absent_from_the_first_file(tmp_path, out):
     source = record(tmp_path / "in", range(3), wrist=PIXELS)
     record(source, [9])

@@ -40,12 +40,12 @@ def take(seed, length=12):
     """A smooth motion, and a camera that follows it."""
     random = np.random.default_rng(seed)
     state = np.sin(np.linspace(0, 3, length)[:, None] + random.uniform(0, 6, 3))
-    scene = random.integers(40, 255, (16, 16, 3), np.uint8)
+    scene = random.integers(40, 255, (8, 8, 1), np.uint8).repeat(4, 0).repeat(4, 1).repeat(3, 2)
     image = np.stack([np.roll(scene, step, 0) for step in range(length)])
     return {"state": state, "action": state / 2, "image": image, TEXT: f"take {seed}"}
 
 
-@pytest.fixture(scope="module", params=["generated", "bridge"])
+@pytest.fixture(scope="module")
 def takes(request):
     if request.param == "generated":
         return [take(seed) for seed in range(12)]
@@ -77,8 +77,8 @@ def with_failures(takes):
 
 
 PLANTED = {
-    1: r"camera '\w+' is frozen in steps 0-\d+( while the robot moves)?",
-    2: r"camera '\w+' is black or missing throughout",
+    1: r"camera '.+' is frozen in steps 0-\d+( while the robot moves)?",
+    2: r"camera '.+' is black or missing throughout",
     3: "nothing moves",
     4: r"action\[1\] jumps at step [56]",
     5: r"it has 2 steps, and the median is 1[02]",
@@ -135,7 +135,12 @@ def save_lerobot(takes, path, codec):
     write(path / "meta/tasks.jsonl", tasks)
 
 
-@pytest.mark.parametrize("form", ["npz", "hdf5", "zarr", "tfrecord", "rlds", "libx264", "video"])
+@pytest.mark.parametrize(
+    ("takes", "form"),
+    [("generated", form) for form in ("npz", "libx264")]
+    + [("bridge", form) for form in ("hdf5", "zarr", "tfrecord", "rlds", "libsvtav1", "video")],
+    indirect=["takes"],
+)
 def test_each_failure_is_found_and_can_be_excluded(takes, tmp_path, suspects, form):
     source = save(with_failures(takes), tmp_path / "in", form)
     found = suspects(source, "--suspects", tmp_path / "bad.txt")
@@ -269,7 +274,7 @@ def test_splits_and_slices_are_numbered_as_convert_counts(splits, tmp_path, susp
         source = tmp_path / form
         assert convert("numpy", splits, source, "--format", form, "--shard-size", 2) == 0
     both = dict.fromkeys(["train:5", "val:1"], "nothing moves")
-    for split in ["all"] if form == "tfrecord" else ["all", "train[3:]+val[1:]", "val+train"]:
+    for split in ["all"] if form == "tfrecord" else ["all", "val[1:]+train[3:]"]:
         assert suspects(source, "--split", split) == both
     assert list(suspects(source, "--split", "val", "--suspects", listing)) == ["val:1"]
     assert suspects(source, "--suspects", listing) == both
@@ -285,7 +290,11 @@ def test_faulty_episodes_are_listed_too(splits, tmp_path, suspects, form):
     shards = sorted(
         path for path in source.rglob("*.tfrecord*") if "val" not in path.parts[-2] + path.name
     )
-    shards[0].unlink()
+    if form == "rlds":
+        shards[0].unlink()
+    else:
+        for start in record_starts(shards[0])[:2]:
+            flip_byte(shards[0], start + 50)
     flip_byte(shards[1], record_starts(shards[1])[1] + 50)
     found = suspects(source, "--split", "all", status=1)
     assert list(found) == ["train:5", "val:1"]

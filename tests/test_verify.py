@@ -232,5 +232,5 @@ def test_a_blank_camera_is_a_notice(tmp_path, capsys):
     cameras = [[b"", b""], [picture, b""], [black, black], [black, picture]]
     write_records(tmp_path / "0.tfrecord", [{"wrist": c, "note": [b""] * 2} for c in cameras])
     assert main(["verify", str(tmp_path)]) == 0
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert line.endswith("Key 'wrist' is blank throughout in 2 episodes of all: 0, 2.")

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from dlimp._base import annotations
+from dlimp._base.notices import warn_once
 
 # A spreadsheet may write 3 as 3.0.
 _NUMBER = r"([0-9]{1,18})(?:\.00?)?"
 _ENTRY = re.compile(rf"(?:(\w[\w.-]*):)?{_NUMBER}(?:-{_NUMBER})?")
-_HEADER = re.compile(r"episodes?", re.IGNORECASE)
+_HEADER = re.compile(r"episodes?|episode_?(index|number)|sep=.?", re.IGNORECASE)
+# What a spreadsheet writes for a formula that failed, which would pass for a comment.
+_FAILED_CELL = re.compile(r'"?#(N/A\b|[A-Z/0]+[!?])')
 # 1,002 anywhere, 1,200 as a quoted cell, and 1 200 as a whole line.
 _THOUSANDS = re.compile(r'\b[1-9]\d{0,2},0\d\d\b|"\d{1,3},\d{3}"|^"?\d{1,3}\s\d{3}"?$')
 # The one split of undivided TFRecords goes by both names.
@@ -71,12 +74,21 @@ def _lines(text: str, flag: str) -> list[tuple[str, str]]:
         raise ValueError(
             f"{flag}: {text[:200]!r} is neither a file nor numbers and ranges such as 3,7-9."
         )
-    lines = io.StringIO(annotations.read_text(Path(path)), newline=None)
-    return [
-        (f"{path}, line {number}", listed)
-        for number, line in enumerate(lines, 1)
-        if not _HEADER.fullmatch("".join(_split(listed := line.partition("#")[0])))
-    ]
+    contents, found = annotations.read_text(Path(path)), []
+    for number, line in enumerate(io.StringIO(contents, newline=None), 1):
+        where, listed = f"{path}, line {number}", line.partition("#")[0]
+        if failed := _FAILED_CELL.match(line):
+            raise ValueError(f"{where}: {failed[0]} is a spreadsheet's error. Fill in the episode.")
+        words = _split(listed)
+        if not words or _HEADER.fullmatch("".join(words)):
+            continue
+        if any(map(_HEADER.fullmatch, words)) and not any(map(_ENTRY.fullmatch, words)):
+            # Another column may say which rows are meant, so it cannot be passed over.
+            raise ValueError(f"{where} has several columns. Save only that of the episodes.")
+        found.append((where, listed))
+    if not found and "#" not in contents:
+        warn_once(f"{flag}: {path} lists no episodes.")
+    return found
 
 
 def _split(text: str) -> list[str]:

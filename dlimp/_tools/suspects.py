@@ -29,9 +29,9 @@ _INSTRUCTION = re.compile(r"(\b|_)(lang|language|instruction|task|prompt|caption
 _MOST_DIMENSIONS = 256
 
 # A thumbnail's cells along a side, and the pixels sampled along a cell's.
-_CELLS, _SAMPLES = 16, 4
+_CELLS, _SAMPLES = 16, 8
 # In levels of 255. Compression alone changes a cell by less than `_NOISE`.
-_DARK, _NOISE, _REENCODED = 12, 3, 8
+_DARK, _NOISE, _REENCODED = 12, 6, 8
 # Fewer steps show neither motion nor its lack, and fewer episodes show nothing to be usual.
 _FEWEST_STEPS, _FEWEST_EPISODES = 5, 5
 _LONG_FREEZE = 60

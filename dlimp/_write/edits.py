@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from dlimp._base.notices import notice
 from dlimp._base.sources import ORIGIN, Frames, Options
 from dlimp._formats.registry import reader_of
 from dlimp._formats.source import assemble, loaded
-from dlimp._media import images
+from dlimp._media import images, resizing
 from dlimp._write.frame_edits import FrameEditor, Turn, picture_axes
 from dlimp._write.picks import Pick
 
@@ -269,11 +269,19 @@ def _is_whole_camera(key: Key, value: Any) -> bool | None:
     if isinstance(value, Frames | Iterator):
         frames = iter(value)
         first = next(frames, b"")
-        return isinstance(first, np.ndarray) or all(map(len, itertools.chain([first], frames)))
+        if isinstance(first, np.ndarray):
+            return None if _is_padding(key, itertools.chain([first], frames)) else True
+        return all(map(len, itertools.chain([first], frames)))
     column = value if isinstance(value, Column) else episodes.as_column(key, loaded(value))
     if images.holds_images(column):
-        return all(map(len, column.rows))
+        return None if _is_padding(key, column.rows) else all(map(len, column.rows))
     return True if picture_axes(column.rows, column.key) else None
+
+
+def _is_padding(key: Key, frames: Iterable[Any]) -> bool:
+    """Formats that cannot leave a camera out of one episode fill it with black frames."""
+    pixels = (images.opened(f) if isinstance(f, bytes) else f for f in frames if len(f))
+    return not resizing.EXACT_NAME.search(joined(key)) and not any(map(np.any, pixels))
 
 
 def _unpacked(column: Column) -> Any:

@@ -61,6 +61,8 @@ def require_matches(picks: Sequence[Pick], options: Options, edits: Edits) -> se
         ]
     for flag, glob in unmatched if keys else ():
         problem = f"--{flag} {glob!r} matches no key"
+        if any(matches(flag, slashed := glob.replace(".", "/"), key) for key in keys):
+            raise ValueError(f"{problem}. Keys are nested with slashes, so write {slashed!r}.")
         if max(counts.values()) <= _SEARCHED:
             raise ValueError(f"{problem}. The keys are {sorted(map(joined, keys))}.")
         warn_once(f"{problem} in the first {_SEARCHED} episodes.")
