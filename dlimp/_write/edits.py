@@ -280,8 +280,8 @@ def _is_whole_camera(key: Key, value: Any) -> bool | None:
 
 def _is_padding(key: Key, frames: Iterable[Any]) -> bool:
     """Formats that cannot leave a camera out of one episode fill it with black frames."""
-    pixels = (images.opened(f) if isinstance(f, bytes) else f for f in frames if len(f))
-    return not resizing.EXACT_NAME.search(joined(key)) and not any(map(np.any, pixels))
+    pixels = (np.asarray(images.opened(f) if isinstance(f, bytes) else f) for f in frames if len(f))
+    return not resizing.EXACT_NAME.search(joined(key)) and not any(p.any() for p in pixels)
 
 
 def _unpacked(column: Column) -> Any:
