@@ -23,8 +23,7 @@ from test_sources import KINDS, NUMBERS, arrays, write_sample
 import dlimp as dl
 from dlimp import transforms as T
 from dlimp._cli import main
-from dlimp._media import images
-from dlimp._media import kernels as native
+from dlimp._media import images, resizing
 from dlimp._prepared import prepare
 from dlimp._prepared.cache import held
 
@@ -117,7 +116,8 @@ def test_raw_images_and_the_resize_against_tensorflow(height, width, rows, colum
     assert np.array_equal(tf.io.decode_image(raw), pixels)
     assert np.array_equal(T.process_images({"image": raw}, size=(height, width))["image"], pixels)
     expected = tf.image.resize(pixels, (rows, columns), "lanczos3", antialias=True).numpy()
-    assert np.abs(native.lanczos(pixels, (rows, columns)) - expected.clip(0, 255)).max() <= 0.6
+    resized = resizing.for_storage(pixels, "image", (rows, columns), "stretch")
+    assert np.abs(resized - expected.clip(0, 255)).max() <= 0.6
 
 
 def test_a_cut_raw_image_is_an_error(kernels):

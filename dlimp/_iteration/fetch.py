@@ -93,6 +93,11 @@ class Worker:
 
 
 def as_numpy(element: Any) -> Any:
+    # Plain dicts and tensors are spared tf.nest, which takes longer than gathering a small batch.
+    if type(element) is dict:
+        return {key: as_numpy(value) for key, value in element.items()}
+    if isinstance(element, tf.Tensor):
+        return _to_numpy(element)
     return tf.nest.map_structure(_to_numpy, element)
 
 

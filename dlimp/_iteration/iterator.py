@@ -35,6 +35,7 @@ class Iterator(private.Resumable):
     """
 
     _dataset: Any
+    _take: Any
     # Pipelines that give the same elements, the quickest first.
     _forms: Any
 
@@ -94,7 +95,8 @@ class Iterator(private.Resumable):
         """Stops the pipeline, and frees its threads and buffers."""
         self._worker.stop()
         self._pending.clear()
-        self._iterator = self._dataset = self._forms = self._pipeline = self._positions = None
+        self._iterator = self._take = self._dataset = self._forms = None
+        self._pipeline = self._positions = None
 
     def __enter__(self) -> Iterator:
         return self
@@ -190,6 +192,7 @@ class Iterator(private.Resumable):
             options.experimental_optimization.inject_prefetch = False
         dataset = dataset.prefetch(self._buffer) if self._buffer else dataset
         super().__init__(dataset if options == tf.data.Options() else dataset.with_options(options))
+        self._take = private.taker(self._iterator)
 
     def _require_open(self) -> None:
         if self._iterator is None:
@@ -209,13 +212,13 @@ class Iterator(private.Resumable):
 
     def _top_up(self) -> None:
         while len(self._pending) < self._depth:
-            self._pending.append(self._worker.submit(self._fetch(self._iterator.__next__, True)))
+            self._pending.append(self._worker.submit(self._fetch(self._take, True)))
 
     def _upcoming(self, is_early: bool = False) -> Fetch:
         start = time.perf_counter()
         self._top_up()
         if not self._pending:
-            self._pending.append(self._fetch(self._iterator.__next__, is_early).run())
+            self._pending.append(self._fetch(self._take, is_early).run())
         fetch = self._pending[0].wait()
         self.wait_seconds += time.perf_counter() - start
         return fetch
@@ -254,7 +257,7 @@ class Iterator(private.Resumable):
         try:
             return private.restore(self._iterator, tensors)
         except tf.errors.OpError as error:
-            before, refusal = (self._iterator, self._dataset, self._buffer), error
+            before, refusal = (self._iterator, self._take, self._dataset, self._buffer), error
         buffers = (0 if self._buffer else max(self._prefetch, 1), self._buffer)
         for form, buffer in itertools.product(self._forms, buffers):
             self._buffer = buffer
@@ -265,7 +268,7 @@ class Iterator(private.Resumable):
                     # Without that buffer, this iterator's own thread fetches ahead.
                     self._depth = 0 if self._buffer else self._prefetch
                 return restored
-        self._iterator, self._dataset, self._buffer = before
+        self._iterator, self._take, self._dataset, self._buffer = before
         raise refusal
 
 

@@ -110,12 +110,18 @@ class Scaling:
                 "or slicing its dimensions, and cut padding off before unnormalising."
             )
 
+        frame_axes = 1 if self.datasets is None else len(self.datasets.shape)
+        is_chunk = len(shape) == max(frame_axes, 1) + 2 and shape[-2] in range(2, 1025)
+
         def part(name: str) -> Any:
             values = getattr(self, name).astype(dtype)
+            if arrays.is_tensorflow(value) and len(expected) == 1 and is_chunk:
+                # TensorFlow broadcasts a row of a few values several times slower than a chunk.
+                values = np.repeat(values[..., None, :], shape[-2], -2)
             if self.datasets is None:
                 return values
             chosen = xp.take(values, self.datasets, axis=0)
-            return arrays.with_axes(chosen, len(shape), len(expected))
+            return arrays.with_axes(chosen, len(shape), values.ndim - 1)
 
         return xp, xp.astype(value, dtype), part
 

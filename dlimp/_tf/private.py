@@ -1,12 +1,13 @@
 """What TensorFlow offers only privately, apart from the insides of tf.data's stages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.python.eager import context
 from tensorflow.python.lib.io._pywrap_file_io import BufferedInputStream
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_util, gen_dataset_ops
 
 __all__ = [
     "Resumable",
@@ -16,6 +17,7 @@ __all__ = [
     "read_range",
     "restore",
     "state_of",
+    "taker",
 ]
 
 
@@ -43,6 +45,38 @@ def state_of(iterator: tf.data.Iterator) -> dict[str, Any]:
 
 def restore(iterator: tf.data.Iterator, tensors: Mapping[str, Any]) -> Any:
     return iterator._restore_from_tensors(tensors)
+
+
+def taker(iterator: tf.data.Iterator) -> Callable[[], Any]:
+    """`iterator.__next__`. For nested dicts of tensors, it takes a third of the time."""
+    if (pack := _packer(iterator.element_spec)) is None:
+        return iterator.__next__
+    dtypes = [dtype.as_datatype_enum for dtype in iterator._flat_output_types]
+    shapes = [None if s.rank is None else s.as_list() for s in iterator._flat_output_shapes]
+
+    def take() -> Any:
+        if not tf.executing_eagerly():
+            return next(iterator)
+        try:
+            with context.execution_mode(context.SYNC):
+                leaves = gen_dataset_ops.iterator_get_next(
+                    iterator._iterator_resource, dtypes, shapes
+                )
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+        return pack(iter(leaves))
+
+    return take
+
+
+def _packer(spec: Any) -> Callable[[Iterator[tf.Tensor]], Any] | None:
+    """What `pack_sequence_as` does, without checking the structure anew for each element."""
+    if type(spec) is not dict:
+        return next if type(spec) is tf.TensorSpec else None
+    parts: Any = {key: _packer(spec[key]) for key in sorted(spec)}
+    if None in parts.values():
+        return None
+    return lambda leaves: spec | {key: pack(leaves) for key, pack in parts.items()}
 
 
 def as_array(tensor: tf.Tensor) -> Any:

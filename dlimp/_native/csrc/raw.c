@@ -46,6 +46,7 @@ static void swap_row(const uint8_t *restrict source, uint8_t *restrict target, i
 
 void turn_rows(const uint8_t *source, int64_t source_stride, uint8_t *target,
                int64_t target_stride, int64_t height, int64_t width) {
+  /* The target is the one that is not in the cache, so it is written in order. */
   for (int64_t y = 0; y < height; y++)
-    swap_row(source + y * source_stride, target + (height - 1 - y) * target_stride, width);
+    swap_row(source + (height - 1 - y) * source_stride, target + y * target_stride, width);
 }
