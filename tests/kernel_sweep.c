@@ -1,8 +1,12 @@
 /* Renders seeded random jobs into exactly sized buffers, on every instruction set that this
- * processor has, and compares the results. scripts/check_kernels.sh runs it under sanitizers. */
+ * processor has, and compares the results. scripts/check_kernels.sh runs it under sanitizers.
+ *
+ * Usage: sweep JOBS [write | read]. With "write" the results go to standard output. With "read" they
+ * are compared with those on standard input, which may come from another kind of processor. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "render.h"
 
@@ -10,7 +14,8 @@ static int below(int limit) { return rand() % limit; }
 static float unit(void) { return (float)rand() / (float)RAND_MAX; }
 static int64_t side(void) { return below(20) ? 1 + below(40) : below(300); }
 static int64_t values(const Image *image) { return image->height * image->width * image->channels; }
-static void *allocate(const Image *image) { return malloc(values(image) * (image->is_float ? 4 : 1)); }
+static size_t size_of(const Image *image) { return values(image) * (image->is_float ? 4 : 1); }
+static void *allocate(const Image *image) { return malloc(size_of(image)); }
 
 static float edge(void) {
   static const float awkward[] = {0, 1, 1e-30f, 0.99999994f, -0.1f, 1.1f, -3, 65536, 1e30f, NAN};
@@ -23,6 +28,8 @@ static float level(const Image *image, int64_t i) {
 
 int main(int argc, char **argv) {
   int jobs = argc > 1 ? atoi(argv[1]) : 1000, rendered = 0;
+  bool writes = argc > 2 && !strcmp(argv[2], "write"), reads = argc > 2 && !writes;
+  double compared = 0, unequal = 0;
   srand(0);
   for (int n = 0; n < jobs; n++) {
     float box[4] = {0, 0, 1, 1}, amounts[5];
@@ -50,21 +57,27 @@ int main(int argc, char **argv) {
       else
         ((uint8_t *)job.source.pixels)[i] = (uint8_t)below(256);
     }
-    Job portable = job;
+    Job other = job;
     job.target.pixels = allocate(&job.target);
-    portable.target.pixels = allocate(&job.target);
-    if (!render(&job) || !render_portable(&portable)) return 2;
-    for (int64_t i = 0; i < values(&job.target); i++) {
-      if (!(fabsf(level(&job.target, i) - level(&portable.target, i)) <= 1)) {
-        printf("job %d differs at value %ld\n", n, (long)i);
+    other.target.pixels = allocate(&job.target);
+    size_t size = size_of(&job.target);
+    if (!render(&job) || (writes && !fwrite(job.target.pixels, size, 1, stdout))) return 2;
+    if (reads ? !fread(other.target.pixels, size, 1, stdin) : !render_portable(&other)) return 2;
+    for (int64_t i = 0; i < values(&job.target); i++, compared++) {
+      float difference = fabsf(level(&job.target, i) - level(&other.target, i));
+      if (!(difference <= 1)) {
+        fprintf(stderr, "job %d differs at value %ld\n", n, (long)i);
         return 1;
       }
+      unequal += difference > 0.01f;
     }
     free(job.source.pixels);
     free(job.target.pixels);
-    free(portable.target.pixels);
+    free(other.target.pixels);
     rendered++;
   }
-  printf("%d jobs rendered alike, %d refused\n", rendered, jobs - rendered);
-  return 0;
+  fprintf(stderr, "%d jobs rendered within a level of %s, %.4f%% of values unequal, %d refused\n",
+          rendered, reads ? "the input" : "portable C", 100 * unequal / compared, jobs - rendered);
+  /* Only ties may be rounded apart. A wrong rounding stays within a level too, but is common. */
+  return unequal > 0.002 * compared;
 }

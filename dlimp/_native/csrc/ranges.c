@@ -5,6 +5,28 @@
 #include <string.h>
 #include <unistd.h>
 
+/* The processor's own CRC-32C of eight bytes, and whether this one has it. */
+#ifdef __x86_64__
+#define CRC_TARGET __attribute__((target("sse4.2")))
+#define CRC_OF_WORD __builtin_ia32_crc32di
+#define HAS_CRC __builtin_cpu_supports("sse4.2")
+#elif defined(__AARCH64EL__) && (defined(__linux__) || defined(__APPLE__))
+/* Before Clang 16, arm_acle.h hides the instruction from a build for every Arm processor. */
+#ifdef __clang__
+#define CRC_TARGET __attribute__((target("crc")))
+#define CRC_OF_WORD __builtin_arm_crc32cd
+#else
+#define CRC_TARGET __attribute__((target("+crc")))
+#define CRC_OF_WORD __builtin_aarch64_crc32cx
+#endif
+#ifdef __APPLE__
+#define HAS_CRC true
+#else
+#include <sys/auxv.h>
+#define HAS_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#endif
+#endif
+
 #define PREFIX "@dlimp1:"
 enum { PREFIX_SIZE = sizeof PREFIX - 1, REFERENCE_SIZE = PREFIX_SIZE + SHARD_ID_SIZE + 12 + 8 + 8 };
 
@@ -27,8 +49,8 @@ bool parse_reference(const char *text, size_t size, Range *range) {
 
 static uint32_t crc_of_byte[256];
 
-#ifdef __x86_64__
-/* The instruction takes three cycles and can start in each, so three blocks are summed at once. */
+#ifdef HAS_CRC
+/* The instruction takes up to three cycles and can start in each, so three blocks go at once. */
 enum { BLOCK = 2048 };
 /* What a block of zeros turns each byte of a sum into. */
 static uint32_t after_block[4][256];
@@ -46,14 +68,13 @@ static uint64_t past_block(uint64_t crc) {
          after_block[2][crc >> 16 & 255] ^ after_block[3][crc >> 24];
 }
 
-__attribute__((target("sse4.2"))) static inline uint64_t with_word(uint64_t crc, const char *bytes) {
+CRC_TARGET static inline uint64_t with_word(uint64_t crc, const char *bytes) {
   uint64_t word;
   memcpy(&word, bytes, sizeof word);
-  return __builtin_ia32_crc32di(crc, word);
+  return CRC_OF_WORD(crc, word);
 }
 
-__attribute__((target("sse4.2"))) static uint32_t crc_of_words(uint64_t crc, const char *bytes,
-                                                               size_t count) {
+CRC_TARGET static uint32_t crc_of_words(uint64_t crc, const char *bytes, size_t count) {
   for (; count >= 3 * BLOCK / 8; count -= 3 * BLOCK / 8, bytes += 3 * BLOCK) {
     uint64_t sums[3] = {crc, 0, 0};
     for (int i = 0; i < BLOCK; i += 8)
@@ -71,7 +92,7 @@ __attribute__((constructor)) static void fill_tables(void) {
     for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
     crc_of_byte[byte] = crc;
   }
-#ifdef __x86_64__
+#ifdef HAS_CRC
   fill_block_table();
 #endif
 }
@@ -79,8 +100,8 @@ __attribute__((constructor)) static void fill_tables(void) {
 static uint32_t crc32c(const char *bytes, size_t size) {
   uint32_t crc = 0xFFFFFFFF;
   size_t done = 0;
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("sse4.2")) {
+#ifdef HAS_CRC
+  if (HAS_CRC) {
     crc = crc_of_words(crc, bytes, size / 8);
     done = size / 8 * 8;
   }
@@ -92,6 +113,8 @@ static uint32_t crc32c(const char *bytes, size_t size) {
 void announce_range(int file, const Range *range) {
 #ifdef POSIX_FADV_WILLNEED
   posix_fadvise(file, (off_t)range->offset, (off_t)range->length, POSIX_FADV_WILLNEED);
+#else
+  (void)file, (void)range;
 #endif
 }
 

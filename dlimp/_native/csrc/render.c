@@ -43,6 +43,8 @@ const char *job_fault(const Job *job) {
 bool render(const Job *job) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return render_avx2(job);
+#elif defined(__AARCH64EL__)
+  return render_neon(job);
 #endif
   return render_portable(job);
 }

@@ -1,4 +1,4 @@
-/* The renderer on generic 4-lane vectors, which GCC and Clang lower to SSE2, NEON or scalars. */
+/* The renderer on generic 4-lane vectors, which GCC and Clang lower to what the target has. */
 #include "render.h"
 
 #define LANES 4
