@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_native/csrc/*)
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-all test-oldest lint bench
+.PHONY: demo test test-quick test-all test-oldest lint bench
 
 demo: .venv/ready
 	$(BIN)/dlimp demo $(DATASET)
@@ -17,6 +17,9 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-quick: .venv/ready
+	$(BIN)/pytest -n 2 --dist loadfile @tests/quick.txt
 
 test-all: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadfile -m ""

@@ -1,32 +1,38 @@
 #!/usr/bin/env bash
-# Installs the committed tree outside the checkout in three ways, and runs the demo in each.
+# Installs the committed tree into fresh environments, and runs the demo outside the checkout in
+# each. It needs what build_wheel.sh needs. UV_PYTHON chooses the Python.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-export NO_GCE_CHECK=true XDG_CACHE_HOME="$work/cache"
-python=${PYTHON:-python3}
+unset PYTHONPATH DLIMP_NATIVE
+export NO_GCE_CHECK=true VIRTUAL_ENV="$work/venv"
 
-expect_kernels() {
-  "$1/bin/dlimp" demo --seconds 1 | tee output
-  grep --quiet "Image kernels: $2" output
+begin() {
+  printf '\n%s\n' "$1"
+  uv venv --quiet --clear "$VIRTUAL_ENV"
 }
 
-echo "From a git URL"
-"$python" -m venv git
-git/bin/pip install --quiet "git+file://$checkout" build
-expect_kernels git native
+# With no other program in reach, and so no compiler.
+expect_kernels() {
+  PATH=$VIRTUAL_ENV/bin XDG_CACHE_HOME=$work/cache dlimp demo --seconds 1 | tee output
+  grep --quiet "Image kernels: $1" output
+}
 
-echo "From a wheel, built from the source archive, beside tensorflow-cpu"
 git clone --quiet "$checkout" source
-git/bin/python -m build source --outdir dist >/dev/null
-"$python" -m venv wheel
-wheel/bin/pip install --quiet tensorflow-cpu tensorflow-datasets dm-tree tqdm cloudpickle filelock \
-  google-crc32c loky pillow simplejpeg
-wheel/bin/pip install --quiet --no-deps dist/*.whl
-expect_kernels wheel native
 
-echo "Without a compiler"
-CC=false wheel/bin/pip install --quiet --no-deps --no-cache-dir --force-reinstall dist/*.tar.gz
-expect_kernels wheel "TensorFlow fallbacks"
+begin "From a manylinux wheel, without a compiler"
+source/scripts/build_wheel.sh dist
+CC=false uv pip install --quiet dist/*.whl
+expect_kernels native
+
+begin "From a git URL"
+uv pip install --quiet "git+file://$work/source@$(git -C source rev-parse HEAD)"
+expect_kernels native
+
+begin "From source, without a compiler, beside tensorflow-cpu as docs/install.md says"
+sed -n '/^pip install tensorflow-cpu/,/--no-deps/{/--no-deps/d;s/^pip install//p}' source/docs/install.md |
+  xargs uv pip install --quiet
+CC=false uv pip install --quiet --no-deps --no-cache ./source
+expect_kernels "TensorFlow fallbacks"

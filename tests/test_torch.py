@@ -1,8 +1,11 @@
+import importlib
+import os
+
 import pytest
 import tensorflow as tf
 from factories import counting
 
-torch = pytest.importorskip("torch")
+torch = (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("torch")
 
 from dlimp.torch import IterableDataset  # noqa: E402
 

@@ -1,7 +1,6 @@
 """`dlimp demo` and `dlimp bench`, and the workload that they and the benchmarks time."""
 
 import itertools
-import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any
 import loky
 
 from dlimp import _native, transforms
+from dlimp._base.extras import require_unix
 from dlimp._base.keys import METADATA
 from dlimp._core import subclass
 from dlimp._formats.opening import StoredDataset
@@ -105,6 +105,9 @@ def bench(
 
 
 def _peak_megabytes() -> float:
+    require_unix("dlimp bench")
+    import resource
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 

@@ -1,5 +1,6 @@
 """Resolves references in Python: ranges of shards, and frames of sources."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -76,17 +77,18 @@ def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
 
 def _read_local(ranges: list[_Range]) -> list[bytes]:
     files: dict[str, Any] = {}
-    try:
+    with contextlib.ExitStack() as opened:
         for path, offset, length, _ in ranges:
             if path not in files:
-                files[path] = os.open(path, os.O_RDONLY)
+                files[path] = opened.enter_context(open(path, "rb", buffering=0))
             # Announcing every range first lets the disk work on all of them at once.
             if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(files[path], offset, length, os.POSIX_FADV_WILLNEED)
-        return [os.pread(files[path], length, offset) for path, offset, length, _ in ranges]
-    finally:
-        for file in files.values():
-            os.close(file)
+                os.posix_fadvise(files[path].fileno(), offset, length, os.POSIX_FADV_WILLNEED)
+        contents = []
+        for path, offset, length, _ in ranges:
+            files[path].seek(offset)
+            contents.append(files[path].read(length))
+        return contents
 
 
 def _verified(contents: bytes, part: _Range) -> bytes:

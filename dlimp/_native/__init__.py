@@ -5,12 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.extras import is_unix
 from dlimp._base.notices import warn_once
 from dlimp._media.kernels import is_switched_off
 
 
 def _load() -> tuple[Any, str | None]:
     """The ops, or else the reason that there is none."""
+    if not is_unix():
+        return None, "the kernels need Linux or macOS; on Windows, run dlimp in WSL 2"
     spec = importlib.util.find_spec("dlimp._native._kernels")
     if spec is None:
         return None, "the kernels were not built; install a C compiler and reinstall dlimp"

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tqdm.auto import tqdm
 
 from dlimp._base import references, storage
+from dlimp._base.extras import require_unix
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.storage import TABLE_FILE
@@ -31,6 +32,7 @@ _COMPARED_BYTES = 2**20
 
 
 def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: Any) -> FrameTable:
+    require_unix("A frame table")
     if lineage.is_endless(dataset):
         raise ValueError("to_table needs a dataset that ends. Call it before repeat().")
     if _is_random(dataset):

@@ -11,6 +11,8 @@ import weakref
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any, BinaryIO
 
+from dlimp._base.extras import require_unix
+
 _FAILED = c_void_p(-1).value
 
 
@@ -27,6 +29,7 @@ def _libc() -> ctypes.CDLL:
 
 def mapped(file: BinaryIO) -> Any:
     """A buffer of the whole file, whose slices are bytes. It must not be written to."""
+    require_unix("A frame table")
     size = os.fstat(file.fileno()).st_size
     address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == _FAILED:

@@ -20,6 +20,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from dlimp._base import schema, storage
+from dlimp._base.extras import require_unix
 from dlimp._write import worker
 from dlimp._write.draft import Draft
 from dlimp._write.encoder import Encoder, Failure, Outcome, Record
@@ -152,6 +153,7 @@ def mapper(runner: Any, options: Any, workers: int) -> Iterator[Map]:
     if not isinstance(runner, str) or runner.lower() not in ("direct", "directrunner"):
         yield lambda *work: _run(runner, options, {}, *work)
         return
+    require_unix("Beam's DirectRunner")
     defaults = {
         "direct_num_workers": max(workers, 1),
         "direct_running_mode": "multi_processing" if workers else "in_memory",
