@@ -109,7 +109,7 @@ def test_bad_images(kernels, image):
         {"sampler": [1, 1]},
         {"boxes": [0.0, 0.0, 1.0]},
         {"boxes": [0.0, 0.0, 1.0, np.nan]},
-        {"boxes": [0.0, 0.0, 1.0, 2.0]},
+        {"boxes": [0.0, 0.0, 1.0, 1e6]},
         {"boxes": [0.5, 0.0, 0.5, 1.0]},
         {"adjustments": [9]},
         {"adjustments": [0, 0]},
