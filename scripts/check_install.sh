@@ -1,22 +1,24 @@
 #!/usr/bin/env bash
 # Installs the committed tree into fresh environments, and runs the demo outside the checkout in
-# each. It needs what build_wheel.sh needs. UV_PYTHON chooses the Python.
+# each. It needs what build_wheel.sh needs. PYTHON chooses the Python.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 unset PYTHONPATH DLIMP_NATIVE
-export NO_GCE_CHECK=true VIRTUAL_ENV="$work/venv"
+venv=$work/venv
+# Every install goes there, whatever environment is active.
+export NO_GCE_CHECK=true UV_PYTHON=$venv/bin/python
 
 begin() {
   printf '\n%s\n' "$1"
-  uv venv --quiet --clear "$VIRTUAL_ENV"
+  uv venv --quiet --clear --python "${PYTHON:-python3}" "$venv"
 }
 
 # With no other program in reach, and so no compiler.
 expect_kernels() {
-  PATH=$VIRTUAL_ENV/bin XDG_CACHE_HOME=$work/cache dlimp demo --seconds 1 | tee output
+  PATH=$venv/bin XDG_CACHE_HOME=$work/cache dlimp demo --seconds 1 | tee output
   grep --quiet "Image kernels: $1" output
 }
 
