@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -21,14 +22,14 @@ _INSTRUCTION_LINES = 2
 _BACKGROUND, _TEXT, _LABEL = (20, 22, 26), (240, 240, 240), (160, 166, 176)
 
 
-def write(read_scenes: Callable[[], Iterable[Scene]], path: str, fps: int, size: int) -> None:
+def write(read_scenes: Callable[[], Iterable[Scene]], path: str, fps: float, size: int) -> None:
     """Reads the scenes twice: a video has one size, and a camera may be missing from the first."""
     names = dict.fromkeys(camera.name for scene in read_scenes() for camera in scene.cameras)
     if not names:
         raise ValueError("These episodes have no images. Write an .html file to see their plots.")
     layout = _Layout(list(names), size)
     with av.open(path, "w", "mp4", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("h264", fps)
+        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001))
         stream.width, stream.height, stream.pix_fmt = layout.width, layout.height, "yuv420p"
         for scene in read_scenes():
             for step in range(scene.length):

@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import re
 import string
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
@@ -14,28 +15,35 @@ import tensorflow as tf
 from dlimp._base.keys import is_selected
 from dlimp._tools.cameras import Camera, spread
 from dlimp._tools.figures import ACTION_GLOBS
-from dlimp._tools.scenes import Scene
+from dlimp._tools.scenes import Curves, Scene, words_of
 
 _JPEG_QUALITY = 85
 _BINS = 24
+_SCRIPTS = ("elements.js", "numbers.js", "charts.js", "list.js", "player.js", "page.js")
+_STATE_WORDS = {"state", "states", "proprio", "qpos", "joint", "joints"}
+_BOOKKEEPING = re.compile(r"(.*[/_.])?(index|timestamps?|is_first|is_last|is_terminal|discount)")
+# Up to here, float64 holds every integer.
+_EXACT = 2**53
 
 
-def render(
-    scenes: Iterable[Scene], title: str, summary: str, fps: int, size: int, max_frames: int
-) -> str:
+def embed(scenes: Iterable[Scene], size: int, max_frames: int) -> dict[str, Any]:
+    """What a page needs in order to play these episodes."""
     episodes, actions = [], []
     # One at a time, since a scene holds its episode's images at full size.
     for scene in scenes:
         episodes.append(_episode(scene, size, max_frames))
-        actions.append({key: rows for key, rows in scene.curves.items() if _is_action(key)})
-    data = {"fps": fps, "episodes": episodes, "histograms": _histograms(actions)}
+        actions.append({key: c for key, c in scene.curves.items() if _section(key) == "actions"})
+    return {"episodes": episodes, "histograms": _histograms(actions)}
+
+
+def render(title: str, summary: str, data: Mapping[str, Any]) -> str:
     return string.Template(_asset("page.html")).substitute(
         title=html.escape(title),
         summary=html.escape(summary),
         style=_asset("page.css"),
-        script=_asset("charts.js") + _asset("player.js"),
+        script="\n".join(map(_asset, _SCRIPTS)),
         # With no `<`, no text can end the script element or open a comment in it.
-        data=json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
+        data=json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 
@@ -43,8 +51,13 @@ def _asset(name: str) -> str:
     return (resources.files(__package__) / "assets" / name).read_text("utf-8")
 
 
-def _is_action(key: str) -> bool:
-    return is_selected(key, ACTION_GLOBS)
+def _section(key: str) -> str:
+    """The id of the page's part that plots it."""
+    if is_selected(key, ACTION_GLOBS):
+        return "actions"
+    if _BOOKKEEPING.fullmatch(key):
+        return "bookkeeping"
+    return "state" if _STATE_WORDS.intersection(words_of(key)) else "others"
 
 
 def _episode(scene: Scene, size: int, max_frames: int) -> dict[str, Any]:
@@ -60,11 +73,17 @@ def _episode(scene: Scene, size: int, max_frames: int) -> dict[str, Any]:
         "instructions": list(scene.instructions.items()),
         "notes": list(scene.notes.items()),
         "curves": [
-            # As bytes, since JSON has no NaN. In float64, which timestamps need.
-            {"key": key, "isAction": _is_action(key), "values": _base64(rows.T.astype("<f8"))}
-            for key, rows in scene.curves.items()
+            {"key": key, "section": _section(key), "labels": curves.labels, **_packed(curves.rows)}
+            for key, curves in scene.curves.items()
         ],
     }
+
+
+def _packed(rows: np.ndarray) -> dict[str, str]:
+    """As bytes, since JSON has no NaN. Times need float64, or integers if in nanoseconds."""
+    is_huge = rows.dtype.kind in "iu" and max(int(rows.max()), -int(rows.min())) > _EXACT
+    kind = f"{rows.dtype.kind if is_huge else 'f'}8"
+    return {"type": kind, "values": _base64(rows.T.astype(f"<{kind}"))}
 
 
 def _jpeg(camera: Camera, step: int, size: int) -> str | None:
@@ -78,16 +97,17 @@ def _base64(data: Any) -> str:
     return base64.b64encode(data if isinstance(data, bytes) else data.tobytes()).decode()
 
 
-def _histograms(episodes: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
+def _histograms(episodes: Sequence[Mapping[str, Curves]]) -> list[dict[str, Any]]:
     """One for each dimension of each key, over its finite values."""
-    parts: dict[tuple[str, int], list[np.ndarray]] = {}
-    for curves in episodes:
-        for key, rows in curves.items():
-            for dimension, values in enumerate(rows.T):
-                parts.setdefault((key, dimension), []).append(values[np.isfinite(values)])
+    parts: dict[tuple[str, int, str], list[np.ndarray]] = {}
+    for by_key in episodes:
+        for key, curves in by_key.items():
+            for dimension, values in enumerate(curves.rows.T.astype(np.float64)):
+                place = (key, dimension, curves.labels[dimension])
+                parts.setdefault(place, []).append(values[np.isfinite(values)])
     return [
-        {"key": key, "dimension": dimension, **_histogram(np.concatenate(values))}
-        for (key, dimension), values in parts.items()
+        {"key": key, "label": label, **_histogram(np.concatenate(values))}
+        for (key, _, label), values in parts.items()
     ]
 
 

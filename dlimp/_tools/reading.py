@@ -18,7 +18,9 @@ def split_names(stored: StoredDataset, asked: str | None) -> Sequence[str]:
     return stored.splits if asked is None else [asked]
 
 
-def episodes_of(source: EpisodeSource, numbers: range, label: str) -> Iterator[tuple[int, Episode]]:
+def episodes_of(
+    source: EpisodeSource, numbers: Sequence[int], label: str
+) -> Iterator[tuple[int, Episode]]:
     """Frames that need decoding come as references, since a whole episode's may not fit."""
     for number in with_progress(numbers, label, len(numbers)):
         try:

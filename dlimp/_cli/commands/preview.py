@@ -1,16 +1,24 @@
 """write episodes as one web page to play and plot them, or as an mp4"""
 
 import argparse
+import contextlib
 from pathlib import Path
 
 from dlimp._cli import options
 from dlimp._cli.options import add_dataset, whole_number
 
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.01 <= float(text) <= 1000:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.01 to 1000")
+
+
 # For each flag, its type, its default and its meaning.
 _NUMBERS = {
-    "--episodes": (whole_number(1), 8, "how many episodes to show"),
-    "--start": (whole_number(0), 0, "the first one's number in the split"),
-    "--fps": (whole_number(1, 1000), None, "steps per second (default: the dataset's, or 10)"),
+    "--start": (whole_number(0), 0, "with a count of episodes, the first one's number"),
+    "--fps": (_rate, None, "steps per second (default: the dataset's, or 10)"),
     "--size": (whole_number(16, 2048), 320, "the longest side of a picture, in pixels"),
     "--max-frames": (whole_number(1), 200, "the most pictures on a page per camera and episode"),
 }
@@ -26,9 +34,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="an .html or .mp4 file (default: %(default)s)",
     )
+    parser.add_argument(
+        "--episodes",
+        type=_episodes,
+        default=8,
+        metavar="N|LIST",
+        help="how many episodes to play (default: %(default)s), or which: a list such as 3,7-9 "
+        "or 5-5, or a file of them",
+    )
     for flag, (kind, default, meaning) in _NUMBERS.items():
         described = meaning if default is None else f"{meaning} (default: {default})"
         parser.add_argument(flag, type=kind, default=default, metavar="N", help=described)
+
+
+def _episodes(text: str) -> int | str:
+    if text.isdecimal() and not int(text):
+        raise argparse.ArgumentTypeError("one number is a count, of at least 1. Episode 0 is 0-0")
+    return int(text) if text.isdecimal() else text
 
 
 def _output(text: str) -> Path:

@@ -1,100 +1,151 @@
 // Line plots and histograms, as SVG that stretches to any width.
+// A view is a `node`, and `show(step)`, which brings it up to date.
 
 const WIDTH = 1000;
 const HEIGHT = 100;
 // Keeps the highest and lowest points of a line off the edge.
 const INSET = 6;
-
-// Children that are strings become text, never markup.
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
-
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
+// In pixels. A finger that moves less may be about to scroll.
+const LEAST_DRAG = 6;
 
 function drawing(shapes) {
   return shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" }, ...shapes);
 }
 
-function formatNumber(value) {
-  const size = Math.abs(value);
-  if (size >= 1e15 || (size > 0 && size < 1e-4)) return value.toExponential(2);
-  return String(Number(size >= 1000 ? value.toFixed(1) : value.toPrecision(4)));
-}
-
-// The golden angle keeps neighbours apart, however many there are.
+// The golden angle keeps neighbours apart. In OKLCH, one lightness gives all hues a like contrast.
 function colourOf(dimension) {
-  return `hsl(${(215 + dimension * 137.5) % 360} 68% 48%)`;
+  return `oklch(var(--line-lightness) 0.14 ${(260 + dimension * 137.5) % 360})`;
 }
 
-// One array for each dimension, from float64 bytes that hold them end to end.
-function decodeLines(base64, length) {
-  const values = new Float64Array(Uint8Array.from(atob(base64), (c) => c.charCodeAt(0)).buffer);
-  return Array.from({ length: values.length / length }, (_, dimension) =>
-    values.subarray(dimension * length, (dimension + 1) * length));
+function nameOf(key, label) {
+  return label && !label.startsWith("[") ? `${key}: ${label}` : key + label;
 }
 
 // A value that is not finite leaves a gap. "h0" makes a dot of a point that stands alone.
 function linePath(values, xOf, yOf) {
   return Array.from(values, (value, step) => {
-    if (!Number.isFinite(value)) return "";
+    if (!isFiniteValue(value)) return "";
     const point = `${xOf(step).toFixed(2)} ${yOf(value).toFixed(1)}`;
-    return Number.isFinite(values[step - 1]) ? `L${point}` : `M${point}h0`;
+    return isFiniteValue(values[step - 1]) ? `L${point}` : `M${point}h0`;
   }).join("");
 }
 
-// Returns the figure, and `show(step)`, which moves its cursor. Pointing at a step calls `onSeek`.
-function linePlot(name, lines, onSeek) {
-  const length = lines[0].length;
-  const finite = lines.flatMap((line) => Array.from(line.filter(Number.isFinite)));
-  const low = finite.reduce((a, b) => Math.min(a, b), finite[0] ?? NaN);
-  const high = finite.reduce((a, b) => Math.max(a, b), low);
+// A mouse seeks as it presses. A finger seeks by a tap or a sideways drag, so that it can scroll.
+function seekByPointer(chart, onShare) {
+  let start = null;
+  let isDragging = false;
+  function seekTo({ clientX }) {
+    const box = chart.getBoundingClientRect();
+    onShare((clientX - box.left) / box.width);
+  }
+  chart.onpointerdown = (event) => {
+    if (event.button) return;
+    start = event;
+    isDragging = event.pointerType === "mouse";
+    chart.setPointerCapture(event.pointerId);
+    if (isDragging) seekTo(event);
+  };
+  chart.onpointermove = (event) => {
+    if (!start) return;
+    const [across, down] = [event.clientX - start.clientX, event.clientY - start.clientY].map(Math.abs);
+    isDragging ||= across > Math.max(LEAST_DRAG, down);
+    if (isDragging) seekTo(event);
+  };
+  chart.onpointerup = (event) => {
+    if (start) seekTo(event);
+    start = null;
+  };
+  chart.onpointercancel = () => { start = null; };
+}
+
+function readingOf({ values, change }) {
+  const node = element("span", { className: "reading" });
+  return { node, show(step) { node.textContent = formatNumber(values[step], change); } };
+}
+
+// The lines on one scale, under a cursor. Pointing at a step calls `onSeek`.
+function linePlot(key, lines, onSeek) {
+  const [{ label, values: { length } }] = lines;
+  const [low, high] = rangeOf(lines.flatMap((line) => line.range));
   const shareOf = (step) => (length > 1 ? step / (length - 1) : 0.5);
-  const yOf = (value) => INSET + (HEIGHT - 2 * INSET) * (high > low ? (high - value) / (high - low) : 0.5);
-  const paths = lines.map((line, dimension) =>
-    shape("path", { d: linePath(line, (step) => WIDTH * shareOf(step), yOf), stroke: colourOf(dimension) }));
+  const yOf = (value) => INSET + (HEIGHT - 2 * INSET) * (high > low ? Number(high - value) / Number(high - low) : 0.5);
+  const paths = lines.map(({ values, dimension }) =>
+    shape("path", { d: linePath(values, (step) => WIDTH * shareOf(step), yOf), style: `stroke: ${colourOf(dimension)}` }));
 
   const cursor = element("div", { className: "cursor" });
   const chart = element("div", { className: "chart" }, drawing(paths), cursor);
-  chart.onpointerdown = chart.onpointermove = (event) => {
-    const box = chart.getBoundingClientRect();
-    if (event.buttons) onSeek(Math.round(((event.clientX - box.left) / box.width) * (length - 1)));
-  };
+  seekByPointer(chart, (share) => onSeek(Math.round(share * (length - 1))));
 
-  const readings = lines.map(() => element("span"));
-  const swatch = (dimension) =>
-    element("b", { style: `color: ${colourOf(dimension)}` }, lines.length > 1 ? `■ ${dimension} ` : "");
-  const legend = element("div", { className: "legend" },
-    ...readings.map((reading, dimension) => element("span", {}, swatch(dimension), reading)));
-  const gaps = lines.length * length - finite.length;
-  const caption = element("figcaption", { className: "range" }, name,
-    gaps ? element("span", { className: "alarm" }, `${gaps} NaN or infinite`) : "",
-    element("span", {}, finite.length ? `${formatNumber(low)} to ${formatNumber(high)}` : ""));
+  const reading = lines.length === 1 ? readingOf(lines[0]) : null;
+  const caption = element("figcaption", { className: "ends" },
+    element("span", { className: "name" }, reading ? nameOf(key, label) : key), reading?.node ?? "");
+  const gaps = lines.reduce((sum, line) => sum + line.gaps, 0);
+  const limits = [low, high].map((value) => formatNumber(value, Number(high - low)));
+  const footer = element("div", { className: "quiet ends" },
+    element("span", { className: "scale" }, isFiniteValue(low) ? limits.join(" to ") : ""),
+    gaps ? element("span", { className: "alarm" }, `${gaps} NaN or infinite`) : "");
 
   function show(step) {
     cursor.style.left = `calc((100% - 1px) * ${shareOf(step)})`;
-    readings.forEach((reading, dimension) => { reading.textContent = formatNumber(lines[dimension][step]); });
+    reading?.show(step);
   }
-  return { node: element("figure", {}, caption, chart, legend), show };
+  return { node: element("figure", {}, caption, chart, footer), show };
 }
 
-function histogram({ key, dimension, low, high, counts }) {
+// The plots of one key. Its `choice` is "together", "apart", or the one dimension to follow.
+function keyPlots(curves, choice, onChoose, onSeek) {
+  const { key } = curves;
+  const lines = decodeLines(curves);
+  if (lines.length === 1) return linePlot(key, lines, onSeek);
+
+  const area = element("div", { className: "plots" });
+  const readings = lines.map(readingOf);
+  let plots;
+  let shownStep = 0;
+  function arrange(chosen) {
+    const groups = chosen === "apart" ? lines.map((line) => [line]) : [lines[chosen] ? [lines[chosen]] : lines];
+    plots = groups.map((group) => linePlot(key, group, onSeek));
+    area.replaceChildren(...plots.map((plot) => plot.node));
+    node.classList.toggle("apart", chosen === "apart");
+  }
+  function show(step) {
+    shownStep = step;
+    for (const view of [...plots, ...readings]) view.show(step);
+  }
+  // Radio buttons, so that a whole legend is one Tab stop.
+  function option(value, ...children) {
+    function onchange() {
+      arrange(value);
+      show(shownStep);
+      onChoose(value);
+    }
+    const input = element("input", { type: "radio", name: `plot ${key}`, value, checked: value === choice, onchange });
+    return element("label", {}, input, ...children);
+  }
+
+  const legend = lines.map(({ label, dimension }) => option(dimension,
+    element("span", { className: "name", style: `color: ${colourOf(dimension)}` }, label),
+    readings[dimension].node));
+  // Room for the longest name and reading, so that the legend keeps still as it plays.
+  const letters = Math.max(...lines.map(({ label, range, change }) =>
+    label.length + Math.max(8, ...range.map((value) => formatNumber(value, change).length))));
+  const node = element("div", { className: "key", role: "group", ariaLabel: key },
+    element("div", { className: "layouts" }, element("h3", {}, key), option("together", "Together"), option("apart", "Apart")),
+    area, element("div", { className: "legend", style: `--entry-width: calc(${letters}ch + 32px)` }, ...legend));
+  arrange(choice);
+  return { node, show };
+}
+
+function histogram({ key, label, low, high, counts }) {
   const most = Math.max(1, ...counts);
   const width = WIDTH / counts.length;
   const bars = counts.map((count, bin) => {
     // An outlier stays visible beside a tall bar.
     const height = count && Math.max(2, ((HEIGHT - INSET) * count) / most);
     const place = { x: bin * width, y: HEIGHT - height, width: 0.88 * width, height };
-    return shape("rect", place, shape("title", {}, `${count} steps`));
+    return shape("rect", place, shape("title", {}, counted(count, "step")));
   });
-  const ends = [low, high].map((value) => element("span", {}, formatNumber(value)));
-  return element("figure", {}, element("figcaption", {}, `${key}[${dimension}]`),
-    drawing(bars), element("div", { className: "quiet range" }, ...ends));
+  const ends = [low, high].map((value) => element("span", {}, formatNumber(value, high - low)));
+  return element("figure", {}, element("figcaption", {}, nameOf(key, label)),
+    drawing(bars), element("div", { className: "quiet ends" }, ...ends));
 }

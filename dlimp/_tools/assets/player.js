@@ -1,15 +1,7 @@
-// Chooses an episode and a step, and keeps every view of them in time.
-// A view is a `node`, and `show(step)`, which brings it up to date.
+// Plays one episode, and keeps every view of it at the same step.
 
-const byId = (id) => document.getElementById(id);
-const { fps, episodes, histograms } = JSON.parse(byId("data").textContent);
-const jpegUrl = (base64) => `data:image/jpeg;base64,${base64}`;
-
-let episode;
-let views = [];
-// In steps, with a fraction while playing.
-let position = 0;
-let animation = null;
+// Up to this many action dimensions start apart, since a gripper's 0 and 1 would flatten the rest.
+const MOST_APART = 16;
 
 function cameraView({ name, frames }, pictureSteps) {
   const image = element("img", { alt: name });
@@ -22,7 +14,7 @@ function cameraView({ name, frames }, pictureSteps) {
     image.hidden = !frame;
     missing.hidden = Boolean(frame);
   }
-  return { node: element("figure", {}, element("figcaption", {}, name), image, missing), show };
+  return { node: element("figure", {}, element("figcaption", { title: name }, name), image, missing), show };
 }
 
 function textView(runs, wrap) {
@@ -36,7 +28,7 @@ function textView(runs, wrap) {
 }
 
 function instructionView([key, runs]) {
-  return textView(runs, (text) => element("p", {}, element("span", { className: "quiet" }, key), text));
+  return textView(runs, (text) => element("p", {}, text, " ", element("span", { className: "quiet" }, key)));
 }
 
 function noteView([key, runs]) {
@@ -44,85 +36,92 @@ function noteView([key, runs]) {
     element("div", { style: "display: contents" }, element("dt", {}, key), element("dd", {}, text)));
 }
 
-function select(index) {
-  episode = episodes[index];
-  const { length, pictureSteps, cameras, curves } = episode;
-  const together = ({ key, values }) => linePlot(key, decodeLines(values, length), seek);
-  // Each on its own scale, or a gripper's 0 and 1 would flatten the arm's small steps.
-  const apart = ({ key, values }) =>
-    decodeLines(values, length).map((line, dimension) => linePlot(`${key}[${dimension}]`, [line], seek));
-  const sections = {
-    instructions: episode.instructions.filter(([, runs]) => runs.some(([, text]) => text)).map(instructionView),
-    cameras: cameras.map((camera) => cameraView(camera, pictureSteps)),
-    actions: curves.filter((curve) => curve.isAction).flatMap(apart),
-    others: curves.filter((curve) => !curve.isAction).map(together),
-    notes: episode.notes.map(noteView),
-  };
-  for (const [id, parts] of Object.entries(sections)) byId(id).replaceChildren(...parts.map((view) => view.node));
-  views = Object.values(sections).flat();
+// Stands in for an episode that the page only lists.
+function withoutContents({ texts }) {
+  const instructions = texts.map((text) => ["", [[0, text]]]);
+  return { length: 0, pictureSteps: [], cameras: [], curves: [], notes: [], instructions };
+}
 
-  byId("cameras").style.setProperty("--count", cameras.length);
+function remarkOn({ number, fault, episode }) {
+  if (fault) return `It cannot be read: ${fault}`;
+  if (!episode) return `It is listed only. To play it, run dlimp preview with --episodes ${number}-${number}.`;
+  const { length, pictureSteps, cameras } = episode;
+  if (!length) return "It has no steps.";
   const isThinned = cameras.length && pictureSteps.length < length;
-  byId("thinned").textContent = isThinned
-    ? `Pictures are kept for ${pictureSteps.length} of the ${length} steps. --max-frames keeps more.`
-    : "";
-  byId("step").max = lastStep();
-  [...byId("episodes").children].forEach((button, i) => button.setAttribute("aria-current", i === index));
-  seek(0);
+  return isThinned ? `Pictures are kept for ${pictureSteps.length} of the ${length} steps. --max-frames keeps more.` : "";
 }
 
-function lastStep() {
-  return Math.max(0, episode.length - 1);
-}
+class Player {
+  // In steps, with a fraction while playing.
+  position = 0;
+  animation = null;
 
-function seek(target) {
-  position = Math.max(0, Math.min(target, lastStep()));
-  draw();
-}
-
-function draw() {
-  const step = Math.floor(position);
-  byId("step").value = step;
-  byId("position").textContent = episode.length ? `step ${step} / ${lastStep()}` : "no steps";
-  for (const view of views) view.show(step);
-}
-
-function setPlaying(isPlaying) {
-  cancelAnimationFrame(animation);
-  byId("play").textContent = isPlaying ? "Pause" : "Play";
-  let before;
-  function advance(now) {
-    const step = Math.floor(position);
-    const seconds = (now - (before ?? now)) / 1000;
-    before = now;
-    position = (position + seconds * fps * byId("speed").value) % (lastStep() + 1);
-    if (Math.floor(position) !== step) draw();
-    animation = requestAnimationFrame(advance);
+  // `choices` maps a key to how it is plotted, in every episode.
+  constructor(fps, choices) {
+    Object.assign(this, { fps, choices });
+    for (const option of byId("speed").options) {
+      option.textContent = `${option.value}× (${Number((fps * option.value).toPrecision(4))} fps)`;
+    }
+    byId("play").onclick = () => this.setPlaying(!this.isPlaying);
+    byId("step").oninput = ({ target }) => this.seek(Number(target.value));
   }
-  animation = isPlaying ? requestAnimationFrame(advance) : null;
+
+  get step() { return Math.floor(this.position); }
+  get lastStep() { return Math.max(0, this.length - 1); }
+  get isPlaying() { return this.animation !== null; }
+
+  load(row) {
+    const { length, pictureSteps, cameras, curves, instructions, notes } = row.episode ?? withoutContents(row);
+    const within = (section) => curves.filter((each) => each.section === section);
+    const hasFewActions = within("actions").flatMap((each) => each.labels).length <= MOST_APART;
+    const plots = (section, usual = "together") => within(section).map((each) => keyPlots(
+      each, this.choices.get(each.key) ?? usual, (choice) => this.choices.set(each.key, choice), (step) => this.seek(step)));
+    const sections = {
+      instructions: instructions.filter(([, runs]) => runs.some(([, text]) => text)).map(instructionView),
+      cameras: cameras.map((camera) => cameraView(camera, pictureSteps)),
+      state: plots("state"),
+      actions: plots("actions", hasFewActions ? "apart" : "together"),
+      others: plots("others"),
+      bookkeeping: plots("bookkeeping"),
+      notes: notes.map(noteView),
+    };
+    for (const [id, views] of Object.entries(sections)) byId(id).replaceChildren(...views.map((view) => view.node));
+    this.views = Object.values(sections).flat();
+    this.length = length;
+
+    byId("cameras").style.setProperty("--count", cameras.length);
+    byId("heading").textContent = `Episode ${row.number}`;
+    byId("remark").textContent = remarkOn(row);
+    document.querySelector("main").classList.toggle("still", !length);
+    byId("step").max = this.lastStep;
+    if (!length) this.setPlaying(false);
+    this.seek(0);
+  }
+
+  seek(target) {
+    this.position = Math.max(0, Math.min(target, this.lastStep));
+    this.draw();
+  }
+
+  draw() {
+    const { step } = this;
+    byId("step").value = step;
+    byId("position").textContent = this.length ? `step ${step} / ${this.lastStep}, ${(step / this.fps).toFixed(2)} s` : "";
+    for (const view of this.views) view.show(step);
+  }
+
+  setPlaying(isAsked) {
+    cancelAnimationFrame(this.animation);
+    let before;
+    const advance = (now) => {
+      const { step } = this;
+      const seconds = (now - (before ?? now)) / 1000;
+      before = now;
+      this.position = (this.position + seconds * this.fps * byId("speed").value) % this.length;
+      if (this.step !== step) this.draw();
+      this.animation = requestAnimationFrame(advance);
+    };
+    this.animation = isAsked && this.length ? requestAnimationFrame(advance) : null;
+    byId("play").textContent = this.isPlaying ? "Pause" : "Play";
+  }
 }
-
-function episodeButton({ number, length, cameras, instructions }, index) {
-  const frame = cameras.map((camera) => camera.frames[0]).find(Boolean);
-  const instruction = instructions.flatMap(([, runs]) => runs.map(([, text]) => text)).find(Boolean);
-  const words = element("span", {},
-    element("span", {}, `Episode ${number} `, element("small", { className: "quiet" }, `${length} step${length === 1 ? "" : "s"}`)),
-    element("span", { className: "quiet" }, instruction ?? ""));
-  const thumbnail = frame ? element("img", { src: jpegUrl(frame), alt: "" }) : "";
-  return element("button", { type: "button", onclick: () => select(index) }, thumbnail, words);
-}
-
-byId("play").onclick = () => setPlaying(animation === null);
-byId("step").oninput = (event) => seek(Number(event.target.value));
-document.onkeydown = (event) => {
-  if (event.altKey || event.ctrlKey || event.metaKey || event.target === byId("speed")) return;
-  const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (!move && event.key !== " ") return;
-  event.preventDefault();
-  setPlaying(!move && animation === null);
-  seek(Math.floor(position) + (move ?? 0));
-};
-
-byId("episodes").append(...episodes.map(episodeButton));
-byId("histograms").append(...histograms.map(histogram));
-select(0);

@@ -1,0 +1,148 @@
+// The list of all episodes: searching, sorting, marking, and saving the marks.
+
+// Only one page of rows is ever in the document, so the list stays quick at any length.
+const PAGE_ROWS = 100;
+
+// Without case and accents.
+const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+
+class EpisodeList {
+  // `marks` is a set of episode numbers. `onSelect` gets a row, and `onMark` nothing.
+  constructor({ rows, texts }, episodes, marks, onSelect, onMark) {
+    Object.assign(this, { marks, onSelect, onMark });
+    const embedded = new Map(episodes.map((episode) => [episode.number, episode]));
+    const searched = texts.map(folded);
+    const collator = new Intl.Collator(undefined, { numeric: true });
+    const ranks = new Map(texts.toSorted(collator.compare).map((text, rank) => [text, rank]));
+    this.rows = rows.map((row, number) => ({
+      ...row,
+      number,
+      episode: embedded.get(number),
+      texts: row.texts.map((position) => texts[position]),
+      searched: row.texts.map((position) => searched[position]),
+      rank: ranks.get(texts[row.texts[0]]) ?? -1,
+    }));
+
+    for (const id of ["search", "sort", "filter"]) byId(id).oninput = () => this.find();
+    byId("earlier").onclick = () => this.turnTo(this.page - 1);
+    byId("later").onclick = () => this.turnTo(this.page + 1);
+    byId("mark-all").onchange = ({ target }) => this.mark(this.found, target.checked);
+    byId("mark").onchange = ({ target }) => this.mark([this.current], target.checked);
+    byId("save").onclick = () => this.save();
+  }
+
+  // Applies the search, the filter and the order.
+  find() {
+    const words = folded(byId("search").value).split(/\s+/).filter(Boolean);
+    const matches = (row) => words.every((word) =>
+      word === String(row.number) || word === row.entry || row.searched.some((text) => text.includes(word)));
+    const passes = {
+      all: () => true,
+      playable: (row) => row.episode,
+      marked: (row) => this.marks.has(row.number),
+    }[byId("filter").value];
+    const order = {
+      number: (row) => row.number,
+      shortest: (row) => row.length ?? -1,
+      longest: (row) => -(row.length ?? -1),
+      instruction: (row) => row.rank,
+    }[byId("sort").value];
+    this.found = this.rows.filter((row) => passes(row) && matches(row)).sort((a, b) => order(a) - order(b));
+    this.turnTo(0);
+  }
+
+  turnTo(page) {
+    const { length } = this.found;
+    const last = Math.max(0, Math.ceil(length / PAGE_ROWS) - 1);
+    this.page = Math.max(0, Math.min(page, last));
+    const first = this.page * PAGE_ROWS;
+    this.nodes = new Map(this.found.slice(first, first + PAGE_ROWS).map((row) => [row, this.rowNode(row)]));
+    byId("episodes").replaceChildren(...this.nodes.values());
+    byId("episodes").scrollTop = 0;
+    byId("found").textContent = `Mark ${length === this.rows.length ? "all" : "these"} ${counted(length, "episode")}`;
+    byId("page").textContent = `Page ${this.page + 1} of ${last + 1}`;
+    byId("pages").hidden = !last;
+    byId("earlier").disabled = this.page === 0;
+    byId("later").disabled = this.page === last;
+    this.refresh();
+  }
+
+  rowNode(row) {
+    const { number, entry, length, texts, fault, episode } = row;
+    const box = element("input", { type: "checkbox", tabIndex: -1, ariaLabel: `Mark episode ${number}` });
+    box.onchange = () => this.mark([row], box.checked);
+    const frame = episode?.cameras.map((camera) => camera.frames[0]).find(Boolean);
+    // In a slice of a split, an episode is saved under another number than it has here.
+    const alias = entry.split(":").pop() === String(number) ? "" : ` (${entry})`;
+    const facts = fault ? "" : counted(length, "step") + (episode ? "" : ", listed only");
+    const words = element("div", {},
+      element("b", {}, `Episode ${number}${alias}`), " ", element("span", { className: "quiet" }, facts),
+      ...texts.map((text) => element("p", {}, text)),
+      fault ? element("p", { className: "alarm" }, `Cannot be read: ${fault}`) : "");
+    return element("div", { role: "row", onkeydown: (event) => this.onKey(event, row) },
+      element("label", { role: "gridcell" }, box),
+      element("div", { role: "gridcell", onclick: () => this.select(row) },
+        words, frame ? element("img", { src: jpegUrl(frame), alt: "" }) : ""));
+  }
+
+  // Brings selection and marks up to date. One row is the list's only Tab stop.
+  refresh() {
+    const stop = this.nodes.has(this.current) ? this.current : this.nodes.keys().next().value;
+    for (const [row, node] of this.nodes) {
+      node.tabIndex = row === stop ? 0 : -1;
+      node.ariaSelected = row === this.current;
+      node.querySelector("input").checked = this.marks.has(row.number);
+    }
+    const marked = this.found.filter((row) => this.marks.has(row.number)).length;
+    const { length } = this.found;
+    Object.assign(byId("mark-all"), { checked: marked && marked === length, indeterminate: marked && marked < length, disabled: !length });
+    byId("mark").checked = this.marks.has(this.current?.number);
+    byId("save").disabled = !this.marks.size;
+    byId("save").textContent = `Save ${this.marks.size.toLocaleString("en")} marked`;
+  }
+
+  select(row) {
+    if (row === this.current) return;
+    this.current = row;
+    this.refresh();
+    this.onSelect(row);
+  }
+
+  // Scrolls the list to a row, and leaves the document where it is.
+  reveal(row) {
+    if (!this.nodes.has(row)) this.turnTo(Math.floor(this.found.indexOf(row) / PAGE_ROWS));
+    const node = this.nodes.get(row);
+    if (!node) return null;
+    const [list, { offsetTop, offsetHeight }] = [byId("episodes"), node];
+    list.scrollTop = Math.min(offsetTop, Math.max(list.scrollTop, offsetTop + offsetHeight - list.clientHeight));
+    return node;
+  }
+
+  onKey(event, row) {
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    // The document acts on these next, and must find the focused episode selected.
+    if (event.target === event.currentTarget && [" ", "Enter", "m", "M"].includes(event.key)) this.select(row);
+    const move = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    const next = this.found[Math.max(0, Math.min(this.found.indexOf(row) + move, this.found.length - 1))];
+    this.select(next);
+    this.reveal(next).focus({ preventScroll: true });
+  }
+
+  mark(rows, isMarked) {
+    for (const { number } of rows) this.marks[isMarked ? "add" : "delete"](number);
+    this.refresh();
+    this.onMark();
+  }
+
+  // A file for `dlimp convert --exclude`. No character of a comment may end its line.
+  save() {
+    const lines = this.rows.filter((row) => this.marks.has(row.number)).map(({ entry, texts, fault }) => {
+      const comment = (fault ?? texts.join(" | ")).replace(/[\s\p{Cc}]+/gu, " ").trim();
+      return comment ? `${entry}  # ${comment}\n` : `${entry}\n`;
+    });
+    const href = URL.createObjectURL(new Blob(lines, { type: "text/plain" }));
+    element("a", { href, download: "exclude.txt" }).click();
+  }
+}
