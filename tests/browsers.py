@@ -1,10 +1,13 @@
-"""Starts the browsers that are installed, without a screen or a network."""
+"""Drives the browsers that are installed, without a screen or a network."""
 
 import os
 import shutil
 
+import numpy as np
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.ui import Select, WebDriverWait
 
 # Selenium would otherwise download what is missing, and report its use.
 os.environ |= {"SE_OFFLINE": "true", "SE_AVOID_STATS": "true"}
@@ -14,6 +17,7 @@ _CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
+    "--no-proxy-server",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-dev-shm-usage",
@@ -43,6 +47,7 @@ def start_firefox(downloads):
     options = webdriver.FirefoxOptions()
     options.binary_location = browser
     options.add_argument("--headless")
+    options.set_preference("network.proxy.type", 0)
     options.set_preference("network.dns.disabled", True)
     options.set_preference("browser.download.folderList", 2)
     options.set_preference("browser.download.dir", str(downloads))
@@ -50,13 +55,127 @@ def start_firefox(downloads):
     return webdriver.Firefox(options, webdriver.FirefoxService(driver))
 
 
-def set_screen(driver, width, height, *, touch=False, scheme="light"):
-    """Firefox takes only the size, and has a least width."""
-    if driver.name == "firefox":
-        driver.set_window_size(width, height)
-        return
-    screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": touch}
-    colours = {"name": "prefers-color-scheme", "value": scheme}
-    driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": touch})
-    driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [colours]})
+STARTERS = {"chromium": start_chromium, "firefox": start_firefox}
+
+# A canvas turns any CSS colour into what the screen shows.
+_COLOURS = """
+const pen = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+function rgba(fillStyle) {
+  pen.reset();
+  Object.assign(pen, { fillStyle }).fillRect(0, 0, 1, 1);
+  return [...pen.getImageData(0, 0, 1, 1).data];
+}
+function behind(node) {
+  const colour = rgba(getComputedStyle(node).backgroundColor);
+  return colour[3] ? colour : behind(node.parentElement);
+}
+const hasText = (node) => [...node.childNodes].some((child) => child.data?.trim());
+return [
+  ...all("body *").filter(hasText).map((node) => [node, "color"]),
+  ...all("path").map((node) => [node, "stroke"]),
+].map(([node, part]) => [rgba(getComputedStyle(node)[part]), behind(node)]);
+"""
+
+
+class Tab:
+    """A new tab. Its methods take CSS selectors, and `share` is how far across an element."""
+
+    def __init__(self, driver, downloads):
+        self.driver, self._downloads = driver, downloads
+        self._first = driver.current_window_handle
+        driver.switch_to.new_window("tab")
+
+    def open(self, path):
+        self.driver.get(path.as_uri())
+        self.run("window.errors = []; onerror = (message) => errors.push(message)")
+
+    def close(self):
+        errors = self.run("localStorage.clear(); return window.errors")
+        self.driver.close()
+        self.driver.switch_to.window(self._first)
+        assert not errors
+
+    def set_screen(self, width, height, *, touch=False, scheme="light"):
+        """Firefox takes only the size, and has a least width."""
+        if self.driver.name == "firefox":
+            bars = self.run("return outerHeight - innerHeight")
+            self.driver.set_window_size(width, height + bars)
+            return
+        screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": touch}
+        colours = {"name": "prefers-color-scheme", "value": scheme}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        self.driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": touch})
+        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [colours]})
+
+    def run(self, script, *arguments):
+        find_all = "const all = (selector) => [...document.querySelectorAll(selector)];"
+        return self.driver.execute_script(find_all + script, *arguments)
+
+    def stop_clock(self):
+        """From now on, only the script `tick(milliseconds)` draws a frame."""
+        self.run("""
+            window.requestAnimationFrame = (callback) => { window.tick = callback; return 1; };
+            window.cancelAnimationFrame = () => { window.tick = () => {}; };""")
+
+    def find(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def texts(self, selector):
+        return self.run("return all(arguments[0]).map((node) => node.textContent)", selector)
+
+    def text(self, selector):
+        return self.texts(selector)[0]
+
+    def colours(self):
+        """Of each text and line, with that of its background."""
+        return self.run(_COLOURS)
+
+    def click(self, selector, share=None):
+        node = self.find(selector)
+        if share is None:
+            node.click()
+        else:
+            across = round((share - 0.5) * node.rect["width"])
+            mouse = ActionChains(self.driver, duration=0)
+            mouse.move_to_element_with_offset(node, across, 0).click().perform()
+
+    def touch(self, selector, share=0.5, by=None):
+        """A tap, or a drag by so many pixels."""
+        box = self.run("return all(arguments[0])[0].getBoundingClientRect().toJSON()", selector)
+        start = np.array([box["x"] + share * box["width"], box["y"] + box["height"] / 2])
+        moves = [("touchMove", [at]) for at in np.linspace(start, start + by, 6)[1:]] if by else []
+        for kind, fingers in [("touchStart", [start]), *moves, ("touchEnd", [])]:
+            event = {"type": kind, "touchPoints": [{"x": x, "y": y} for x, y in fingers]}
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", event)
+        # The page gets input with its next frame.
+        self.driver.execute_async_script(
+            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
+        )
+
+    def press(self, *keys):
+        ActionChains(self.driver).send_keys(*keys).perform()
+
+    def type(self, selector, text):
+        """In place of what the field holds."""
+        node = self.find(selector)
+        node.send_keys(Keys.END, Keys.BACKSPACE * len(node.get_property("value")), text)
+
+    def choose(self, selector, value):
+        Select(self.find(selector)).select_by_value(value)
+
+    def download(self, selector):
+        def finished(_):
+            new = set(self._downloads.glob("*.txt")) - before
+            return next((path for path in new if path.stat().st_size), None)
+
+        before = set(self._downloads.iterdir())
+        self.click(selector)
+        return WebDriverWait(self.driver, 60, 0.05).until(finished)
+
+
+def contrast(*colours):
+    """The ratio of WCAG 2, between two colours in sRGB."""
+    levels = np.array(colours)[:, :3] / 255
+    linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+    darker, lighter = sorted(linear @ [0.2126, 0.7152, 0.0722])
+    return (lighter + 0.05) / (darker + 0.05)

@@ -1,7 +1,8 @@
 """Turns the images of an episode, encoded or raw, colour or depth, into pictures to look at."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
@@ -17,8 +18,8 @@ from dlimp._tools.reading import first_string
 # A smaller array is a matrix.
 _LEAST_SIDE = 16
 _DEPTH_SAMPLES = 8
-# Video is decoded several times faster in order than frame by frame.
-_FETCHED_AT_ONCE = 16
+# Each block of video is decoded from a keyframe, so blocks are as long as memory allows.
+_FIRST_BLOCK_STEPS, _BLOCK_BYTES = 16, 2**26
 # From near to far. Black is kept for pixels with no reading.
 _DEPTH_COLOURS = np.array([(250, 235, 80), (90, 200, 110), (35, 140, 150), (60, 70, 150)])
 
@@ -32,14 +33,13 @@ class Camera:
     # A string or an array for each step.
     frames: np.ndarray
     encoding: Encoding | None
-    # The strings of the latest block of steps, by reference.
-    _fetched: dict[bytes, bytes] = field(default_factory=dict)
 
-    def picture(self, step: int, longest_side: int) -> np.ndarray | None:
-        """RGB in uint8, shrunk to fit. None where the step has no image."""
-        image = self._pixels(step)
-        if image is None:
-            return None
+    def pictures(self, steps: Sequence[int], longest_side: int) -> Iterator[np.ndarray | None]:
+        """RGB in uint8, shrunk to fit. None where a step has no image."""
+        for image in self._images(steps):
+            yield None if image is None else self._picture(image, longest_side)
+
+    def _picture(self, image: np.ndarray, longest_side: int) -> np.ndarray:
         if _holds_depth(image):
             image = self._coloured(image[..., 0])
         elif image.dtype != np.uint8:
@@ -53,18 +53,22 @@ class Camera:
             image = tf.image.resize(image, size, "area").numpy()
         return image.round().astype(np.uint8)
 
-    def _pixels(self, step: int) -> np.ndarray | None:
-        frame = self.frames[step]
+    def _images(self, steps: Sequence[int]) -> Iterator[np.ndarray | None]:
         if self.encoding is None:
-            return np.atleast_3d(frame)
-        if frame not in self._fetched:
-            block = self.frames[step : step + _FETCHED_AT_ONCE]
-            self._fetched = dict(zip(block, self.source.fetch(block), strict=True))
-        frame = self._fetched[frame]
-        image = stored_images.pixels(frame, self.name, self.encoding) if frame else None
-        if frame and image is None:
-            warn_once(f"{self.where}: images of {self.name!r} that do not decode are left blank.")
-        return image
+            yield from (np.atleast_3d(self.frames[step]) for step in steps)
+            return
+        count = _FIRST_BLOCK_STEPS
+        while steps:
+            block, steps = self.source.fetch(self.frames[list(steps[:count])]), steps[count:]
+            if largest := max(map(len, block)):
+                count = max(_FIRST_BLOCK_STEPS, _BLOCK_BYTES // largest)
+            for frame in block:
+                image = stored_images.pixels(frame, self.name, self.encoding) if frame else None
+                if frame and image is None:
+                    warn_once(
+                        f"{self.where}: images of {self.name!r} that do not decode are left blank."
+                    )
+                yield image
 
     def _coloured(self, depth: np.ndarray) -> np.ndarray:
         stops = np.linspace(*self._depth_range, len(_DEPTH_COLOURS))
@@ -74,7 +78,7 @@ class Camera:
     @functools.cached_property
     def _depth_range(self) -> tuple[float, float]:
         """One for the whole episode, so that a colour keeps its meaning as it plays."""
-        images = map(self._pixels, spread(len(self.frames), _DEPTH_SAMPLES))
+        images = self._images(spread(len(self.frames), _DEPTH_SAMPLES))
         readings = np.concatenate([[], *(i[_is_reading(i)] for i in images if i is not None)])
         near, far = np.percentile(readings, [1, 99]) if readings.size else (0, 1)
         return near, far if far > near else near + 1

@@ -32,8 +32,10 @@ def write(read_scenes: Callable[[], Iterable[Scene]], path: str, fps: float, siz
         stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001))
         stream.width, stream.height, stream.pix_fmt = layout.width, layout.height, "yuv420p"
         for scene in read_scenes():
-            for step in range(scene.length):
-                frame = av.VideoFrame.from_ndarray(layout.draw(scene, step), "rgb24")
+            steps = range(scene.length)
+            films = [camera.pictures(steps, size) for camera in scene.cameras]
+            for step, *pictures in zip(steps, *films, strict=True):
+                frame = av.VideoFrame.from_ndarray(layout.draw(scene, step, pictures), "rgb24")
                 container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
@@ -51,14 +53,13 @@ class _Layout:
             side + side % 2 for side in (max(_LEAST_WIDTH, self._columns * size), height)
         )
 
-    def draw(self, scene: Scene, step: int) -> np.ndarray:
+    def draw(self, scene: Scene, step: int, pictures: list[np.ndarray | None]) -> np.ndarray:
         canvas = Image.new("RGB", (self.width, self.height), _BACKGROUND)
         pen = ImageDraw.Draw(canvas)
-        for camera in scene.cameras:
+        for camera, picture in zip(scene.cameras, pictures, strict=True):
             row, column = divmod(self._names.index(camera.name), self._columns)
             left, top = column * self._size, row * (_LINE_HEIGHT + self._size)
             pen.text((left + _MARGIN, top + 1), camera.name, _LABEL, self._font)
-            picture = camera.picture(step, self._size)
             if picture is not None:
                 tile = ImageOps.pad(Image.fromarray(picture), (self._size,) * 2, color=_BACKGROUND)
                 canvas.paste(tile, (left, top + _LINE_HEIGHT))

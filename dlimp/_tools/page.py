@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base.keys import is_selected
-from dlimp._tools.cameras import Camera, spread
+from dlimp._tools.cameras import spread
 from dlimp._tools.figures import ACTION_GLOBS
 from dlimp._tools.scenes import Curves, Scene, words_of
 
@@ -67,7 +67,7 @@ def _episode(scene: Scene, size: int, max_frames: int) -> dict[str, Any]:
         "length": scene.length,
         "pictureSteps": steps,
         "cameras": [
-            {"name": camera.name, "frames": [_jpeg(camera, step, size) for step in steps]}
+            {"name": camera.name, "frames": list(map(_jpeg, camera.pictures(steps, size)))}
             for camera in scene.cameras
         ],
         "instructions": list(scene.instructions.items()),
@@ -86,8 +86,7 @@ def _packed(rows: np.ndarray) -> dict[str, str]:
     return {"type": kind, "values": _base64(rows.T.astype(f"<{kind}"))}
 
 
-def _jpeg(camera: Camera, step: int, size: int) -> str | None:
-    picture = camera.picture(step, size)
+def _jpeg(picture: np.ndarray | None) -> str | None:
     if picture is None:
         return None
     return _base64(tf.io.encode_jpeg(picture, quality=_JPEG_QUALITY).numpy())

@@ -48,9 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _episodes(text: str) -> int | str:
-    if text.isdecimal() and not int(text):
+    try:
+        count = int(text)
+    except ValueError:
+        return text
+    if count < 1:
         raise argparse.ArgumentTypeError("one number is a count, of at least 1. Episode 0 is 0-0")
-    return int(text) if text.isdecimal() else text
+    return count
 
 
 def _output(text: str) -> Path:

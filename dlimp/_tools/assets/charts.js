@@ -58,9 +58,9 @@ function seekByPointer(chart, onShare) {
   chart.onpointercancel = () => { start = null; };
 }
 
-function readingOf({ values, change }) {
+function readingOf({ values, range }) {
   const node = element("span", { className: "reading" });
-  return { node, show(step) { node.textContent = formatNumber(values[step], change); } };
+  return { node, show(step) { node.textContent = formatNumber(values[step], range); } };
 }
 
 // The lines on one scale, under a cursor. Pointing at a step calls `onSeek`.
@@ -77,12 +77,13 @@ function linePlot(key, lines, onSeek) {
   seekByPointer(chart, (share) => onSeek(Math.round(share * (length - 1))));
 
   const reading = lines.length === 1 ? readingOf(lines[0]) : null;
-  const caption = element("figcaption", { className: "ends" },
-    element("span", { className: "name" }, reading ? nameOf(key, label) : key), reading?.node ?? "");
+  const caption = reading ? element("figcaption", { className: "bar" },
+    element("span", { className: "name" }, nameOf(key, label)), reading.node) : "";
   const gaps = lines.reduce((sum, line) => sum + line.gaps, 0);
-  const limits = [low, high].map((value) => formatNumber(value, Number(high - low)));
+  const limits = [low, high].map((value) => formatNumber(value, [low, high]));
+  const scale = high > low ? limits.join(" to ") : `always ${limits[0]}`;
   const footer = element("div", { className: "quiet ends" },
-    element("span", { className: "scale" }, isFiniteValue(low) ? limits.join(" to ") : ""),
+    element("span", { className: "scale" }, isFiniteValue(low) ? scale : ""),
     gaps ? element("span", { className: "alarm" }, `${gaps} NaN or infinite`) : "");
 
   function show(step) {
@@ -127,11 +128,11 @@ function keyPlots(curves, choice, onChoose, onSeek) {
     element("span", { className: "name", style: `color: ${colourOf(dimension)}` }, label),
     readings[dimension].node));
   // Room for the longest name and reading, so that the legend keeps still as it plays.
-  const letters = Math.max(...lines.map(({ label, range, change }) =>
-    label.length + Math.max(8, ...range.map((value) => formatNumber(value, change).length))));
+  const letters = Math.max(...lines.map(({ label, range }) =>
+    label.length + Math.max(8, ...range.map((value) => formatNumber(value, range).length))));
   const node = element("div", { className: "key", role: "group", ariaLabel: key },
     element("div", { className: "layouts" }, element("h3", {}, key), option("together", "Together"), option("apart", "Apart")),
-    area, element("div", { className: "legend", style: `--entry-width: calc(${letters}ch + 32px)` }, ...legend));
+    area, element("div", { className: "legend", style: `--entry-width: calc(${letters}ch + 24px)` }, ...legend));
   arrange(choice);
   return { node, show };
 }
@@ -145,7 +146,7 @@ function histogram({ key, label, low, high, counts }) {
     const place = { x: bin * width, y: HEIGHT - height, width: 0.88 * width, height };
     return shape("rect", place, shape("title", {}, counted(count, "step")));
   });
-  const ends = [low, high].map((value) => element("span", {}, formatNumber(value, high - low)));
+  const ends = [low, high].map((value) => element("span", {}, formatNumber(value, [low, high])));
   return element("figure", {}, element("figcaption", {}, nameOf(key, label)),
     drawing(bars), element("div", { className: "quiet ends" }, ...ends));
 }

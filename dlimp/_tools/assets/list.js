@@ -26,6 +26,8 @@ class EpisodeList {
     for (const id of ["search", "sort", "filter"]) byId(id).oninput = () => this.find();
     byId("earlier").onclick = () => this.turnTo(this.page - 1);
     byId("later").onclick = () => this.turnTo(this.page + 1);
+    byId("previous").onclick = () => this.moveFrom(this.current, -1);
+    byId("next").onclick = () => this.moveFrom(this.current, 1);
     byId("mark-all").onchange = ({ target }) => this.mark(this.found, target.checked);
     byId("mark").onchange = ({ target }) => this.mark([this.current], target.checked);
     byId("save").onclick = () => this.save();
@@ -97,6 +99,9 @@ class EpisodeList {
     const { length } = this.found;
     Object.assign(byId("mark-all"), { checked: marked && marked === length, indeterminate: marked && marked < length, disabled: !length });
     byId("mark").checked = this.marks.has(this.current?.number);
+    const place = this.found.indexOf(this.current);
+    byId("previous").disabled = place <= 0;
+    byId("next").disabled = place === length - 1;
     byId("save").disabled = !this.marks.size;
     byId("save").textContent = `Save ${this.marks.size.toLocaleString("en")} marked`;
   }
@@ -106,6 +111,13 @@ class EpisodeList {
     this.current = row;
     this.refresh();
     this.onSelect(row);
+  }
+
+  // A key must act on the row with the focus. Returns whether another one was selected till now.
+  selectFocused() {
+    const before = this.current;
+    for (const [row, node] of this.nodes) if (node === document.activeElement) this.select(row);
+    return this.current !== before;
   }
 
   // Scrolls the list to a row, and leaves the document where it is.
@@ -120,14 +132,17 @@ class EpisodeList {
 
   onKey(event, row) {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
-    // The document acts on these next, and must find the focused episode selected.
-    if (event.target === event.currentTarget && [" ", "Enter", "m", "M"].includes(event.key)) this.select(row);
     const move = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
     if (!move) return;
     event.preventDefault();
+    this.moveFrom(row, move).focus({ preventScroll: true });
+  }
+
+  // Selects the row that lies `move` places on in the list's order, and returns its node.
+  moveFrom(row, move) {
     const next = this.found[Math.max(0, Math.min(this.found.indexOf(row) + move, this.found.length - 1))];
     this.select(next);
-    this.reveal(next).focus({ preventScroll: true });
+    return this.reveal(next);
   }
 
   mark(rows, isMarked) {

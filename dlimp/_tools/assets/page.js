@@ -2,6 +2,7 @@
 
 const data = JSON.parse(byId("data").textContent);
 const SETTINGS = ["search", "sort", "filter", "speed"];
+const sections = [...document.querySelectorAll("details")];
 
 // A browser may refuse storage, as in a sandboxed frame. The page then only forgets.
 function stored(storage, name) {
@@ -14,7 +15,7 @@ function stored(storage, name) {
 // Marks outlast the tab, and hold for any page of the same episodes. A place is of one page.
 const storedMarks = stored("localStorage", `dlimp marks ${data.list.id}`);
 const storedPlace = stored("sessionStorage", `dlimp place ${data.list.id} ${data.episodes.map((each) => each.number)}`);
-const place = storedPlace.read() ?? { number: data.episodes[0].number, step: 0, settings: {}, choices: [], scroll: 0 };
+const place = storedPlace.read() ?? { number: data.episodes[0].number, step: 0, settings: {}, choices: [], closed: [], scroll: 0 };
 
 const player = new Player(data.fps, new Map(place.choices));
 const list = new EpisodeList(data.list, data.episodes, new Set(storedMarks.read()),
@@ -29,9 +30,12 @@ document.onkeydown = (event) => {
     player.seek(player.step + move);
   } else if (key === " " && !target.matches("button, summary, [type=checkbox]")) {
     // A held key would flicker between the two.
-    if (!event.repeat) player.setPlaying(!player.isPlaying);
+    if (!event.repeat) player.setPlaying(list.selectFocused() || !player.isPlaying);
   } else if (key.toLowerCase() === "m") {
+    list.selectFocused();
     byId("mark").click();
+  } else if (key === "Enter" && target.role === "row") {
+    list.selectFocused();
   } else {
     return;
   }
@@ -40,7 +44,8 @@ document.onkeydown = (event) => {
 
 function rememberPlace() {
   const settings = Object.fromEntries(SETTINGS.map((id) => [id, byId(id).value]));
-  storedPlace.write({ number: list.current.number, step: player.step, settings, choices: [...player.choices], scroll: scrollY });
+  const closed = sections.map((section) => !section.open);
+  storedPlace.write({ number: list.current.number, step: player.step, settings, choices: [...player.choices], closed, scroll: scrollY });
 }
 // A phone may discard a hidden tab without `pagehide`.
 window.onpagehide = document.onvisibilitychange = rememberPlace;
@@ -53,6 +58,7 @@ window.onstorage = () => {
 
 byId("histograms").append(...data.histograms.map(histogram));
 for (const [id, value] of Object.entries(place.settings)) byId(id).value = value;
+for (const [position, section] of sections.entries()) section.open = !place.closed[position];
 list.find();
 list.select(list.rows[place.number]);
 player.seek(place.step);

@@ -44,7 +44,7 @@ function withoutContents({ texts }) {
 
 function remarkOn({ number, fault, episode }) {
   if (fault) return `It cannot be read: ${fault}`;
-  if (!episode) return `It is listed only. To play it, run dlimp preview with --episodes ${number}-${number}.`;
+  if (!episode) return `It is listed only. To play it, run dlimp preview again with --episodes ${number}-${number}.`;
   const { length, pictureSteps, cameras } = episode;
   if (!length) return "It has no steps.";
   const isThinned = cameras.length && pictureSteps.length < length;
@@ -106,7 +106,7 @@ class Player {
   draw() {
     const { step } = this;
     byId("step").value = step;
-    byId("position").textContent = this.length ? `step ${step} / ${this.lastStep}, ${(step / this.fps).toFixed(2)} s` : "";
+    byId("position").textContent = this.length ? `step ${step}/${this.lastStep}, ${(step / this.fps).toFixed(2)} s` : "";
     for (const view of this.views) view.show(step);
   }
 
