@@ -130,6 +130,9 @@ def test_stats_replaces_only_statistics(builder, tmp_path, mistake):
         ("preview {} -o out.gif", "not a local .html or .mp4"),
         ("preview {} --episodes 0", "at least 1"),
         ("preview {} --size 99999", "from 16 to 2048"),
+        ("preview {} --episodes 1-3", "not among the episodes"),
+        ("preview {} --episodes 1,2 --start 1", "goes with a count"),
+        ("preview {} --episodes absent.txt", "neither a file nor numbers"),
         ("preview {} --start 3", "no episode 3"),
     ],
 )

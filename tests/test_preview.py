@@ -8,8 +8,9 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from factories import encode, gap, stored_ids, write_records
+from factories import encode, flip_byte, gap, record_starts, stored_ids, write_records
 from PIL import Image
+from recordings import TASKS, frame_numbers, write_lerobot
 
 import dlimp._tools
 from dlimp._cli import main
@@ -59,6 +60,71 @@ def test_the_chosen_rlds_episodes_are_shown(builder, preview):
     assert [curve(episode, "action")[0, 0] for episode in episodes] == stored_ids(builder)[4:9]
     names = {camera["name"] for camera in episodes[0]["cameras"]}
     assert names == {"observation/image", "observation/range", "observation/depth"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "numbers"),
+    [
+        ("--episodes 2", [0, 1]),
+        ("--episodes 2-2", [2]),
+        ("--episodes 9,3-4", [3, 4, 9]),
+        ("--episodes marks.txt", [7]),
+        ("--episodes marks.txt --split val", [1]),
+        ("--episodes 1,2 --split train[5:9]", [1, 2]),
+    ],
+)
+def test_a_number_is_a_count_and_a_list_chooses(builder, preview, tmp_path, flags, numbers):
+    marks = tmp_path / "marks.txt"
+    marks.write_text("train:7  # lift the cup\nval:1\n")
+    data = preview(builder.data_dir, *flags.replace(marks.name, str(marks)).split()).data
+    assert [episode["number"] for episode in data["episodes"]] == numbers
+    for episode in data["episodes"]:
+        split, number = data["list"]["rows"][episode["number"]]["entry"].split(":")
+        assert curve(episode, "action")[0, 0] == stored_ids(builder, split)[int(number)]
+
+
+def test_every_episode_is_listed_and_a_damaged_one_with_its_fault(tmp_path, preview, capsys):
+    records = [
+        {"x": np.zeros(n + 2), "task/goal": greys([9] * (n + 2)), "lang": f"go {n % 2}"}
+        for n in range(4)
+    ]
+    path = write_records(tmp_path / "0.tfrecord", records)
+    flip_byte(path, record_starts(path)[2] + 40)
+    listed = preview(path, "--episodes", 1).data["list"]
+    assert listed["texts"] == ["go 0", "go 1"]
+    facts = [(row["entry"], row.get("length"), row["texts"]) for row in listed["rows"]]
+    assert facts == [("0", 2, [0]), ("1", 3, [1]), ("2", None, []), ("3", 5, [1])]
+    assert "checksum" in listed["rows"][2]["fault"]
+    assert "1 episode cannot be read" in capsys.readouterr().err
+
+
+def test_instructions_are_known_by_whole_words(tmp_path, preview):
+    instructions = ["lang", "natural_language_instruction", "obs/taskName", "subtask2", "text"]
+    others = ["context", "flange_frame", "task_id", "texture"]
+    record = {"x": np.zeros(2)} | {key: key for key in instructions + others}
+    data = preview(write_records(tmp_path / "0.tfrecord", [record])).data
+    assert list(dict(data["episodes"][0]["instructions"])) == data["list"]["texts"] == instructions
+    assert list(dict(data["episodes"][0]["notes"])) == others
+
+
+def test_video_is_shown_at_the_kept_steps(tmp_path, preview):
+    data = preview(write_lerobot(tmp_path / "in", "v3.0", [3, 60]), "--max-frames", 40).data
+    episode = data["episodes"][1]
+    frames = map(base64.b64decode, episode["cameras"][0]["frames"])
+    assert frame_numbers(list(frames)) == [3 + step for step in episode["pictureSteps"]]
+    assert sorted(data["list"]["texts"]) == TASKS
+
+
+def test_real_names_and_rate(real_data, preview):
+    root = real_data / "raw/lerobot_v2"
+    info = json.loads((root / "meta/info.json").read_text())
+    lines = (root / "meta/episodes.jsonl").read_text().splitlines()
+    data = preview(root, "--episodes", 1, "--max-frames", 1).data
+    labels = {each["key"]: each["labels"] for each in data["episodes"][0]["curves"]}
+    assert labels["observation/state"] == info["features"]["observation.state"]["names"]
+    assert data["fps"] == info["fps"] == 20
+    lengths = [row["length"] for row in data["list"]["rows"]]
+    assert lengths == [json.loads(line)["length"] for line in lines]
 
 
 def test_real_pictures_and_instructions(real_data, preview):

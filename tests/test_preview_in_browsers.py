@@ -150,12 +150,13 @@ def test_the_cameras_stay_in_view_with_every_plot(tab, screen):
         const shows = (node) => {
           const { left, right, top, bottom } = node.getBoundingClientRect();
           const corners = [[left + 4, top + 4], [right - 4, bottom - 4]];
-          return bottom - top > 40 && corners.every((at) => node.contains(document.elementFromPoint(...at)));
+          const isOnTop = corners.every((at) => node.contains(document.elementFromPoint(...at)));
+          return isOnTop && bottom - top > 40;
         };
         return all('#values svg').map((plot) => {
-          plot.scrollIntoView({ block: 'end' });
+          plot.scrollIntoView();
           return [plot, ...all('#cameras img')].filter((node) => !shows(node)).length;
-        })""")  # noqa: E501
+        })""")
     assert hidden == [0] * 9
 
 

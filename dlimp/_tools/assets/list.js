@@ -23,7 +23,7 @@ class EpisodeList {
       rank: ranks.get(texts[row.texts[0]]) ?? -1,
     }));
 
-    for (const id of ["search", "sort", "filter"]) byId(id).oninput = () => this.find();
+    byId("search").oninput = byId("sort").onchange = byId("filter").onchange = () => this.find();
     byId("earlier").onclick = () => this.turnTo(this.page - 1);
     byId("later").onclick = () => this.turnTo(this.page + 1);
     byId("previous").onclick = () => this.moveFrom(this.current, -1);
