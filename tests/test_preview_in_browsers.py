@@ -190,6 +190,8 @@ def test_all_episodes_are_listed_in_full_and_can_be_searched_and_sorted(tab):
 def test_saved_marks_are_the_episodes_that_convert_leaves_out(tab, dataset, tmp_path):
     tab.click(f"{row(4)} input")
     tab.click("#mark")
+    tab.click("#mark-all")
+    tab.driver.switch_to.alert.dismiss()
     tab.type("#search", "tür")
     tab.click("#mark-all")
     marks = tab.download("#save")
@@ -223,7 +225,7 @@ def test_it_plays_at_the_recorded_rate(tab):
     tab.click(row(1))
     tab.click("#play")
     tab.run("tick(0); tick(1000)")
-    assert place(tab) == (1, 20) and tab.text("#position") == "step 20/29, 1.00 s"
+    assert place(tab) == (1, 20) and tab.text("#position") == "step 20 / 29, 1.00 s"
     assert tab.text("#instructions").startswith(TASKS[1])
     tab.choose("#speed", "0.25")
     tab.run("tick(2000)")

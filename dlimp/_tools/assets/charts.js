@@ -132,7 +132,7 @@ function keyPlots(curves, choice, onChoose, onSeek) {
     label.length + Math.max(8, ...range.map((value) => formatNumber(value, range).length))));
   const node = element("div", { className: "key", role: "group", ariaLabel: key },
     element("div", { className: "layouts" }, element("h3", {}, key), option("together", "Together"), option("apart", "Apart")),
-    area, element("div", { className: "legend", tabIndex: -1, style: `--entry-width: calc(${letters}ch + 24px)` }, ...legend));
+    area, element("div", { className: "legend", tabIndex: -1, style: `--entry-width: calc(${letters}ch + 32px)` }, ...legend));
   arrange(choice);
   return { node, show };
 }

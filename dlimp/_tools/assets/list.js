@@ -28,7 +28,7 @@ class EpisodeList {
     byId("later").onclick = () => this.turnTo(this.page + 1);
     byId("previous").onclick = () => this.moveFrom(this.current, -1);
     byId("next").onclick = () => this.moveFrom(this.current, 1);
-    byId("mark-all").onchange = ({ target }) => this.mark(this.found, target.checked);
+    byId("mark-all").onchange = ({ target }) => this.markFound(target.checked);
     byId("mark").onchange = ({ target }) => this.mark([this.current], target.checked);
     byId("save").onclick = () => this.save();
   }
@@ -151,6 +151,13 @@ class EpisodeList {
     this.onMark();
   }
 
+  // It asks first, since one slip would lose marks that were made one by one.
+  markFound(isMarked) {
+    const question = `${isMarked ? "Mark" : "Unmark"} ${counted(this.found.length, "episode")}?`;
+    const isWanted = !this.found.some((row) => this.marks.has(row.number)) || confirm(question);
+    this.mark(isWanted ? this.found : [], isMarked);
+  }
+
   // A file for `dlimp convert --exclude`. No character of a comment may end its line.
   save() {
     const lines = this.rows.filter((row) => this.marks.has(row.number)).map(({ entry, texts, fault }) => {
@@ -159,5 +166,6 @@ class EpisodeList {
     });
     const href = URL.createObjectURL(new Blob(lines, { type: "text/plain" }));
     element("a", { href, download: "exclude.txt" }).click();
+    byId("saved").hidden = false;
   }
 }

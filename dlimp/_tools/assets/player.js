@@ -14,7 +14,8 @@ function cameraView({ name, frames }, pictureSteps) {
     image.hidden = !frame;
     missing.hidden = Boolean(frame);
   }
-  return { node: element("figure", {}, element("figcaption", { title: name }, name), image, missing), show };
+  const caption = element("figcaption", { title: name }, element("bdi", {}, name));
+  return { node: element("figure", {}, caption, image, missing), show };
 }
 
 function textView(runs, wrap) {
@@ -106,7 +107,7 @@ class Player {
   draw() {
     const { step } = this;
     byId("step").value = step;
-    byId("position").textContent = this.length ? `step ${step}/${this.lastStep}, ${(step / this.fps).toFixed(2)} s` : "";
+    byId("position").textContent = this.length ? `step ${step} / ${this.lastStep}, ${(step / this.fps).toFixed(2)} s` : "";
     for (const view of this.views) view.show(step);
   }
 
