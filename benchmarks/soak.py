@@ -26,7 +26,7 @@ import psutil
 import dlimp as dl
 from dlimp._cli.measuring import OPENVLA_AUGMENTATION
 
-PATHS = ("stream", "lazy", "table")
+PATHS = ("stream", "lazy", "table", "raw", "video")
 BATCH = 32
 WEIGHTS = [0.7, 0.3]
 # The image size of each dataset. Both are small, so that a run makes many passes over them.
@@ -65,7 +65,7 @@ def in_use_mb() -> float:
     return float(mapped + in_arenas) / 1e6
 
 
-def write_dataset(folder: Path, side: int) -> str:
+def write_dataset(folder: Path, side: int, is_video: bool) -> str:
     def episode(number: int) -> dict[str, Any]:
         random, steps = np.random.default_rng([side, number]), STEPS + number % 20
         blocks = random.integers(0, 256, (steps, side // 16, side // 16, 3), np.uint8)
@@ -76,15 +76,17 @@ def write_dataset(folder: Path, side: int) -> str:
         }
 
     episodes = map(episode, range(EPISODES))
+    if is_video:
+        return dl.write_lerobot(episodes, folder / f"video{side}", fps=30, progress=False)
     return dl.write_rlds(episodes, folder, name=f"robot{side}", shard_episodes=8, progress=False)
 
 
 def mixture(path: str, folders: list[str]) -> Any:
     window = {"action": range(8)}
-    if path == "table":
-        tables = [
-            dl.DLataset.from_rlds(f, shuffle=False, seed=0, lazy=True).to_table() for f in folders
-        ]
+    if path not in ("stream", "lazy"):
+        options: Any = {"resize": 224, "image_format": "raw"} if path == "raw" else {}
+        load = functools.partial(dl.DLataset.from_path, shuffle=False, seed=0, lazy=True, **options)
+        tables = [load(folder).to_table() for folder in folders]
         return dl.DLataset.from_tables(tables, WEIGHTS, seed=0, window=window)
     parts = [
         dl.DLataset.from_rlds(folder, seed=0, lazy=path == "lazy")
@@ -155,24 +157,24 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory(prefix="dlimp-soak-") as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
-        folders = [write_dataset(Path(scratch), side) for side in SIDES]
-        run = functools.partial(
-            soak, folders=folders, seconds=60 * arguments.minutes, rate=arguments.rate
-        )
+        kinds = [path == "video" for path in arguments.paths]
+        written = {k: [write_dataset(Path(scratch), side, k) for side in SIDES] for k in set(kinds)}
+        run = functools.partial(soak, seconds=60 * arguments.minutes, rate=arguments.rate)
         with ProcessPoolExecutor(
             len(arguments.paths), multiprocessing.get_context("spawn")
         ) as pool:
-            results = dict(zip(arguments.paths, pool.map(run, arguments.paths), strict=True))
+            samples = pool.map(run, arguments.paths, map(written.get, kinds))
+            results = dict(zip(arguments.paths, samples, strict=True))
 
     if arguments.csv:
-        rows = [(path, *sample) for path, samples in results.items() for sample in samples]
+        rows = [(path, *sample) for path in results for sample in results[path]]
         with arguments.csv.open("w", newline="") as file:
             csv.writer(file).writerows([("path", *Sample._fields), *rows])
     print(
         "| Path | Frames | Frames/s | Private MB | Growth | In use | Threads | Open files | Level |"
     )
     print("|---" * 9 + "|")
-    level = [report(path, samples) for path, samples in results.items()]
+    level = [report(path, results[path]) for path in results]
     return 0 if all(level) else 1
 
 
