@@ -71,7 +71,7 @@ def test_the_graph_resamples_once():
     traced = tf.function(
         lambda image: T.process_images({"image": image}, size=(8, 8), augment=OPENVLA)
     ).get_concrete_function(tf.TensorSpec([40, 48, 3], tf.uint8))
-    resamplers = ("DlimpRender", "ScaleAndTranslate", "CropAndResize")
+    resamplers = ("DlimpAugment", "DlimpRender", "ScaleAndTranslate", "CropAndResize")
     assert sum(op.type in resamplers for op in traced.graph.get_operations()) == 1
 
 
