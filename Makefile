@@ -33,6 +33,7 @@ bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/run.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
 	$(if $(LEROBOT),$(BIN)/python benchmarks/video.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
+	$(if $(LEROBOT),$(BIN)/python benchmarks/lerobot_writing.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 
 .venv/ready: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv

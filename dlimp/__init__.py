@@ -26,6 +26,7 @@ __all__ = [
     "transforms",
     "utils",
     "vmap",
+    "write_lerobot",
     "write_rlds",
     "write_tfrecords",
 ]
@@ -37,7 +38,7 @@ if _typing.TYPE_CHECKING:
     from dlimp._statistics.statistics import Statistics
     from dlimp._table.frame_table import FrameTable
     from dlimp._tools.inspection import describe
-    from dlimp._write.writers import write_rlds, write_tfrecords
+    from dlimp._write.writers import write_lerobot, write_rlds, write_tfrecords
     from dlimp.dataset import DLataset, align_datasets
     from dlimp.utils import parallel_vmap, vmap
 else:
@@ -52,6 +53,7 @@ else:
         "parallel_vmap": "utils",
         "shard_for": "_iteration.hosts",
         "vmap": "utils",
+        "write_lerobot": "_write.writers",
         "write_rlds": "_write.writers",
         "write_tfrecords": "_write.writers",
     }

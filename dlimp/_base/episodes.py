@@ -23,6 +23,8 @@ class Column:
     is_ragged: bool = False
     encoding: Encoding | None = None
     stored_bytes: int | None = None
+    # What a sink has made of a camera, such as its video. `rows` then only counts the steps.
+    camera: Any = None
 
     @property
     def key(self) -> str:

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dlimp._base.episodes import Episode
+from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA, Key, is_selected
-from dlimp._base.schema import Fields, Schema
+from dlimp._base.schema import Field, Fields, Schema
 
 ORIGIN = (METADATA, "converted_from")
 
@@ -70,6 +70,8 @@ class Frames:
     # For video: its file, and for some positions, checksums of the packets that they need.
     path: str = ""
     checksums: Callable[[Sequence[int]], Sequence[int] | None] = lambda _: None
+    # LeRobot's settings of video that may be copied, whose positions are its packets' times.
+    video_settings: Mapping[str, Any] | None = None
 
     def __iter__(self) -> Iterator[np.ndarray | bytes]:
         return self.read(self.positions())
@@ -150,6 +152,14 @@ class EpisodeSource(Protocol):
         """The images of its own references. Other strings stay as they are."""
 
 
+class Drafted(Protocol):
+    """The finished shards of one split, which no reader sees yet."""
+
+    def shard_path(self, number: int) -> str: ...
+
+    def move_out(self, output: str, shards: Sequence[Any]) -> None: ...
+
+
 class EpisodeSink(Protocol):
     """A dataset to write. Each split is drafted out of sight, and all are published together."""
 
@@ -160,8 +170,11 @@ class EpisodeSink(Protocol):
     def complete(self, episode: Episode) -> Episode:
         """Adds what the format requires of every episode."""
 
+    def encode_images(self, column: Column, options: Any) -> tuple[Column, Field]:
+        """A camera as the format holds it, given the `ImageOptions`, and what it decodes to."""
+
     def encode(self, episode: Episode) -> bytes:
-        """The bytes that it adds to a shard. Its images are strings already."""
+        """The bytes that it adds to a shard, which end in a checksum. Its cameras are encoded."""
 
     def advice(self, fields: Fields) -> list[str]:
         """What those who read these fields back should know."""
@@ -181,5 +194,5 @@ class EpisodeSink(Protocol):
     def expected_fields(self, splits: Iterable[str]) -> Fields:
         """Those that the splits which stay in the dataset impose."""
 
-    def publishing(self, manifests: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-        """Withdraws what these splits replace, lets the caller move shards in, and lists them."""
+    def publish(self, manifests: Mapping[str, Any], drafts: Mapping[str, Drafted]) -> None:
+        """Withdraws what these splits replace, brings their shards in, and lists them."""

@@ -101,6 +101,8 @@ def open_dataset(
         warn_if_unfinished(format, path)
     # Listing the episodes of the others is costly, and gives one split.
     splits = reader_of(format).find(path, options) if FORMATS[format].has_splits else ["train"]
+    if format == "lerobot":
+        splits = reader_of(format).split_names(path)
     return StoredDataset(format, path, tuple(splits), options)
 
 

@@ -17,7 +17,7 @@ from dlimp._media.packets import AV_VERSION, declared_seconds, index_of, opened
 # A clip may end this many seconds before its header says, as trimmed ones do.
 _SHORTFALL = 0.5
 # PyAV would start a thread for each core, for each frame.
-_ONE_THREAD = {"threads": 1} if AV_VERSION >= 17 else {}
+ONE_THREAD = {"threads": 1} if AV_VERSION >= 17 else {}
 
 
 def as_pixels(frame: Any) -> np.ndarray:
@@ -25,7 +25,7 @@ def as_pixels(frame: Any) -> np.ndarray:
     components = frame.format.components
     if len(components) == 1 and 8 < components[0].bits <= 16:
         return deep_luma(frame)
-    return frame.to_ndarray(format="rgb24", **_ONE_THREAD)
+    return frame.to_ndarray(format="rgb24", **ONE_THREAD)
 
 
 def deep_luma(frame: Any) -> np.ndarray:

@@ -2,11 +2,9 @@
 
 import collections
 import contextlib
-import io
 import os
 import threading
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -86,20 +84,12 @@ def _run(index: PacketIndex, kind: Any, first: int, last: int) -> Any:
         return
     with open(index.path, "rb", buffering=0) as file, _decoder(index.path, kind) as decoder:
         try:
-            for offset, stamp, size, checksum in index.packets[first : last + 1].tolist():
-                if (packet := _read(file, offset, size, checksum)) is None:
-                    raise index.fault(stamp, "has changed since it was indexed")
-                packet.pts = stamp
+            for number in range(first, last + 1):
+                packet = index.read(file, number)
                 yield from decoder.decode(packet)
             yield from decoder.decode(None)
         except av.FFmpegError:
-            raise index.fault(stamp, "is damaged") from None
-
-
-def _read(file: io.FileIO, offset: int, size: int, checksum: int) -> Any:
-    packet = av.Packet(size)
-    file.seek(offset)
-    return packet if file.readinto(packet) == size and zlib.crc32(packet) == checksum else None
+            raise index.fault(packet.pts, "is damaged") from None
 
 
 @contextlib.contextmanager

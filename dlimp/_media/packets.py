@@ -4,6 +4,7 @@ A file's index is kept in the cache folder for as long as the file stays as it i
 """
 
 import contextlib
+import io
 import json
 import os
 import threading
@@ -73,6 +74,16 @@ class PacketIndex:
         packets, spans = self.packets["checksum"], map(self.find, stamps)
         return [zlib.crc32(packets[first : last + 1].tobytes()) for first, last in spans]
 
+    def read(self, file: io.FileIO, number: int) -> Any:
+        """A packet, with its time, from the open file."""
+        offset, stamp, size, checksum = self.packets[number].item()
+        packet = av.Packet(size)
+        file.seek(offset)
+        if file.readinto(packet) != size or zlib.crc32(packet) != checksum:
+            raise self.fault(stamp, "has changed since it was indexed")
+        packet.pts = stamp
+        return packet
+
     def fault(self, stamp: int, problem: str) -> ValueError:
         seconds = stamp * self.header.tick
         return ValueError(f"{self.path}: the frame at {seconds:.3f} s {problem}. Restore the file.")
@@ -132,10 +143,9 @@ def _scan(path: str) -> PacketIndex:
                 end = max(end, packet.pts + (packet.duration or 0))
                 is_timed &= bool(keyframes)
             packets.append((packet.pos or 0, packet.pts, packet.size, zlib.crc32(packet)))
-        settings = str([getattr(codec, name, None) for name in _SETTINGS])
         tick = float(stream.time_base)
         header = Header(
-            zlib.crc32(settings.encode() + extra),
+            zlib.crc32(settings_of(codec)),
             *(codec.height, codec.width, tick, end * tick, declared_seconds(stream)),
             is_addressable,
             is_timed and 0 < len(frames) == len({frame[0] for frame in frames}),
@@ -147,15 +157,26 @@ def _changes_settings(packet: Any, codec: str, extra: bytes) -> bool:
     """Joined clips can bring their own, which a decoder would keep for the next file."""
     if getattr(packet, "has_sidedata", lambda _: False)("new_extradata"):
         return True
+    return any(
+        kind in _PARAMETER_SETS[codec][2] and bytes(unit).rstrip(b"\0") not in extra
+        for kind, unit in units(packet, codec)
+    )
+
+
+def units(packet: Any, codec: str) -> Iterator[tuple[int, memoryview]]:
+    """The type and bytes of each unit in a packet of H.264 or HEVC. Other codecs give none."""
     shift, mask, kinds = _PARAMETER_SETS.get(codec, (0, 0, ()))
     contents, start = memoryview(packet), 4
     while kinds and start < len(contents):
         stop = start + int.from_bytes(contents[start - 4 : start], "big")
-        is_set = contents[start] >> shift & mask in kinds
-        if is_set and bytes(contents[start:stop]).rstrip(b"\0") not in extra:
-            return True
+        yield contents[start] >> shift & mask, contents[start:stop]
         start = stop + 4
-    return False
+
+
+def settings_of(codec: Any) -> bytes:
+    """All that a decoder takes from the container."""
+    settings = str([getattr(codec, name, None) for name in _SETTINGS])
+    return settings.encode() + bytes(codec.extradata or b"")
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from dlimp._media.headers import TIFF
 
 @dataclass(frozen=True)
 class Record:
-    # With its TFRecord frame. Beam leaves this in a file, and passes on the rest.
+    # As it goes into a shard. Beam leaves this in a file, and passes on the rest.
     contents: bytes
     size: int
     checksum: str
@@ -70,9 +70,8 @@ class Encoder:
     def _record(self, episode: Episode) -> Record:
         columns, fields, advice = [], {}, list[str]()
         for column in self.sink.complete(episode).columns:
-            if images.holds_images(column):
-                rows, fields[column.key] = images.encode(column, self.image_options)
-                column = replace(column, rows=rows)
+            if column.camera or images.holds_images(column):
+                column, fields[column.key] = self.sink.encode_images(column, self.image_options)
             else:
                 fields[column.key] = column.describe()
                 advice += filter(None, [_missed_images(column)])

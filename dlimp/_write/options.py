@@ -2,17 +2,24 @@
 
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import loky
 
+from dlimp._base.schema import Schema
 from dlimp._base.storage import as_path
 from dlimp._media.images import ImageOptions, Size
 
+if TYPE_CHECKING:
+    from dlimp._formats.lerobot.sink import LerobotSink
+
 # The longest side that libjpeg takes.
 _LONGEST_SIDE = 65_500
+# LeRobot finds a frame to within 1e-4 seconds.
+_HIGHEST_FPS = 5_000
+_CRF_RANGES = {"av1": (1, 63), "h264": (1, 51)}
 
 
 @dataclass(frozen=True)
@@ -71,10 +78,39 @@ def image_options(image_format: str, jpeg_quality: int, resize: Any) -> ImageOpt
     )
 
 
+def lerobot_sink(
+    root: str, about: Schema, version: Any, image_format: str, video_codec: str, crf: int
+) -> "LerobotSink":
+    version = str(version).removeprefix("v")
+    _require_choice("version", version, ("3.0", "2.1"))
+    _require_whole("fps", about.fps, 1, _HIGHEST_FPS)
+    _require_choice("image_format", image_format, ("video", "jpeg", "png"))
+    _require_choice("video_codec", video_codec, tuple(_CRF_RANGES))
+    _require_whole("crf", crf, *_CRF_RANGES[video_codec])
+    if not isinstance(about.robot_type, str | None):
+        raise ValueError(f"robot_type must be text. Got {about.robot_type!r}.")
+    if not isinstance(about.names, Mapping) or not all(map(_is_texts, about.names.values())):
+        raise ValueError(f"names takes {{key: a list of texts}}. Got {about.names!r}.")
+
+    # Only now, since it needs the extra [lerobot].
+    from dlimp._formats.lerobot.cameras import Video
+    from dlimp._formats.lerobot.sink import LerobotSink
+
+    fps = int(about.fps or 0)
+    names = {str(key): list(map(str, given)) for key, given in about.names.items()}
+    video = Video(fps, video_codec, int(crf)) if image_format == "video" else None
+    return LerobotSink(root, version, replace(about, fps=fps, names=names), video)
+
+
 def output_folder(path: Any) -> str:
     if not os.fsdecode(path):
         raise ValueError("The output path is empty. Name a folder.")
     return as_path(path)
+
+
+def _is_texts(value: Any) -> bool:
+    is_list = isinstance(value, Collection) and not isinstance(value, str)
+    return is_list and all(isinstance(item, str) for item in value)
 
 
 def _as_size(size: Any) -> Size:

@@ -85,9 +85,7 @@ def write(
             manifests[split] = drafted(split)
             own = schema.from_json(manifests[split].fields)
             fields = schema.merge(fields, own, "the dataset's other splits")
-        with sink.publishing(manifests):
-            for split, draft in drafts.items():
-                draft.move_out(sink.folder(split), manifests[split].shards)
+        sink.publish(manifests, drafts)
         for draft in drafts.values():
             draft.clear()
 

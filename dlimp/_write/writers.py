@@ -1,15 +1,16 @@
-"""The two public writers.
+"""The public writers.
 
 dl.write_rlds(paths, "~/tensorflow_datasets", name="my_robot", load=read_one_recording)
 """
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+from dlimp._base.schema import Schema
 from dlimp._formats.rlds.sink import RldsSink
 from dlimp._formats.tfrecords.sink import TfrecordSink
-from dlimp._write.options import Options, output_folder
+from dlimp._write.options import Options, lerobot_sink, output_folder
 from dlimp._write.write import write
 
 SHARD_BYTES = 128 * 2**20
@@ -94,4 +95,52 @@ def write_rlds(
     )  # fmt: skip
     sink = RldsSink(output_folder(path), name)
     write({str(split): episodes}, sink, options)
+    return sink.root
+
+
+def write_lerobot(
+    episodes: Iterable[Any],
+    path: str | os.PathLike[str],
+    *,
+    fps: int,
+    version: str = "3.0",
+    robot_type: str | None = None,
+    names: Mapping[str, Sequence[str]] | None = None,
+    video_codec: str = "av1",
+    crf: int = 30,
+    load: Callable[[Any], Any] | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    on_error: str = "raise",
+    image_format: str = "video",
+    jpeg_quality: int = 95,
+    resize: Size | Mapping[str, Size] | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    shard_episodes: int | None = None,
+    runner: Any = None,
+    pipeline_options: Any = None,
+    progress: bool = True,
+) -> str:
+    """Writes a LeRobot dataset in the folder `path`, and returns that.
+
+    Nested keys are joined with dots, and `language_instruction` becomes the task. The other
+    arguments are those of `write_tfrecords`.
+
+    Args:
+        fps: The steps in a second, as a whole number.
+        version: "3.0", or "2.1" for openpi and GR00T.
+        robot_type: The robot's name.
+        names: For some keys, such as "observation/state", a name for each dimension.
+        video_codec: "av1" or "h264".
+        crf: The video's loss. Lower gives better and larger files.
+        image_format: "video", or "png" or "jpeg" to keep colour images in the parquet files.
+    """
+    is_video = image_format == "video"
+    about = Schema(fps=fps, robot_type=robot_type, names=cast(Any, names or {}))
+    sink = lerobot_sink(output_folder(path), about, version, image_format, video_codec, crf)
+    options = Options(
+        load, workers, overwrite, on_error, "png" if is_video else image_format, jpeg_quality,
+        resize, shard_bytes, shard_episodes, runner, pipeline_options, progress,
+    )  # fmt: skip
+    write({"train": episodes}, sink, options, settings=sink.settings())
     return sink.root

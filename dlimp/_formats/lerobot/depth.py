@@ -13,6 +13,8 @@ from dlimp._media import clips
 _CODE_BITS = 12
 # In metres.
 _DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+# All that says how a camera's values are to be read.
+SETTINGS = ("is_depth_map", "depth_unit", *_DEFAULTS)
 _FARTHEST = np.iinfo(np.uint16).max
 
 
@@ -22,16 +24,22 @@ def settings_of(feature: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("video."): value for name, value in stored.items()}
 
 
+def scale_of(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What gives depth video's stored values their meaning. None if it is not depth."""
+    declared = {key: settings[key] for key in _DEFAULTS if settings.get(key) is not None}
+    return _DEFAULTS | declared if settings.get("is_depth_map") else None
+
+
 def frame_reader(name: str, settings: Mapping[str, Any]) -> Callable[[Any], np.ndarray]:
     """A function from a frame of the camera's video to its pixels."""
-    declared = {key: settings[key] for key in _DEFAULTS if settings.get(key) is not None}
+    scale = scale_of(settings)
 
     def read(frame: Any) -> np.ndarray:
         bits = frame.format.components[0].bits
-        if settings.get("is_depth_map") and bits == _CODE_BITS:
-            return _rounded(_millimetres_by_code(**_DEFAULTS | declared)[clips.deep_luma(frame)])
+        if scale and bits == _CODE_BITS:
+            return _rounded(_millimetres_by_code(**scale)[clips.deep_luma(frame)])
         pixels = clips.as_pixels(frame)
-        if settings.get("is_depth_map") or pixels.dtype != np.uint8:
+        if scale or pixels.dtype != np.uint8:
             notice(
                 f"{name!r} keeps the values that its video stores. Only 12-bit video with "
                 "is_depth_map in meta/info.json is turned into millimetres."

@@ -6,7 +6,7 @@ import glob
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -118,6 +118,11 @@ def read_texts(path: Path, kind: str) -> dict[int, str]:
                 f"{texts[number]!r} already. Remove the wrong one."
             )
     return texts
+
+
+def is_base64(feature: Mapping[str, Any]) -> bool:
+    """Whether its texts stand for bytes."""
+    return isinstance(info := feature.get("info"), dict) and info.get("encoding") == "base64"
 
 
 def _is_packed(info: Row) -> bool:

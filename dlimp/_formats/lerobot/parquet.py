@@ -55,12 +55,14 @@ def forget() -> None:
     _blocks = _Blocks()
 
 
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
 def is_nested(column: Any) -> bool:
     """Whether it holds structs or maps, or lists of them."""
     kind = column.type
-    while (
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    ):
+    while is_list(kind):
         kind = kind.value_type
     return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))
 

@@ -1,5 +1,6 @@
 """LeRobot datasets: rows in parquet files, and cameras in video files or in the rows."""
 
+import base64
 import dataclasses
 import functools
 import itertools
@@ -7,16 +8,16 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlimp._base.keys import INSTRUCTION, Key, joined
-from dlimp._base.notices import notice
+from dlimp._base.notices import notice, warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Values
 from dlimp._formats.finding import present, report_missing
-from dlimp._formats.lerobot import depth, meta, parquet
+from dlimp._formats.lerobot import depth, manifest, meta, parquet
 from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
 from dlimp._media import clips, images, packets
 from dlimp._media.headers import format_of
@@ -28,6 +29,7 @@ def find(root: str, options: Options) -> Splits:
     skip = options.skip_missing
     parquet.forget()
     _described.cache_clear()
+    _additions.cache_clear()
     listed = meta.list_episodes(Path(root), skip_missing=skip)
     handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
     if not options.defers_missing:
@@ -54,6 +56,8 @@ def find(root: str, options: Options) -> Splits:
             )
     # Listed among each episode's files, so that a change to one of them is noticed.
     shared = tuple(map(str, (Path(root, "meta/info.json"), *meta.text_files(Path(root)).values())))
+    if _additions(root).metadata:
+        shared += (os.path.join(root, manifest.METADATA_NAME),)
 
     def completed(handle: Handle) -> Handle:
         videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
@@ -66,7 +70,16 @@ def find(root: str, options: Options) -> Splits:
             handle, details=handle.details._replace(videos=videos), files=files
         )
 
-    return {"train": list(map(completed, handles))}
+    ranges, splits = _split_ranges(root), {name: list[Handle]() for name in split_names(root)}
+    for handle in handles:
+        number = handle.details.number
+        owners = (name for name, some in ranges.items() if any(number in one for one in some))
+        splits.setdefault(next(owners, "train"), []).append(completed(handle))
+    return dict(splits)
+
+
+def split_names(root: str) -> list[str]:
+    return list(_split_ranges(root)) or ["train"]
 
 
 def describe(root: str, handles: Sequence[Handle]) -> Schema:
@@ -77,9 +90,8 @@ def describe(root: str, handles: Sequence[Handle]) -> Schema:
         if feature.get("dtype") not in ("image", "video")
         and (found := _names(feature.get("names")))
     }
-    return Schema(
-        fps=fps, robot_type=meta.read_info(Path(root)).values.get("robot_type"), names=names
-    )
+    robot_type = meta.read_info(Path(root)).values.get("robot_type")
+    return dataclasses.replace(_additions(root).about, fps=fps, robot_type=robot_type, names=names)
 
 
 def read(handle: Handle, opened: ExitStack) -> Values:
@@ -97,7 +109,10 @@ def read(handle: Handle, opened: ExitStack) -> Values:
         is_language = features.get(name, {}).get("dtype") == "language" or name in _LANGUAGE
         if is_language or parquet.is_nested(values):
             return parquet.to_json(values, name)
-        return parquet.to_numpy(values, name)
+        if meta.is_base64(features.get(name, {})):
+            return list(map(base64.b64decode, values.to_pylist()))
+        array = parquet.to_numpy(values, name)
+        return array.reshape(-1, 1) if name in _additions(episode.root).singles else array
 
     def cells(name: str, rows: Sequence[int]) -> Iterator[bytes]:
         for row in rows:
@@ -123,8 +138,10 @@ def read(handle: Handle, opened: ExitStack) -> Values:
 
     # Videos come first, so that fetching a frame opens no parquet file.
     for name, video in episode.videos.items():
-        reader = depth.frame_reader(name, depth.settings_of(features[name]))
+        settings = depth.settings_of(features[name])
+        reader = depth.frame_reader(name, settings)
         frames = clips.part_of_clip(video.path, functools.partial(stamps, name), reader)
+        frames = dataclasses.replace(frames, video_settings=settings)
         yield _key(name, features), frames if video.path else [b""] * episode.length
     names = dict.fromkeys([*features, *parquet.column_names(episode.table)])
     for name in names:
@@ -139,6 +156,8 @@ def read(handle: Handle, opened: ExitStack) -> Values:
             yield _key(name, names), Deferred(functools.partial(column, name))
     if INSTRUCTION not in names:
         yield (INSTRUCTION,), Deferred(instructions)
+    for key, rows in _additions(episode.root).metadata.items():
+        yield tuple(key.split("/")), rows[episode.number]
     if "subtask_index" in names and "subtask" not in names:
         try:
             known = texts("subtask")
@@ -215,6 +234,34 @@ def _described(root: str) -> tuple[dict[str, Any], float, Callable[[str], dict[i
     )
     texts("task")
     return info.get("features"), info.get("fps"), texts
+
+
+class _Additions(NamedTuple):
+    """What dlimp's writer has kept beside the dataset."""
+
+    about: Schema
+    # The features with steps of shape [1], which LeRobot does not tell from scalars.
+    singles: set[str]
+    # By key, a row for each episode.
+    metadata: dict[str, np.ndarray]
+
+
+@functools.lru_cache(maxsize=64)
+def _additions(root: str) -> _Additions:
+    kept = manifest.read(root) or manifest.Manifest()
+    singles = {key.replace("/", ".") for key, field in kept.fields.items() if field["shape"] == [1]}
+    metadata = {}
+    if os.path.exists(path := os.path.join(root, manifest.METADATA_NAME)):
+        table = parquet.read(path)
+        if len(table) >= meta.read_info(Path(root)).integer("total_episodes"):
+            metadata = {key: parquet.to_numpy(table[key], key) for key in table.column_names}
+        else:
+            warn_once(f"{path} lacks the episodes that were added later, so it is not read.")
+    return _Additions(Schema.from_about(kept.about), singles, metadata)
+
+
+def _split_ranges(root: str) -> dict[str, list[range]]:
+    return manifest.split_ranges(root, meta.read_info(Path(root)).values)
 
 
 def _key(name: str, names: Collection[str]) -> Key:

@@ -1,10 +1,9 @@
 """The TFDS version folder that `write_rlds` fills."""
 
-import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +14,12 @@ from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA
 from dlimp._base.notices import notice
 from dlimp._base.schema import Field, Fields
+from dlimp._base.sources import Drafted
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE
 from dlimp._formats.records import manifest, wire
 from dlimp._formats.records.framing import FRAME_BYTES
 from dlimp._formats.records.manifest import Manifest
+from dlimp._media import images
 
 VERSION = "1.0.0"
 _OTHERS = "the dataset's other splits"
@@ -45,6 +46,10 @@ class RldsSink:
 
     def complete(self, episode: Episode) -> Episode:
         return replace(episode, columns=_with_flags(episode))
+
+    def encode_images(self, column: Column, options: images.ImageOptions) -> tuple[Column, Field]:
+        rows, field = images.encode(column, options)
+        return replace(column, rows=rows), field
 
     def encode(self, episode: Episode) -> bytes:
         return wire.record({_stored_name(c): _stored(c, episode.length) for c in episode.columns})
@@ -94,8 +99,7 @@ class RldsSink:
             expected = schema.merge(expected, schema.from_json(manifest.read(path).fields), _OTHERS)
         return expected
 
-    @contextlib.contextmanager
-    def publishing(self, manifests: Mapping[str, Manifest]) -> Iterator[None]:
+    def publish(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """A split exists only while dataset_info.json lists it, so that goes first and last."""
         storage.system(self.root).makedirs(self.root)
         # Another process may be adding another split.
@@ -116,8 +120,8 @@ class RldsSink:
             gone = f"({'|'.join(manifests) if self.keeps_others else '.*'})"
             files = rf"{self.name}-{gone}\.\w+-\d+-of-\d+|{manifest.name_for_split(gone)}"
             storage.remove_matches(self.root, re.compile(files))
-            yield
             for split, contents in manifests.items():
+                drafts[split].move_out(self.root, contents.shards)
                 storage.write_json(self.manifest_path(split), contents.to_json())
             storage.write_json(self._path(FEATURES_FILE), features)
             splits = [*others, *(_split_info(*pair) for pair in manifests.items())]

@@ -1,15 +1,16 @@
 """A folder of TFRecords to write, or one with such a folder for each split."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from dlimp._base import storage
-from dlimp._base.episodes import Episode
-from dlimp._base.schema import Fields
+from dlimp._base.episodes import Column, Episode
+from dlimp._base.schema import Field, Fields
+from dlimp._base.sources import Drafted
 from dlimp._formats.records import manifest, wire
 from dlimp._formats.records.manifest import SHARD_NAME, Manifest
+from dlimp._media import images
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class TfrecordSink:
 
     def complete(self, episode: Episode) -> Episode:
         return episode
+
+    def encode_images(self, column: Column, options: images.ImageOptions) -> tuple[Column, Field]:
+        rows, field = images.encode(column, options)
+        return replace(column, rows=rows), field
 
     def encode(self, episode: Episode) -> bytes:
         # The reader repeats a scalar or a single row.
@@ -60,8 +65,7 @@ class TfrecordSink:
             raise FileExistsError(f"{self.root} is a TFDS dataset. Write to another folder.")
         return {}
 
-    @contextlib.contextmanager
-    def publishing(self, manifests: Mapping[str, Manifest]) -> Iterator[None]:
+    def publish(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """Readers go by the manifests. That of `train` is the first to go and the last to come."""
         splits = sorted(manifests, key=lambda split: split != "train")
         for split in splits:
@@ -76,6 +80,7 @@ class TfrecordSink:
             storage.remove(self.manifest_path(split))
             if not storage.names_in(self.folder(split)):
                 storage.remove(self.folder(split))
-        yield
+        for split, draft in drafts.items():
+            draft.move_out(self.folder(split), manifests[split].shards)
         for split in reversed(splits):
             storage.write_json(self.manifest_path(split), manifests[split].to_json())

@@ -1,0 +1,333 @@
+"""Gives encoded episodes their places in a dataset, and writes LeRobot's files for them."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlimp._base import storage
+from dlimp._base.keys import INSTRUCTION
+from dlimp._formats.lerobot import cameras, depth, features, manifest, parquet, statistics
+from dlimp._formats.lerobot.cameras import Camera, Video
+from dlimp._formats.lerobot.features import Feature
+from dlimp._formats.lerobot.manifest import Manifest
+from dlimp._formats.lerobot.parquet import pa, pq
+from dlimp._formats.lerobot.records import Record
+from dlimp._media.encoders import Clip, Joiner
+
+INFO = "meta/info.json"
+_EPISODES = "meta/episodes"
+_PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+_CHUNK, _EPISODE = "chunk-{episode_chunk:03d}", "episode_{episode_index:06d}"
+_LAYOUTS: dict[str, dict[str, Any]] = {
+    "3.0": {
+        "data_files_size_in_mb": 100,
+        "video_files_size_in_mb": 200,
+        "data_path": f"data/{_PLACE}.parquet",
+        "video_path": f"videos/{{video_key}}/{_PLACE}.mp4",
+    },
+    "2.1": {
+        "data_path": f"data/{_CHUNK}/{_EPISODE}.parquet",
+        "video_path": f"videos/{_CHUNK}/{{video_key}}/{_EPISODE}.mp4",
+    },
+}
+# LeRobot compares times as float32, to within 1e-4 s, which fails in a longer video.
+_LONGEST_SECONDS = 1000
+_ROWS_IN_A_GROUP = 1000
+# The text of a task is the index of a pandas frame.
+_TASK_FRAME = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {"name": name, "field_name": name, "pandas_type": a, "numpy_type": b, "metadata": None}
+        for name, a, b in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Start:
+    """The dataset that episodes are added to. A new one has only its `info`."""
+
+    info: dict[str, Any]
+    manifest: Manifest = field(default_factory=Manifest)
+    root: str = ""
+    tasks: tuple[str, ...] = ()
+    # Its parquet files, and the Arrow schemas that further ones must have.
+    tables: tuple[str, ...] = ()
+    row_schema: Any = None
+    episode_schema: Any = None
+    # For `data`, `meta/episodes` and each `videos/NAME`, the number of the next file.
+    file_numbers: Mapping[str, int] = field(default_factory=dict)
+
+
+def empty_info(
+    version: str, fps: int, robot_type: str | None, declared: dict[str, Feature]
+) -> dict[str, Any]:
+    own = {n: {"dtype": d, "shape": [1], "names": None} for n, d in features.BOOKKEEPING.items()}
+    has_video = any(feature["dtype"] == "video" for feature in declared.values())
+    return {
+        "codebase_version": f"v{version}",
+        "robot_type": robot_type,
+        "fps": fps,
+        **dict.fromkeys(("total_episodes", "total_frames", "total_tasks"), 0),
+        "chunks_size": 1000,
+        **_LAYOUTS[version],
+        **({} if has_video else {"video_path": None}),
+        "splits": {},
+        "features": declared | own,
+    }
+
+
+class Assembly:
+    """Writes in `folder` the files that are new or changed, and leaves `start.root` as it is."""
+
+    def __init__(
+        self, folder: str, start: Start, likes: Mapping[str, Camera], video: Video
+    ) -> None:
+        """`likes` has a camera for each key, and `video` is for those that an episode lacks."""
+        self._folder, self._start, self._likes, self._video = folder, start, likes, video
+        self._features: dict[str, Feature] = start.info["features"]
+        self._is_packed = start.info["codebase_version"].startswith("v3")
+        self._episodes, self._frames = start.info["total_episodes"], start.info["total_frames"]
+        self._splits = dict(start.info.get("splits") or {})
+        self._tasks = {task: number for number, task in enumerate(start.tasks)}
+        self._checksums = list(start.manifest.checksums)
+        self._histograms = {n: np.array(h, float) for n, h in start.manifest.histograms.items()}
+        self._numbers = {prefix: number - 1 for prefix, number in start.file_numbers.items()}
+        self._tables, self._metadata = list(start.tables), list[Any]()
+        self._row_schema = start.row_schema
+        self._listed: list[dict[str, Any]] = []
+        # The open parquet and video files, by their prefix.
+        self._open: dict[str, Any] = {}
+        # In the order in which they are to appear. Each refers only to those before it.
+        self.names: list[str] = []
+        self._listing = ""
+
+    def add_split(self, split: str, shards: Iterator[Iterator[Record]]) -> None:
+        first = self._episodes
+        for records in shards:
+            for record in records:
+                self._add(record)
+            for prefix in self._open.keys() - {_EPISODES}:
+                self._open.pop(prefix).close()
+        earlier, _, last = str(self._splits.get(split, "")).rpartition(",")
+        if last.endswith(f":{first}"):
+            last, first = "", int(last.partition(":")[0])
+        self._splits[split] = ",".join(filter(None, [earlier, last, f"{first}:{self._episodes}"]))
+
+    def finish(self, contents: Manifest) -> None:
+        self._list_episodes()
+        self.close()
+        self._write_tasks()
+        self._write_metadata()
+        histograms = {n: np.ceil(h).astype(int).tolist() for n, h in self._histograms.items()}
+        contents = replace(contents, checksums=self._checksums, histograms=histograms)
+        Path(self._new(manifest.NAME)).write_text(json.dumps(contents.to_json()) + "\n")
+        # Readers see the new episodes from here on.
+        self.names.sort(key=lambda name: name == self._listing)
+        storage.write_json(self._new("meta/stats.json"), self._statistics())
+        totals = {"episodes": self._episodes, "frames": self._frames, "tasks": len(self._tasks)}
+        if not self._is_packed:
+            videos = sum(feature["dtype"] == "video" for feature in self._features.values())
+            chunks = -(-self._episodes // self._start.info["chunks_size"])
+            totals |= {"videos": videos * self._episodes, "chunks": chunks}
+        info = self._start.info | {f"total_{name}": total for name, total in totals.items()}
+        storage.write_json(self._new(INFO), info | {"splits": self._splits})
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            while self._open:
+                stack.callback(self._open.popitem()[1].close)
+
+    def _add(self, record: Record) -> None:
+        length, steps = record.length, record.steps
+        values = {features.name_of(key): steps[key].chunk(0) for key in steps.column_names}
+        tasks = [task.decode() for task in values.pop(INSTRUCTION).to_pylist()]
+        own = {
+            "timestamp": (np.arange(length) / self._start.info["fps"]).astype(np.float32),
+            "frame_index": np.arange(length),
+            "episode_index": np.full(length, self._episodes),
+            "index": np.arange(self._frames, self._frames + length),
+            "task_index": np.array([self._tasks.setdefault(t, len(self._tasks)) for t in tasks]),
+        }
+        values |= {name: pa.array(rows) for name, rows in own.items()}
+        row = {"episode_index": self._episodes, "tasks": [*dict.fromkeys(tasks)], "length": length}
+        summaries, places = {}, dict[str, Any]()
+        for key, like in self._likes.items():
+            name, camera = features.name_of(key), record.cameras.get(key)
+            if camera is None:
+                column = cameras.black((key,), like, length, self._video)
+                camera, values[name] = column.camera, features.to_arrow(column.rows)
+            if camera.clip:
+                places |= self._add_clip(name, camera.clip, length)
+            self._histograms[name] = self._histograms.get(name, 0) + camera.histogram
+            summaries[name] = self._of_histogram(name, camera.histogram, length)
+        table = self._table(values)
+        row |= self._add_rows(table) | places
+        summaries |= {
+            name: statistics.of_numbers(parquet.to_numpy(table[name], name))
+            for name in self._summarised()
+            if name not in summaries
+        }
+        self._listed.append(row | {"stats": {name: summaries[name] for name in self._summarised()}})
+        if len(self._listed) == _ROWS_IN_A_GROUP:
+            self._list_episodes()
+        if record.metadata.num_columns:
+            self._metadata.append(record.metadata)
+        self._checksums.append({key: camera.checksums for key, camera in record.cameras.items()})
+        self._episodes, self._frames = self._episodes + 1, self._frames + length
+
+    def _table(self, values: dict[str, Any]) -> Any:
+        columns = {
+            name: features.to_column(values[name], name, feature)
+            for name, feature in self._features.items()
+            if feature["dtype"] != "video"
+        }
+        table = pa.table(columns)
+        self._row_schema = self._row_schema or features.schema_of(table, self._features)
+        return _conformed(table, self._row_schema)
+
+    def _add_rows(self, table: Any) -> dict[str, Any]:
+        if "data" not in self._open:
+            path = self._next_file("data", self._start.info["data_path"])
+            self._open["data"] = pq.ParquetWriter(path, table.schema)
+            self._tables.append(path)
+        # A group of rows for each episode, so that one can be read alone.
+        self._open["data"].write_table(table, row_group_size=len(table))
+        if not self._is_packed:
+            self._open.pop("data").close()
+            return {}
+        span = {"dataset_from_index": self._frames, "dataset_to_index": self._frames + len(table)}
+        return self._place("data") | span
+
+    def _add_clip(self, name: str, clip: Clip, length: int) -> dict[str, Any]:
+        prefix, fps = f"videos/{name}", self._video.fps
+        file: Joiner | None = self._open.get(prefix)
+        if file and not (
+            clip.can_follow(file.first) and file.frames + clip.count <= _LONGEST_SECONDS * fps
+        ):
+            self._open.pop(prefix).close()
+        if prefix not in self._open:
+            path = self._next_file(prefix, self._start.info["video_path"], video_key=name)
+            self._open[prefix] = Joiner(path, clip, fps, hides_lead=not self._is_packed)
+        start = self._open[prefix].add(clip)
+        if not self._is_packed:
+            self._open.pop(prefix).close()
+            return {}
+        times = {"from_timestamp": start / fps, "to_timestamp": (start + length) / fps}
+        return self._place(prefix) | {f"{prefix}/{end}": time for end, time in times.items()}
+
+    def _list_episodes(self) -> None:
+        listed, self._listed = self._listed, []
+        if not self._is_packed:
+            stats = [{"episode_index": r["episode_index"], "stats": r.pop("stats")} for r in listed]
+            self._add_lines("meta/episodes_stats.jsonl", stats)
+            self._listing = "meta/episodes.jsonl"
+            return self._add_lines(self._listing, listed)
+        if not listed:
+            return
+        path = _EPISODES not in self._open and self._next_file(
+            _EPISODES, f"{_EPISODES}/{_PLACE}.parquet"
+        )
+        for row in listed:
+            for name, summary in row.pop("stats").items():
+                row |= {f"stats/{name}/{figure}": value for figure, value in summary.items()}
+            row |= self._place(_EPISODES)
+        table = pa.Table.from_pylist(listed)
+        if self._start.episode_schema:
+            table = _conformed(table, self._start.episode_schema)
+        if path:
+            self._open[_EPISODES] = pq.ParquetWriter(path, table.schema)
+            self._listing = self.names[-1]
+        self._open[_EPISODES].write_table(table)
+
+    def _write_tasks(self) -> None:
+        rows = [{"task_index": number, "task": task} for task, number in self._tasks.items()]
+        if not self._is_packed:
+            Path(self._new("meta/tasks.jsonl")).write_text(_lines(rows), "utf-8")
+            return
+        table = pa.Table.from_pylist(rows, metadata={"pandas": json.dumps(_TASK_FRAME)})
+        pq.write_table(table, self._new("meta/tasks.parquet"))
+
+    def _write_metadata(self) -> None:
+        if not self._metadata:
+            return
+        earlier = os.path.join(self._start.root, manifest.METADATA_NAME)
+        tables = [parquet.read(earlier)] if self._start.root else []
+        schema = self._metadata[0].schema
+        table = pa.concat_tables([*(_conformed(t, schema) for t in tables), *self._metadata])
+        columns = {key: features.as_text(table[key]) for key in table.column_names}
+        pq.write_table(pa.table(columns), self._new(manifest.METADATA_NAME))
+
+    def _statistics(self) -> dict[str, statistics.Summary]:
+        def of_column(name: str) -> statistics.Summary:
+            tables = (parquet.read(path, name.__eq__) for path in self._tables)
+            return statistics.of_numbers(
+                np.concatenate([parquet.to_numpy(t[name], name) for t in tables])
+            )
+
+        return {
+            name: self._of_histogram(name, self._histograms[name], self._frames)
+            if name in self._histograms
+            else of_column(name)
+            for name in self._summarised()
+        }
+
+    def _summarised(self) -> list[str]:
+        return [n for n, feature in self._features.items() if features.has_statistics(n, feature)]
+
+    def _of_histogram(self, name: str, counts: np.ndarray, frames: int) -> statistics.Summary:
+        unit = depth.settings_of(self._features[name]).get("depth_unit")
+        return statistics.of_histogram(counts, frames, in_metres=unit == "m")
+
+    def _next_file(self, prefix: str, template: str, **values: str) -> str:
+        self._numbers[prefix] = self._numbers.get(prefix, -1) + 1
+        size = self._start.info["chunks_size"]
+        chunk, file = divmod(self._numbers[prefix], size)
+        episode = {"episode_chunk": self._episodes // size, "episode_index": self._episodes}
+        return self._new(template.format(chunk_index=chunk, file_index=file, **episode, **values))
+
+    def _place(self, prefix: str) -> dict[str, int]:
+        chunk, file = divmod(self._numbers[prefix], self._start.info["chunks_size"])
+        return {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": file}
+
+    def _add_lines(self, name: str, rows: list[dict[str, Any]]) -> None:
+        earlier = Path(self._start.root, name)
+        if name not in self.names and self._start.root and earlier.exists():
+            Path(self._new(name)).write_bytes(earlier.read_bytes().rstrip() + b"\n")
+        path = os.path.join(self._folder, name) if name in self.names else self._new(name)
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(_lines(rows))
+
+    def _new(self, name: str) -> str:
+        """The path for a file that is about to be written."""
+        if not {"", ".", ".."}.isdisjoint(name.split("/")):
+            raise ValueError(f"{name!r} is no plain path inside the dataset. Rename its key.")
+        self.names.append(name)
+        path = os.path.join(self._folder, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return path
+
+
+def _lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+def _conformed(table: Any, schema: Any) -> Any:
+    """LeRobot reads all the files of a folder with one schema. A column that is lacking is null."""
+
+    def column(wanted: Any) -> Any:
+        if wanted.name not in table.column_names:
+            return pa.nulls(len(table), wanted.type)
+        values = table[wanted.name].combine_chunks()
+        if parquet.is_list(wanted.type) and not parquet.is_list(values.type):
+            values = pa.FixedSizeListArray.from_arrays(values, 1)
+        return values.cast(wanted.type)
+
+    return pa.Table.from_arrays(list(map(column, schema)), schema=schema)

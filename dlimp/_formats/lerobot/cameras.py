@@ -1,0 +1,234 @@
+"""An episode's camera as LeRobot holds it: colour as video, and the rest as exact images."""
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from PIL import Image
+
+from dlimp._base.episodes import Column
+from dlimp._base.keys import Key, is_depth, joined
+from dlimp._base.limits import require_pixels
+from dlimp._base.notices import notice
+from dlimp._base.schema import Encoding, Field
+from dlimp._base.sources import Frames
+from dlimp._formats.lerobot import depth, statistics
+from dlimp._media import encoders, images, packets
+from dlimp._media.encoders import Clip
+from dlimp._media.images import ImageOptions
+
+# Frames that are decoded only for statistics are this many of an episode. Odd, to have the middle.
+_SAMPLED = 17
+# What LeRobot's editing tools encode with.
+_ENCODER_SETTINGS = ("g", "crf", "preset", "fast_decode", "extra_options")
+Frame = np.ndarray | bytes
+
+
+@dataclass(frozen=True)
+class Video:
+    fps: int
+    codec: str
+    crf: int
+
+
+@dataclass(frozen=True)
+class Camera:
+    encoding: Encoding
+    # Without one, its images are the rows of its column.
+    clip: Clip | None
+    # As `depth.settings_of` gives them.
+    settings: Mapping[str, Any]
+    histogram: np.ndarray
+    # Of its first, middle and last frame, before they lost anything in a video.
+    checksums: list[int] = field(default_factory=list)
+    has_gaps: bool = False
+
+    def describe(self, path: Key) -> Field:
+        image_format = "video" if self.clip else ""
+        return Field(path, "string", (), "image", self.encoding, self.has_gaps, image_format)
+
+
+def landmarks(length: int) -> list[int]:
+    """The steps whose frames stand for an episode."""
+    return [0, (length - 1) // 2, length - 1]
+
+
+def encode(
+    path: Key, frames: Iterable[Frame], options: ImageOptions, video: Video | None
+) -> Column:
+    """Reads `frames` once, one at a time. Those that are `""` become black."""
+    key, remaining, blanks = joined(path), iter(frames), 0
+    for first in remaining:
+        if len(first):
+            break
+        blanks += 1
+    else:
+        return Column(path, _strings([b""] * blanks), False)
+    frames = itertools.chain([b""] * blanks, [first], remaining)
+    if video and is_colour(first, key):
+        size = options.size_for(key) or _shape_of(first, key)[:2]
+        return _as_video(path, frames, size, options, video)
+    return _as_images(path, frames, options)
+
+
+def copy(path: Key, frames: Frames, options: ImageOptions, fps: int) -> Column | None:
+    """The packets of a LeRobot dataset's video, unless its frames must be encoded again."""
+    if frames.video_settings is None:
+        return None
+    key, stamps, index = joined(path), frames.positions(), packets.index_of(frames.path)
+    if options.size_for(key) not in (None, (index.header.height, index.header.width)):
+        return None
+    if (clip := encoders.cut(index, stamps, fps)) is None:
+        notice(f"Key {key!r} is encoded again, since its frames are no plain run of an mp4 file.")
+        return None
+    if frames.video_settings.get("has_audio"):
+        notice(f"The sound in the videos of {key!r} is left out.")
+    steps = _sampled(len(stamps))
+    decoded = map(np.asarray, frames.read([stamps[step] for step in steps]))
+    sample = dict(zip(steps, decoded, strict=True))
+    kept = {
+        name: value
+        for name, value in frames.video_settings.items()
+        if name in (*_ENCODER_SETTINGS, *depth.SETTINGS)
+    }
+    camera = Camera(
+        Encoding(sample[0].dtype.name, *sample[0].shape),
+        clip,
+        kept,
+        statistics.histogram(sample.values(), len(stamps)),
+        [checksum(sample[step]) for step in landmarks(len(stamps))],
+    )
+    return _column(path, [b""] * len(stamps), camera)
+
+
+def black(path: Key, like: Camera, length: int, video: Video) -> Column:
+    """For an episode that lacks a camera which others have."""
+    if like.clip and like.encoding.dtype != "uint8":
+        raise ValueError(
+            f"Some episodes lack the depth video {joined(path)!r}, which LeRobot cannot leave "
+            "empty. Leave out those episodes, or that key."
+        )
+    frames = [np.zeros([side or 0 for side in like.encoding.shape], like.encoding.dtype)] * length
+    options = ImageOptions("png", 100, {})
+    if like.clip:
+        return _as_video(path, frames, frames[0].shape[:2], options, video)
+    return _as_images(path, frames, options)
+
+
+def is_colour(frame: Frame, key: str) -> bool:
+    """Whether it is a picture, and so may lose detail. Depth and masks may not."""
+    shape = _shape_of(frame, key)
+    pixels = np.broadcast_to(np.uint8(0), (1, *shape))
+    return shape[2:] == (3,) and images.colour_axis(pixels, key) == -1
+
+
+def checksum(frame: Frame) -> int:
+    return google_crc32c.value(frame if isinstance(frame, bytes) else frame.tobytes())
+
+
+def pixels_of(image: bytes) -> np.ndarray:
+    """`[H, W, C]` of an image in a parquet file."""
+    opened = images.opened(image)
+    is_mapped = opened.mode in ("P", "CMYK")
+    return np.atleast_3d(np.asarray(opened.convert("RGB") if is_mapped else opened))
+
+
+def _shape_of(frame: Frame, key: str) -> tuple[Any, ...]:
+    """Of its pixels, or `()` unless they are uint8."""
+    if isinstance(frame, np.ndarray):
+        return frame.shape if frame.dtype == np.uint8 else ()
+    encoding = images.describe(Column((key,), _strings([frame]), False)).encoding
+    return encoding.shape if encoding and encoding.dtype == "uint8" else ()
+
+
+def _as_video(
+    path: Key, frames: Iterable[Frame], size: Any, options: ImageOptions, video: Video
+) -> Column:
+    key, checksums, gaps = joined(path), list[int](), list[int]()
+    require_pixels(*size)
+    histogram = np.zeros((3, 256))
+
+    def checked() -> Iterator[np.ndarray]:
+        nonlocal histogram
+        for step, frame in enumerate(frames):
+            if not len(frame):
+                gaps.append(step)
+                frame = np.zeros((*size, 3), np.uint8)
+            try:
+                is_fitting = _shape_of(frame, key)[2:] == (3,)
+                pixels = encoders.rgb_pixels(frame, key, options) if is_fitting else None
+            except (OSError, SyntaxError, ValueError) as error:
+                raise ValueError(f"it has no usable image at step {step}: {error}") from None
+            if pixels is None or pixels.shape[:2] != tuple(size):
+                raise ValueError(
+                    f"it is not uint8 {[*size, 3]} at step {step}, as it is before. Resize or "
+                    "convert the images alike."
+                )
+            histogram += statistics.histogram([pixels], 1)
+            checksums.append(checksum(pixels))
+            yield pixels
+
+    try:
+        clip = encoders.encode(checked(), size, video.fps, video.codec, video.crf)
+    except ValueError as error:
+        raise ValueError(f"Key {key!r} cannot be stored as video: {error}") from None
+    preset = encoders.AV1_PRESET if video.codec == "av1" else None
+    camera = Camera(
+        Encoding("uint8", size[0], size[1], 3),
+        clip,
+        {"g": encoders.KEYFRAME_INTERVAL, "crf": video.crf, "preset": preset},
+        histogram,
+        [checksums[step] for step in landmarks(len(checksums))],
+        bool(gaps),
+    )
+    return _column(path, [b""] * len(checksums), camera)
+
+
+def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Column:
+    key = joined(path)
+    pairs = list(images.encoded(frames, key, options))
+    dtype, shape = next(pixels for _, pixels in pairs if pixels)
+    strings = [string for string, _ in pairs]
+    checksums = [checksum(strings[step]) for step in landmarks(len(strings))]
+    if has_gaps := not all(strings):
+        blank = images.png(np.zeros(shape, dtype))
+        strings = [string or blank for string in strings]
+    if dtype == "float32":
+        strings = list(map(_as_tiff, strings))
+    is_depth_map = is_depth(key) and dtype != "uint8" and shape[2] == 1
+    # As in LeRobot, floats are metres and integers are millimetres.
+    settings = {"is_depth_map": True, "depth_unit": "m" if dtype == "float32" else "mm"}
+    sample = (pixels_of(strings[step]) for step in _sampled(len(strings)))
+    camera = Camera(
+        Encoding(dtype, *shape),
+        None,
+        settings if is_depth_map else {},
+        statistics.histogram(sample, len(strings)),
+        checksums,
+        has_gaps,
+    )
+    return _column(path, strings, camera)
+
+
+def _as_tiff(png: bytes) -> bytes:
+    """`images.png` keeps floats as the RGBA of their bytes, which LeRobot would take for colour."""
+    file = io.BytesIO()
+    values = np.asarray(images.opened(png)).view("<f4")[..., 0]
+    Image.fromarray(values).save(file, "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()
+
+
+def _sampled(length: int) -> list[int]:
+    return sorted({(length - 1) * part // (_SAMPLED - 1) for part in range(_SAMPLED)})
+
+
+def _strings(strings: list[bytes]) -> np.ndarray:
+    return np.fromiter(strings, object, len(strings))
+
+
+def _column(path: Key, strings: list[bytes], camera: Camera) -> Column:
+    return Column(path, _strings(strings), False, camera=camera)
