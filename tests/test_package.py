@@ -19,9 +19,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
     "_base",
-    "_media",
     "_tf",
     "_core",
+    "_numeric",
+    "_media",
     "_native",
     "_images",
     "_formats",
@@ -36,6 +37,7 @@ LAYERS = [
     "_prepared",
     "dataset",
     "_statistics",
+    "_recipe",
     "_tools",
     "torch",
     "_cli",
@@ -101,6 +103,15 @@ def test_the_example_trains_on_lerobot_in_place(real_data):
     output = python(ROOT / "examples/train_jax.py", *arguments)
     assert "8 episodes; the policy sees observation/images/top" in output
     assert len(re.findall(r"loss \d", output)) == 10
+
+
+def test_the_lerobot_guide(real_data, tmp_path):
+    snippets = re.findall(r"```py\n(.*?)```", (ROOT / "docs/lerobot.md").read_text(), re.DOTALL)
+    has_torch = importlib.util.find_spec("torch")
+    script = "\n".join(snippet for snippet in snippets if has_torch or "torch" not in snippet)
+    script = script.replace("datasets/so101_pick", str(real_data / "raw/lerobot_v3"))
+    printed = python("-c", f"{script}\nprint(*batch['_mask']['action'].shape)", HOME=str(tmp_path))
+    assert printed == "32 16\n"
 
 
 def test_the_octo_style_example(real_data):
