@@ -1,5 +1,7 @@
 """Letterboxes, central crops, filters and rotation, against Pillow."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ from factories import encode, gap, in_graph, noise
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from recordings import convert
 
 import dlimp as dl
 from dlimp import transforms as T
@@ -93,16 +96,37 @@ def test_rotation():
 
 
 @pytest.mark.parametrize("fit", ["pad", "crop"])
-@pytest.mark.parametrize("way", ["prepared"])
+@pytest.mark.parametrize("way", ["prepared", "tfrecords", "rlds", "lerobot", "convert"])
 def test_stored_images_are_fitted_as_in_training(kernels, fit, way, tmp_path):
     episode = {"image": noise(2, 30, 50, 3), "mask_image": noise(2, 50, 20, 1) // 128 * 9}
-    np.savez(tmp_path / "0.npz", **episode)
-    options = {"resize": (24, 20), "fit": fit, "image_format": "png"}
-    stored = dl.DLataset.from_path(tmp_path, **options)
+    np.savez(path := tmp_path / "0.npz", **episode)
+    options, out = {"resize": (24, 20), "fit": fit, "image_format": "png"}, tmp_path / "out"
+    if way == "convert":
+        flags = ["--resize", "24x20", "--fit", fit, "--image-format", "png"]
+        assert convert("numpy", path, out, *flags) == 0
+    elif way != "prepared":
+        own = {"rlds": {"name": "fitted"}, "lerobot": {"fps": 5}}.get(way, {})
+        labelled = episode | {"language_instruction": "go"}
+        out = getattr(dl, f"write_{way}")([labelled], out, progress=False, **options, **own)
+    read = dl.DLataset.from_path
+    stored = read(path, **options) if way == "prepared" else read(out)
     stored = T.decode_images(next(stored.iterator()))
     for key, method in {"image": "lanczos3", "mask_image": "nearest"}.items():
         expected = T.process_images(episode, key, size=(24, 20), fit=fit, method=method)[key]
         assert gap(stored[key], expected) <= 1, key
+
+
+@pytest.mark.parametrize("fit", ["pad", "crop"])
+def test_video_is_fitted_before_it_is_encoded(fit, tmp_path):
+    given = {"image": noise(2, 60, 100, 3), "language_instruction": "go"}
+    options = {"fps": 5, "resize": 64, "fit": fit, "progress": False}
+    exact = dl.write_lerobot([given], tmp_path / "png", image_format="png", **options)
+    exact = dl.DLataset.from_path(exact)
+    videos = [
+        Path(dl.write_lerobot(episodes, tmp_path / name, **options)).rglob("*.mp4")
+        for name, episodes in {"at once": [given], "in turn": exact}.items()
+    ]
+    assert next(videos[0]).read_bytes() == next(videos[1]).read_bytes()
 
 
 def test_mistakes(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._media import clips, images, kernels, packets
+from dlimp._media import clips, images, packets, resizing
 from dlimp._media.packets import PacketIndex, av
 
 # LeRobot's defaults. A frame then takes at most two packets to decode.
@@ -54,7 +54,9 @@ def rgb_pixels(frame: np.ndarray | bytes, key: str, options: images.ImageOptions
     """A colour frame, decoded and resized, as an encoder takes it."""
     pixels = frame if isinstance(frame, np.ndarray) else _decoded(frame)
     size = options.size_for(key)
-    return pixels if size in (None, pixels.shape[:2]) else kernels.lanczos(pixels, size)
+    if size is None or size == pixels.shape[:2]:
+        return pixels
+    return resizing.for_storage(pixels, key, size, options.fit)
 
 
 def encode(frames: Iterable[np.ndarray], size: images.Size, fps: int, codec: str, crf: int) -> Clip:

@@ -79,6 +79,7 @@ class Conversion:
             workers=workers,
             runner=None,
             pipeline_options=None,
+            fit=self.fit,
         )
         forces = (self.image_format is not None, self.jpeg_quality is not None)
         editor = Editor(self.options, self.edits, options.images(), *forces)

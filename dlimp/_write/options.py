@@ -37,6 +37,7 @@ class Options:
     runner: Any
     pipeline_options: Any
     progress: bool
+    fit: str = "stretch"
 
     def __post_init__(self) -> None:
         _require_choice("on_error", self.on_error, ("raise", "skip"))
@@ -64,10 +65,12 @@ class Options:
         return {
             "images": [images.format, images.jpeg_quality, list(images.sizes.items())],
             "shards": [int(self.shard_bytes), int(self.shard_episodes or 0)],
+            # Only if given, since earlier releases knew no other.
+            **({} if images.fit == "stretch" else {"fit": images.fit}),
         }
 
     def images(self) -> ImageOptions:
-        return image_options(self.image_format, self.jpeg_quality, self.resize)
+        return image_options(self.image_format, self.jpeg_quality, self.resize, self.fit)
 
 
 def image_options(

@@ -28,6 +28,7 @@ def write_tfrecords(
     image_format: str = "jpeg",
     jpeg_quality: int = 95,
     resize: Size | Mapping[str, Size] | None = None,
+    fit: str = "stretch",
     shard_bytes: int = SHARD_BYTES,
     shard_episodes: int | None = None,
     runner: Any = None,
@@ -49,6 +50,7 @@ def write_tfrecords(
         image_format: "jpeg" or "png", for colour images. Encoded ones are kept unless resized.
         jpeg_quality: From 1 to 100.
         resize: `(height, width)` or one side for all images, or `{glob: size}`.
+        fit: For another aspect ratio: "stretch", "pad" with black bars, or "crop" the centre.
         shard_bytes: A shard ends with the episode that brings it to this size.
         shard_episodes: The most episodes in a shard.
         runner: An Apache Beam runner or its name, to run the write there.
@@ -57,7 +59,7 @@ def write_tfrecords(
     """
     options = Options(
         load, workers, overwrite, on_error, image_format, jpeg_quality, resize,
-        shard_bytes, shard_episodes, runner, pipeline_options, progress,
+        shard_bytes, shard_episodes, runner, pipeline_options, progress, fit,
     )  # fmt: skip
     sink = TfrecordSink(output_folder(path))
     write({"": episodes}, sink, options)
@@ -77,6 +79,7 @@ def write_rlds(
     image_format: str = "jpeg",
     jpeg_quality: int = 95,
     resize: Size | Mapping[str, Size] | None = None,
+    fit: str = "stretch",
     shard_bytes: int = SHARD_BYTES,
     shard_episodes: int | None = None,
     runner: Any = None,
@@ -91,7 +94,7 @@ def write_rlds(
     """
     options = Options(
         load, workers, overwrite, on_error, image_format, jpeg_quality, resize,
-        shard_bytes, shard_episodes, runner, pipeline_options, progress,
+        shard_bytes, shard_episodes, runner, pipeline_options, progress, fit,
     )  # fmt: skip
     sink = RldsSink(output_folder(path), name)
     write({str(split): episodes}, sink, options)
@@ -115,6 +118,7 @@ def write_lerobot(
     image_format: str = "video",
     jpeg_quality: int = 95,
     resize: Size | Mapping[str, Size] | None = None,
+    fit: str = "stretch",
     shard_bytes: int = SHARD_BYTES,
     shard_episodes: int | None = None,
     runner: Any = None,
@@ -140,7 +144,7 @@ def write_lerobot(
     sink = lerobot_sink(output_folder(path), about, version, image_format, video_codec, crf)
     options = Options(
         load, workers, overwrite, on_error, "png" if is_video else image_format, jpeg_quality,
-        resize, shard_bytes, shard_episodes, runner, pipeline_options, progress,
+        resize, shard_bytes, shard_episodes, runner, pipeline_options, progress, fit,
     )  # fmt: skip
     write({"train": episodes}, sink, options, settings=sink.settings())
     return sink.root
