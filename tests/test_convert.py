@@ -20,8 +20,8 @@ from dlimp._cli import main
 from dlimp._formats import numpy as numpy_source
 from dlimp._formats import registry
 from dlimp._formats.opening import open_dataset
-from dlimp._write.convert import hold_out
 from dlimp._write.picks import Input, Pick
+from dlimp._write.splits import hold_out
 
 FORMATS = ["tfrecord", "rlds"]
 HALVES = ["--train-proportion", 0.5]
@@ -74,7 +74,8 @@ def test_holding_out(count, percent, seed):
     assert sorted(train + val) == list(range(count)) and train == sorted(train)
     assert len(train) == max(count * percent // 100, percent > 0)
     assert split("/moved", count) == [train, val]
-    assert len(set(split("/a", count + 1)[0]) & set(val)) <= 1
+    for more in (1, 4, 50):
+        assert set(val) <= set(split("/a", count + more)[1])
 
 
 def test_the_seed_chooses_the_split(source, output):

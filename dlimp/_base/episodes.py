@@ -45,6 +45,8 @@ class Episode:
     length: int
     # Whether it comes straight from a stored dataset, so that nothing can have trimmed it.
     is_copy: bool = False
+    # In a conversion, what tells its recording from any other.
+    identity: str = ""
 
 
 def leaves(node: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:

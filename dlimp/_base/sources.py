@@ -196,3 +196,9 @@ class EpisodeSink(Protocol):
 
     def publish(self, manifests: Mapping[str, Any], drafts: Mapping[str, Drafted]) -> None:
         """Withdraws what these splits replace, brings their shards in, and lists them."""
+
+    def held(self) -> dict[str, Any]:
+        """The manifest of each split that it has. Raises for a dataset that it cannot extend."""
+
+    def extend(self, manifests: Mapping[str, Any], drafts: Mapping[str, Drafted]) -> None:
+        """Adds the shards to those that it holds. A stop at any point leaves a whole dataset."""

@@ -93,7 +93,9 @@ class TimeAxis:
             )
         if length > self.length and _OUTCOME.search(joined(key)) and np.any(value[-1]):
             notice(f"--last-action drop loses the last value of {joined(key)!r}, which is not 0.")
-        return value[: self.length] if length >= self.length else self._one_longer(key, value)
+        if length == self.length:
+            return value
+        return value[: self.length] if length > self.length else self._one_longer(key, value)
 
     def _is_constant(self, key: Key) -> bool:
         length = self._lengths.get(key)
@@ -116,6 +118,14 @@ class TimeAxis:
         return np.concatenate(
             [rows, rows[-1:] if repeats else np.zeros((1, *rows.shape[1:]), rows.dtype)]
         )
+
+
+def may_be_fitted(key: Key, frames: Frames, last_action: str | None) -> bool:
+    """Whether `TimeAxis.fit` might add a frame to them or take one, and so needs a list."""
+    is_outcome = _ACTION.search(joined(key)) or _OUTCOME.search(joined(key))
+    return frames.length is not None and bool(
+        frames.length == 1 or last_action == "drop" or is_outcome
+    )
 
 
 def _length(value: Any) -> int | None:

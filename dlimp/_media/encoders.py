@@ -17,7 +17,7 @@ from dlimp._media.packets import PacketIndex, av
 # LeRobot's defaults. A frame then takes at most two packets to decode.
 KEYFRAME_INTERVAL, AV1_PRESET, PIXEL_FORMAT = 2, 12, "yuv420p"
 # Each core already has a worker. x264's output would also depend on its number of threads.
-_ENCODERS = {
+CODECS = {
     "av1": ("libsvtav1", {"preset": str(AV1_PRESET), "svtav1-params": "lp=2"}),
     "h264": ("libx264", {"threads": "1"}),
 }
@@ -61,7 +61,7 @@ def rgb_pixels(frame: np.ndarray | bytes, key: str, options: images.ImageOptions
 
 def encode(frames: Iterable[np.ndarray], size: images.Size, fps: int, codec: str, crf: int) -> Clip:
     """Takes uint8 `[H, W, 3]` frames one at a time."""
-    name, options = _ENCODERS[codec]
+    name, options = CODECS[codec]
     file = io.BytesIO()
     try:
         with av.open(file, "w", format="mp4") as container:

@@ -76,7 +76,8 @@ class Inventory:
             for folder in sorted({os.path.dirname(file) for file in files}):
                 self._read_manifest(folder)
             return files
-        files = [os.path.join(path, name) for name in names_in(path) if SHARD_NAME.fullmatch(name)]
+        names = set(filter(SHARD_NAME.fullmatch, names_in(path))) - set(manifest.arriving_in(path))
+        files = [os.path.join(path, name) for name in sorted(names, key=natural_key)]
         listed = set(self._read_manifest(path))
         if not tf.io.gfile.exists(os.path.join(path, manifest.NAME)):
             try:

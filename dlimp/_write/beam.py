@@ -96,6 +96,7 @@ def _to_json(outcome: Outcome) -> dict[str, Any]:
         "frames": outcome.frames,
         "fields": schema.to_json(outcome.fields),
         "notices": list(outcome.notices),
+        "identity": outcome.identity,
     }
 
 
@@ -114,6 +115,7 @@ def _read_summary(part: str) -> Outcome | None:
                     frames=stored["frames"],
                     fields=schema.from_json(stored["fields"]),
                     notices=tuple(stored.get("notices", ())),
+                    identity=stored.get("identity", ""),
                 )
     return None
 

@@ -39,6 +39,8 @@ class ShardInfo:
     # The input number and the checksum of its first record.
     first_number: int = -1
     first_checksum: str = ""
+    # Of its episodes, in a conversion. Earlier releases stored none.
+    identities: list[str] = field(default_factory=list)
 
 
 class Draft:
@@ -90,7 +92,8 @@ class Draft:
             stored = self._read(f"{number}.json")
             if not stored or storage.size(self.shard_path(number)) != stored["bytes"]:
                 break
-            self.shard_infos.append(ShardInfo(**{key: stored[key] for key in _INFO_KEYS}))
+            known = {key: stored[key] for key in _INFO_KEYS}
+            self.shard_infos.append(ShardInfo(**known, identities=stored.get("identities", [])))
         self.keep(len(self.shard_infos))
 
     def remaining(self, inputs: Inputs, is_current: Callable[[Task, str], bool]) -> Iterator[Task]:
@@ -122,6 +125,7 @@ class Draft:
 
     def add(self, info: ShardInfo) -> None:
         stored = {key: getattr(info, key) for key in _INFO_KEYS}
+        stored |= {"identities": info.identities} if info.identities else {}
         storage.write_json(self.path(f"{len(self.shard_infos)}.json"), stored)
         self.shard_infos.append(info)
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,11 +15,16 @@ from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_depth, is_selected, joined
 from dlimp._base.notices import notice
 from dlimp._base.sources import ORIGIN, Frames, Options
+from dlimp._formats.arrays import may_be_fitted
 from dlimp._formats.registry import reader_of
 from dlimp._formats.source import assemble, loaded
 from dlimp._media import images
 from dlimp._write.frame_edits import FrameEditor, Turn, picture_axes
+from dlimp._write.identity import Identity
 from dlimp._write.picks import Pick
+
+if TYPE_CHECKING:
+    from dlimp._formats.lerobot.sink import LerobotSink
 
 # Other keys that hold the instruction, or its embedding.
 _LANGUAGE_NAME = re.compile(r"(?<![a-z])lang(uage)?(?![a-z])|instruction", re.IGNORECASE)
@@ -87,22 +92,28 @@ class Editor:
     forces_quality: bool
     # Whether every episode needs `converted_from`, since it is merged with some that have it.
     adds_origin: bool = False
+    # The sink, if it makes video of cameras, and whether it may copy that of the input.
+    video_sink: "LerobotSink | None" = None
+    copies_video: bool = True
 
     def __call__(self, pick: Pick, *, is_sample: bool = False) -> Episode:
         """A sample has its first step alone, and is quick to make."""
         edits, kind = self.edits, pick.input.kind
         editors: dict[Key, FrameEditor] = {}
-        has_floats = {}
+        has_floats, identity = {}, Identity()
 
         def edited(key: Key, value: Any) -> Any:
-            value = _unpacked(value) if isinstance(value, Column) else loaded(value)
-            editors[key] = self._frame_editor(key)
+            value = identity.watched(key, _loaded(value))
+            editors[key] = self._frame_editor(key, is_sample)
             if isinstance(value, Frames) and is_selected(key, self.options.metadata):
                 value = list(value)
                 value = value if isinstance(value[0], bytes) else np.stack(value)
             if is_sample and isinstance(value, Frames):
                 positions = value.positions()
                 return editors[key](iter(value.read(positions[:1]))) * len(positions)
+            if video := self._as_video(key, value, editors[key]):
+                has_floats[key] = False
+                return video
             value = editors[key](value)
             has_floats[key] = _holds_floats(value)
             is_cast = has_floats[key] and edits.selects(key, edits.float32)
@@ -127,12 +138,21 @@ class Editor:
             columns = _with_instruction(columns, pick.instruction, episode.length)
         if is_sample:
             return Episode([replace(column, rows=column.rows[:1]) for column in columns], 1)
-        return replace(episode, columns=columns)
+        return replace(episode, columns=columns, identity=identity.of(episode.length))
 
-    def changes_pixels(self, key: Key) -> bool:
-        """Whether a flag is to swap, turn or resize the frames of this key of the input."""
-        editor = self._frame_editor(key)
-        return bool(editor.swaps or editor.turn or self.image_options.size_for(joined(editor.key)))
+    def identify(self, pick: Pick) -> str:
+        """What converting it would give, in less time. "" for a bad one, which that reports."""
+        identity = Identity()
+
+        def noted(key: Key, value: Any) -> Any:
+            value = identity.watched(key, _loaded(value))
+            if isinstance(value, Frames):
+                return [b""] * len(value.positions())
+            return [b"" for _ in value] if isinstance(value, Iterator) else value
+
+        with contextlib.suppress(Exception), notices.collecting():
+            return identity.of(assemble(pick.input.kind, pick.handle, self.options, noted).length)
+        return ""
 
     def cameras(self, pick: Pick) -> dict[Key, bool] | None:
         """For each camera that `--require-camera` names, whether the episode has all its frames.
@@ -162,13 +182,29 @@ class Editor:
             "forces_quality": self.forces_quality,
             # Only if given, since earlier releases knew none of these.
             **{n: v for n, v in {**stored, "adds_origin": self.adds_origin}.items() if v},
+            **({} if self.copies_video else {"copies_video": False}),
         }
 
-    def _frame_editor(self, key: Key) -> FrameEditor:
+    def _as_video(self, key: Key, value: Any, editor: FrameEditor) -> Column | None:
+        """A camera as the sink holds it, if its frames can go there one by one or as they are."""
+        sink, options = self.video_sink, self.image_options
+        if not (sink and editor.keeps_pixels and isinstance(value, Frames | Iterator)):
+            return None
+        if isinstance(value, Frames):
+            if may_be_fitted(key, value, self.options.last_action):
+                return None
+            may_copy = self.copies_video and not (editor.swaps or editor.turn)
+            if may_copy and (copied := sink.copied(editor.key, value, options)):
+                editor.has_frames = True
+                return replace(copied, path=key)
+        return replace(sink.streamed(editor.key, editor.each(value), options), path=key)
+
+    def _frame_editor(self, key: Key, is_sample: bool) -> FrameEditor:
         edits, new = self.edits, self.edits.renamed(key)
         turned = {glob for glob, _ in (*edits.rotate, *edits.flip)}
         is_named = bool(turned & {joined(key), joined(new)})
         is_matrix = is_depth(joined(key)) and _CALIBRATION_NAME.search(joined(key[-1:]))
+        is_metadata = key[0] == METADATA or is_selected(key, self.options.metadata)
         return FrameEditor(
             new,
             self.image_options,
@@ -178,7 +214,9 @@ class Editor:
             Turn() if is_matrix and not is_named else edits.turn_of(key),
             is_named=is_named,
             old_name=joined(key),
-            is_metadata=key[0] == METADATA or is_selected(key, self.options.metadata),
+            is_metadata=is_metadata,
+            keeps_pixels=bool(self.video_sink)
+            and not (is_sample or is_metadata or new[0] == METADATA),
         )
 
     def _path_of(self, path: Key, is_in_place: bool) -> Key:
@@ -276,6 +314,10 @@ def _is_whole_camera(key: Key, value: Any) -> bool | None:
     return True if picture_axes(column.rows, column.key) else None
 
 
+def _loaded(value: Any) -> Any:
+    return _unpacked(value) if isinstance(value, Column) else loaded(value)
+
+
 def _unpacked(column: Column) -> Any:
     """A column of a stored record, as the value that a recording would have."""
     if column.is_ragged:
@@ -291,5 +333,7 @@ def _unpacked(column: Column) -> Any:
 
 
 def _holds_floats(value: Any) -> bool:
+    if isinstance(value, list) and value and getattr(value[0], "dtype", None) == np.uint8:
+        return False
     is_frames = isinstance(value, list) and value and isinstance(value[0], bytes | str)
     return not is_frames and np.asarray(value).dtype.kind == "f"

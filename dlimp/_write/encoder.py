@@ -27,6 +27,7 @@ class Record:
     frames: int
     fields: Fields
     notices: tuple[str, ...] = ()
+    identity: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Encoder:
                     item = storable(self.load(item))
                 if isinstance(item, Failure):
                     return item
-                return replace(self._record(item), notices=tuple(said))
+                return replace(self._record(item), notices=tuple(said), identity=item.identity)
         except (ImportError, MemoryError):
             # These are faults of the machine, for which no episode should be skipped.
             raise

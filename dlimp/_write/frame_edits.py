@@ -1,7 +1,7 @@
 """The flags that change a camera's frames, whether those are video, arrays or encoded images."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,6 +64,8 @@ class FrameEditor:
     # In the input.
     old_name: str
     is_metadata: bool
+    # Whether colour frames stay pixels, for a video encoder.
+    keeps_pixels: bool = False
     # Whether it met frames with red and blue to swap, or a missing camera that might have had them.
     has_colour: bool = False
     # Likewise for frames of any kind.
@@ -72,8 +74,9 @@ class FrameEditor:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Frames | Iterator):
             # One frame at a time, since a whole clip of pixels may not fit in memory.
-            return [self._recoded(f) if isinstance(f, bytes) else self._frame(f) for f in value]
+            return list(self.each(value))
         if isinstance(value, bytes):
+            self.keeps_pixels = False
             return self._recoded(value)
         if _is_sequence(value) and all(isinstance(item, bytes) for item in value):
             return [self._recoded(frame) for frame in value]
@@ -84,14 +87,18 @@ class FrameEditor:
             return value
         if value.dtype == object:
             # Several encoded images for each step.
+            self.keeps_pixels = False
             return np.frompyfunc(self, 1, 1)(value) if self.turn else value
         return self._turned_array(self._edited_array(value))
+
+    def each(self, frames: Iterable[Any]) -> Iterator[Any]:
+        return (self._recoded(f) if isinstance(f, bytes) else self._frame(f) for f in frames)
 
     @property
     def _name(self) -> str:
         return joined(self.key)
 
-    def _frame(self, pixels: np.ndarray) -> bytes:
+    def _frame(self, pixels: np.ndarray) -> bytes | np.ndarray:
         self.has_frames = True
         if pixels.ndim == 2 or pixels.dtype.kind == "f":
             self._require_same_meaning()
@@ -132,7 +139,7 @@ class FrameEditor:
         self.has_colour = True
         return pixels.take([2, 1, 0, 3][: pixels.shape[axis]], axis) if self.swaps else pixels
 
-    def _recoded(self, frame: bytes) -> bytes:
+    def _recoded(self, frame: bytes) -> bytes | np.ndarray:
         stored = format_of(frame)
         self.has_colour |= not frame
         self.has_frames |= bool(stored) or not frame
@@ -165,9 +172,11 @@ class FrameEditor:
             notice(f"--jpeg-quality leaves key {self._name!r} alone, since it holds JPEGs already.")
         return frame
 
-    def _encoded(self, pixels: np.ndarray, image_format: str) -> bytes:
+    def _encoded(self, pixels: np.ndarray, image_format: str) -> bytes | np.ndarray:
         """It resizes too, so that the writer need not decode and encode the frame again."""
         pixels = self._in_rgb(pixels, -1) if pixels.shape[2:] in ((3,), (4,)) else pixels
+        if self.keeps_pixels and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+            return self.turn(pixels)
         column = Column(self.key, self.turn(pixels)[None], is_constant=False)
         return images.encode(column, replace(self.options, format=image_format))[0][0]
 

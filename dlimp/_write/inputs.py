@@ -17,7 +17,7 @@ from dlimp._formats.source import find
 from dlimp._write.picks import Input, Pick
 
 # Measured rates vary a little, and 29.97 frames a second go by the name of 30.
-_RATE_TOLERANCE = 0.01
+RATE_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,26 @@ def merged(abouts: Mapping[Input, Schema], fps: float | None) -> Schema:
     )
 
 
+def following(held: Schema, root: str, abouts: Mapping[Input, Schema], fps: float | None) -> Schema:
+    """What is known of the dataset at `root`, if the inputs that are added to it agree."""
+    _common_names({Input("", root): held, **abouts})
+    rates = {"--fps": fps} if fps else {one.root: about.fps for one, about in abouts.items()}
+    for name, rate in rates.items():
+        if rate and held.fps and not math.isclose(rate, held.fps, rel_tol=RATE_TOLERANCE):
+            raise ValueError(
+                f"{root} has {held.fps:g} frames a second, but {name} has {rate:g}. Write "
+                f"elsewhere, or pass --fps {held.fps:g}, which adds no frame and leaves none out."
+            )
+    return held
+
+
 def _common_rate(abouts: Mapping[Input, Schema]) -> float | None:
     rates = {one: about.fps for one, about in abouts.items() if about.fps}
     if not rates:
         return None
     first, rate = next(iter(rates.items()))
     for other, own in rates.items():
-        if not math.isclose(rate, own, rel_tol=_RATE_TOLERANCE):
+        if not math.isclose(rate, own, rel_tol=RATE_TOLERANCE):
             raise ValueError(
                 f"The inputs differ in their frame rates: {first.root} has {rate:g} and "
                 f"{other.root} has {own:g}. Convert them one by one, or pass --fps to record one "

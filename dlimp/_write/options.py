@@ -86,7 +86,13 @@ def image_options(
 
 
 def lerobot_sink(
-    root: str, about: Schema, version: Any, image_format: str, video_codec: str, crf: int
+    root: str,
+    about: Schema,
+    version: Any,
+    image_format: str,
+    video_codec: str,
+    crf: int,
+    codecs: Mapping[str, str] | None = None,
 ) -> "LerobotSink":
     version = str(version).removeprefix("v")
     _require_choice("version", version, ("3.0", "2.1"))
@@ -105,7 +111,7 @@ def lerobot_sink(
 
     fps = int(about.fps or 0)
     names = {str(key): list(map(str, given)) for key, given in about.names.items()}
-    video = Video(fps, video_codec, int(crf)) if image_format == "video" else None
+    video = Video(fps, video_codec, int(crf), codecs or {}) if image_format == "video" else None
     return LerobotSink(root, version, replace(about, fps=fps, names=names), video)
 
 

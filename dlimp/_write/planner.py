@@ -18,8 +18,9 @@ class Rules:
     shard_bytes: int
     shard_episodes: int | None
     skips: bool
-    # The fields of the dataset's other splits.
+    # The fields that the rest of the dataset has, and what errors call that rest.
     expected: Fields
+    expected_in: str
 
 
 class ShardPlanner:
@@ -53,6 +54,7 @@ class ShardPlanner:
             self._show(task, outcome.notices)
             if not info.episodes:
                 info.first_number, info.first_checksum = task.number, outcome.checksum
+            info.identities += filter(None, [outcome.identity])
             info.episodes += 1
             info.frames += outcome.frames
             info.bytes += outcome.size
@@ -66,7 +68,7 @@ class ShardPlanner:
         if isinstance(outcome, Record):
             try:
                 merged = schema.merge(self.fields, outcome.fields, "earlier episodes")
-                schema.merge(self._rules.expected, merged, "the dataset's other splits")
+                schema.merge(self._rules.expected, merged, self._rules.expected_in)
             except ValueError as error:
                 return Failure(str(error))
             self.fields = merged

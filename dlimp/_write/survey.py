@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from dlimp._base import notices
 from dlimp._base.episodes import Column
@@ -18,6 +19,7 @@ from dlimp._media import images
 from dlimp._media.images import Size
 from dlimp._write import local
 from dlimp._write.edits import Editor, Edits
+from dlimp._write.identity import recording_of
 from dlimp._write.picks import Input, Pick
 from dlimp._write.tasks import Task
 
@@ -80,9 +82,7 @@ def renamed_sizes(sizes: Mapping[str, Size], keys: Iterable[Key], edits: Edits) 
 
 def with_cameras(picks: Sequence[Pick], editor: Editor, workers: int) -> list[Pick]:
     """Those that have every frame of each camera that `--require-camera` finds in any episode."""
-    tasks = [Task(number, pick, 0, str(pick)) for number, pick in enumerate(picks)]
-    outcomes = local.outcomes(editor.cameras, tasks, min(workers, len(tasks)), in_processes=True)
-    found = [cameras for _, cameras in outcomes]
+    found = _for_each(editor.cameras, picks, workers)
     edits, keys = editor.edits, {key for cameras in found for key in cameras or ()}
     for glob in edits.require_camera:
         if not any(edits.selects(key, [glob]) for key in keys):
@@ -102,12 +102,27 @@ def with_cameras(picks: Sequence[Pick], editor: Editor, workers: int) -> list[Pi
     if not kept:
         raise ValueError(f"No episode has all of {required}. Give --require-camera fewer.")
     for name, left_out in lacking.items():
-        listed = [f"{p.input.name} {p.split}:{p.number}".strip() for p in left_out[:_LISTED]]
-        more = " and more" if left_out[_LISTED:] else ""
-        warn_once(
-            f"Left out {len(left_out):,} episode(s) that lack {name!r}: {', '.join(listed)}{more}."
-        )
+        warn_once(f"Left out {len(left_out):,} episode(s) that lack {name!r}: {_named(left_out)}.")
     return kept
+
+
+def not_held(
+    picks: Sequence[Pick], held: Iterable[str], editor: Editor, workers: int
+) -> list[Pick]:
+    """Those that a dataset with the identities `held` lacks, and of exact copies the first."""
+    seen = set(held)
+    recordings, new, changed = set(map(recording_of, seen)), [], []
+    for pick, identity in zip(picks, _for_each(editor.identify, picks, workers), strict=True):
+        if not identity or identity not in seen:
+            (changed if recording_of(identity) in recordings else new).append(pick)
+            seen.add(identity)
+    if changed:
+        warn_once(
+            f"Left out {len(changed):,} episode(s) whose recording the dataset holds with other "
+            f"frames, labels or keys: {_named(changed)}. --append changes no episode. To replace "
+            "them, or to have both, convert the dataset and these into a new folder."
+        )
+    return new
 
 
 def for_merging(editor: Editor, picks: Sequence[Pick], sink: EpisodeSink) -> Editor:
@@ -150,6 +165,17 @@ def _require_alike(fields: Mapping[Input, Fields]) -> None:
             raise ValueError(
                 f"{problem} Key {key!r} is {a} in {first.name}, but {b} in {other.name}. {fix}"
             )
+
+
+def _for_each(job: Callable[[Pick], Any], picks: Sequence[Pick], workers: int) -> list[Any]:
+    tasks = [Task(number, pick, 0, str(pick)) for number, pick in enumerate(picks)]
+    outcomes = local.outcomes(job, tasks, min(workers, len(tasks)), in_processes=True)
+    return [outcome for _, outcome in outcomes]
+
+
+def _named(picks: Sequence[Pick]) -> str:
+    listed = [f"{p.input.name} {p.split}:{p.number}".strip() for p in picks[:_LISTED]]
+    return ", ".join(listed) + (" and more" if picks[_LISTED:] else "")
 
 
 def _some(keys: set[str]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from dlimp._base import schema
+from dlimp._base import schema, storage
 from dlimp._base.sources import EpisodeSink
 from dlimp._base.storage import is_remote
 from dlimp._formats.records.manifest import Manifest, Shard
@@ -29,8 +29,12 @@ def write(
     options: Options,
     about: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
+    held: Mapping[str, Manifest] | None = None,
 ) -> dict[str, Manifest]:
-    """`about` goes into each manifest. `settings` are whatever else shapes the records."""
+    """`about` goes into each manifest. `settings` are whatever else shapes the records.
+
+    With `held`, which is what `sink.held` gave, the episodes are added to those.
+    """
     encoder = Encoder(options.load, options.images(), sink)
     local = LocalRunner(encoder, options.worker_count)
     runner = local if options.runner is None else BeamRunner(encoder, options, local.is_current)
@@ -41,18 +45,24 @@ def write(
     drafts = {split: Draft(sink.draft_folder(split)) for split in splits}
     _require_free(sink, splits, options.overwrite)
     fields, manifests = sink.expected_fields(splits), {}
+    others = "the dataset" if held else "the dataset's other splits"
+    for contents in (held or {}).values():
+        fields = schema.merge(fields, schema.from_json(contents.fields), others)
 
     def drafted(split: str) -> Manifest:
         draft, count = drafts[split], inputs[split].count
         all_settings = {**options.settings(), **(settings or {})}
-        draft.open(all_settings, sink.folder(split), is_published=sink.is_taken(split))
+        if held:
+            # So that no draft is used again, or takes its shards back, once it has been added.
+            all_settings["follows"] = storage.digest_of(_identities(held).get(split))
+        draft.open(all_settings, sink.folder(split), is_published=not held and sink.is_taken(split))
         skips = options.on_error == "skip"
         if not skips:
             draft.drop_from_first_skip()
         remaining = draft.remaining(inputs[split], local.is_current)
         infos = draft.shard_infos
         planner = ShardPlanner(
-            Rules(options.shard_bytes, options.shard_episodes, skips, fields), infos
+            Rules(options.shard_bytes, options.shard_episodes, skips, fields, others), infos
         )
         done = sum(len(info.fingerprints) for info in infos)
         with tqdm(
@@ -60,7 +70,7 @@ def write(
         ) as bar:
             runner.run(remaining, planner, draft, bar)
             bar.update((count or bar.n) - bar.n)
-        if not infos:
+        if not infos and not held:
             skipped = f" All {len(planner.skipped)} were skipped:" if planner.skipped else ""
             raise ValueError(
                 f"There are no episodes to write to {sink.folder(split)}."
@@ -72,8 +82,13 @@ def write(
             )
             for number, info in enumerate(infos)
         ]
+        identities = [identity for info in infos for identity in info.identities]
         return Manifest(
-            shards, schema.to_json(planner.fields), planner.skipped, about=dict(about or {})
+            shards,
+            schema.to_json(planner.fields),
+            planner.skipped,
+            about=dict(about or {}),
+            identities=identities if len(identities) == sum(s.episodes for s in shards) else [],
         )
 
     with contextlib.ExitStack() as claims:
@@ -84,13 +99,19 @@ def write(
         for split in splits:
             manifests[split] = drafted(split)
             own = schema.from_json(manifests[split].fields)
-            fields = schema.merge(fields, own, "the dataset's other splits")
-        sink.publish(manifests, drafts)
+            fields = schema.merge(fields, own, others) if own else fields
+        if not held:
+            sink.publish(manifests, drafts)
+        elif _identities(sink.held()) != _identities(held):
+            raise FileExistsError(f"Another process has changed {sink.root}. Run this again.")
+        elif added := {split: m for split, m in manifests.items() if m.shards}:
+            sink.extend(added, drafts)
         for draft in drafts.values():
             draft.clear()
 
     skips = [
-        f"Skipped {len(m.skipped)} episode(s). {sink.manifest_path(split)} lists them."
+        f"Skipped {len(m.skipped)} episode(s)."
+        + (f" {sink.manifest_path(split)} lists them." if m.shards else "")
         + _listing(m.skipped)
         for split, m in manifests.items()
         if m.skipped
@@ -98,6 +119,10 @@ def write(
     for message in [*skips, *sink.advice(fields)]:
         warnings.warn(f"dlimp: {message}", stacklevel=3)
     return manifests
+
+
+def _identities(manifests: Mapping[str, Manifest]) -> dict[str, list[str]]:
+    return {split: contents.identities for split, contents in manifests.items()}
 
 
 def _require_free(sink: EpisodeSink, splits: Iterable[str], overwrite: bool) -> None:

@@ -1,4 +1,4 @@
-"""turn recordings into a dataset of TFRecords or RLDS"""
+"""turn recordings into a dataset of TFRecords, RLDS or LeRobot"""
 
 import argparse
 import re
@@ -22,13 +22,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="the folder to write in")
 
     add = parser.add_argument_group("output").add_argument
-    add("--format", choices=["tfrecord", "rlds"], default="tfrecord", help="default: tfrecord")
+    add(
+        "--format",
+        choices=["tfrecord", "rlds", "lerobot"],
+        default="tfrecord",
+        help="default: tfrecord",
+    )
     add("--name", help="the name of an RLDS dataset (default: from the first INPUT)")
     add("--fps", type=_rate, help="the frame rate to record (default: that of the inputs)")
     add("--overwrite", action="store_true", help="replace a dataset once the new one is complete")
+    add("--append", action="store_true", help="add the episodes that the dataset does not hold yet")
     add("--train-proportion", type=_proportion, metavar="P", help="the rest becomes the split val")
     add("--seed", type=int, help="chooses the episodes of val (default: 0)")
     add("--shard-size", type=_count, metavar="N", help="episodes per file (default: go by bytes)")
+
+    add = parser.add_argument_group("for --format lerobot").add_argument
+    add("--lerobot-version", choices=["3.0", "2.1"], help="default: 3.0. openpi and GR00T need 2.1")
+    add("--video-codec", choices=["av1", "h264"], help="default: av1, or that of a LeRobot input")
+    add("--crf", type=_count, help="encode all video with this loss (default: 30, or copy it)")
 
     add = parser.add_argument_group(
         "episodes",
@@ -114,6 +125,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.name and arguments.format != "rlds":
         raise ValueError("--name is only for --format rlds.")
+    for flag in ("lerobot_version", "video_codec", "crf"):
+        if getattr(arguments, flag) and arguments.format != "lerobot":
+            raise ValueError(f"--{flag.replace('_', '-')} is only for --format lerobot.")
+    if arguments.append and arguments.overwrite:
+        raise ValueError("--append keeps a dataset, and --overwrite replaces it. Pass only one.")
     if arguments.pipeline_option and not arguments.runner:
         raise ValueError("--pipeline-option needs a --runner, such as DirectRunner.")
 
@@ -125,6 +141,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from dlimp._write.convert import Conversion
     from dlimp._write.edits import Edits
+    from dlimp._write.outputs import Output
     from dlimp._write.picks import Choice
 
     names = ["skip_missing", "drop", "metadata", "last_action"]
@@ -133,7 +150,15 @@ def run(arguments: argparse.Namespace) -> int:
     Conversion(
         kind=arguments.kind,
         inputs=arguments.inputs,
-        output=arguments.output,
+        output=Output(
+            path=arguments.output,
+            format=arguments.format,
+            appends=arguments.append,
+            name=arguments.name,
+            version=arguments.lerobot_version,
+            video_codec=arguments.video_codec,
+            crf=arguments.crf,
+        ),
         options=options.read_options(arguments, **given),
         choice=Choice(arguments.episodes, arguments.exclude, arguments.instruction),
         edits=Edits(
@@ -144,8 +169,6 @@ def run(arguments: argparse.Namespace) -> int:
             flip=arguments.flip,
             require_camera=arguments.require_camera,
         ),
-        format=arguments.format,
-        name=arguments.name,
         fps=arguments.fps,
         train_proportion=arguments.train_proportion,
         seed=arguments.seed,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,8 +13,9 @@ import numpy as np
 
 from dlimp._base import storage
 from dlimp._base.keys import INSTRUCTION
-from dlimp._formats.lerobot import cameras, depth, features, manifest, parquet, statistics
-from dlimp._formats.lerobot.cameras import Camera, Video
+from dlimp._base.schema import Encoding
+from dlimp._formats.lerobot import cameras, depth, features, manifest, meta, parquet, statistics
+from dlimp._formats.lerobot.cameras import Video
 from dlimp._formats.lerobot.features import Feature
 from dlimp._formats.lerobot.manifest import Manifest
 from dlimp._formats.lerobot.parquet import pa, pq
@@ -58,12 +60,31 @@ class Start:
     manifest: Manifest = field(default_factory=Manifest)
     root: str = ""
     tasks: tuple[str, ...] = ()
-    # Its parquet files, and the Arrow schemas that further ones must have.
+    # Its parquet files of rows.
     tables: tuple[str, ...] = ()
-    row_schema: Any = None
-    episode_schema: Any = None
     # For `data`, `meta/episodes` and each `videos/NAME`, the number of the next file.
     file_numbers: Mapping[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def read(root: str) -> "Start":
+        """Of a dataset that dlimp wrote."""
+        info = dict(meta.read_info(Path(root)).values)
+        tasks = meta.read_texts(meta.text_files(Path(root))["task"], "task")
+        numbers: dict[str, int] = {}
+        for prefix in ("data", _EPISODES, *(f"videos/{name}" for name in info["features"])):
+            for path in Path(root, prefix).glob("chunk-*/file-*"):
+                chunk, file = map(int, re.findall(r"\d+", f"{path.parent.name} {path.stem}")[:2])
+                following = chunk * info["chunks_size"] + file + 1
+                numbers[prefix] = max(numbers.get(prefix, 0), following)
+        listed = meta.list_episodes(Path(root), skip_missing=False)
+        return Start(
+            info,
+            manifest.read(root) or Manifest(),
+            root,
+            tuple(tasks[number] for number in sorted(tasks)),
+            tuple(dict.fromkeys(episode.table for episode in listed)),
+            numbers,
+        )
 
 
 def empty_info(
@@ -88,20 +109,18 @@ class Assembly:
     """Writes in `folder` the files that are new or changed, and leaves `start.root` as it is."""
 
     def __init__(
-        self, folder: str, start: Start, likes: Mapping[str, Camera], video: Video
+        self, folder: str, start: Start, encodings: Mapping[str, Encoding], video: Video
     ) -> None:
-        """`likes` has a camera for each key, and `video` is for those that an episode lacks."""
-        self._folder, self._start, self._likes, self._video = folder, start, likes, video
+        """`encodings` are those of the cameras, and `video` is for any that an episode lacks."""
+        self._folder, self._start, self._encodings, self._video = folder, start, encodings, video
         self._features: dict[str, Feature] = start.info["features"]
         self._is_packed = start.info["codebase_version"].startswith("v3")
         self._episodes, self._frames = start.info["total_episodes"], start.info["total_frames"]
         self._splits = dict(start.info.get("splits") or {})
         self._tasks = {task: number for number, task in enumerate(start.tasks)}
-        self._checksums = list(start.manifest.checksums)
         self._histograms = {n: np.array(h, float) for n, h in start.manifest.histograms.items()}
         self._numbers = {prefix: number - 1 for prefix, number in start.file_numbers.items()}
         self._tables, self._metadata = list(start.tables), list[Any]()
-        self._row_schema = start.row_schema
         self._listed: list[dict[str, Any]] = []
         # The open parquet and video files, by their prefix.
         self._open: dict[str, Any] = {}
@@ -127,9 +146,8 @@ class Assembly:
         self._write_tasks()
         self._write_metadata()
         histograms = {n: np.ceil(h).astype(int).tolist() for n, h in self._histograms.items()}
-        contents = replace(contents, checksums=self._checksums, histograms=histograms)
+        contents = replace(contents, histograms=histograms)
         Path(self._new(manifest.NAME)).write_text(json.dumps(contents.to_json()) + "\n")
-        # Readers see the new episodes from here on.
         self.names.sort(key=lambda name: name == self._listing)
         storage.write_json(self._new("meta/stats.json"), self._statistics())
         totals = {"episodes": self._episodes, "frames": self._frames, "tasks": len(self._tasks)}
@@ -159,10 +177,11 @@ class Assembly:
         values |= {name: pa.array(rows) for name, rows in own.items()}
         row = {"episode_index": self._episodes, "tasks": [*dict.fromkeys(tasks)], "length": length}
         summaries, places = {}, dict[str, Any]()
-        for key, like in self._likes.items():
+        for key, encoding in self._encodings.items():
             name, camera = features.name_of(key), record.cameras.get(key)
             if camera is None:
-                column = cameras.black((key,), like, length, self._video)
+                video = self._video if self._features[name]["dtype"] == "video" else None
+                column = cameras.black(key, encoding, length, video)
                 camera, values[name] = column.camera, features.to_arrow(column.rows)
             if camera.clip:
                 places |= self._add_clip(name, camera.clip, length)
@@ -180,7 +199,6 @@ class Assembly:
             self._list_episodes()
         if record.metadata.num_columns:
             self._metadata.append(record.metadata)
-        self._checksums.append({key: camera.checksums for key, camera in record.cameras.items()})
         self._episodes, self._frames = self._episodes + 1, self._frames + length
 
     def _table(self, values: dict[str, Any]) -> Any:
@@ -190,8 +208,7 @@ class Assembly:
             if feature["dtype"] != "video"
         }
         table = pa.table(columns)
-        self._row_schema = self._row_schema or features.schema_of(table, self._features)
-        return _conformed(table, self._row_schema)
+        return table.replace_schema_metadata(features.schema_metadata(self._features))
 
     def _add_rows(self, table: Any) -> dict[str, Any]:
         if "data" not in self._open:
@@ -240,8 +257,6 @@ class Assembly:
                 row |= {f"stats/{name}/{figure}": value for figure, value in summary.items()}
             row |= self._place(_EPISODES)
         table = pa.Table.from_pylist(listed)
-        if self._start.episode_schema:
-            table = _conformed(table, self._start.episode_schema)
         if path:
             self._open[_EPISODES] = pq.ParquetWriter(path, table.schema)
             self._listing = self.names[-1]
@@ -261,7 +276,7 @@ class Assembly:
         earlier = os.path.join(self._start.root, manifest.METADATA_NAME)
         tables = [parquet.read(earlier)] if self._start.root else []
         schema = self._metadata[0].schema
-        table = pa.concat_tables([*(_conformed(t, schema) for t in tables), *self._metadata])
+        table = pa.concat_tables([*(t.cast(schema) for t in tables), *self._metadata])
         columns = {key: features.as_text(table[key]) for key in table.column_names}
         pq.write_table(pa.table(columns), self._new(manifest.METADATA_NAME))
 
@@ -317,17 +332,3 @@ class Assembly:
 
 def _lines(rows: list[dict[str, Any]]) -> str:
     return "".join(f"{json.dumps(row)}\n" for row in rows)
-
-
-def _conformed(table: Any, schema: Any) -> Any:
-    """LeRobot reads all the files of a folder with one schema. A column that is lacking is null."""
-
-    def column(wanted: Any) -> Any:
-        if wanted.name not in table.column_names:
-            return pa.nulls(len(table), wanted.type)
-        values = table[wanted.name].combine_chunks()
-        if parquet.is_list(wanted.type) and not parquet.is_list(values.type):
-            values = pa.FixedSizeListArray.from_arrays(values, 1)
-        return values.cast(wanted.type)
-
-    return pa.Table.from_arrays(list(map(column, schema)), schema=schema)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from PIL import Image
 
@@ -21,7 +20,7 @@ from dlimp._media import encoders, images, packets
 from dlimp._media.encoders import Clip
 from dlimp._media.images import ImageOptions
 
-# Frames that are decoded only for statistics are this many of an episode. Odd, to have the middle.
+# How many of an episode's frames are counted, if they must be decoded only for statistics.
 _SAMPLED = 17
 # What LeRobot's editing tools encode with.
 _ENCODER_SETTINGS = ("g", "crf", "preset", "fast_decode", "extra_options")
@@ -33,6 +32,11 @@ class Video:
     fps: int
     codec: str
     crf: int
+    # By feature, the codec of video that exists already. LeRobot's tools need one for each camera.
+    codecs: Mapping[str, str] = field(default_factory=dict)
+
+    def codec_for(self, key: str) -> str:
+        return self.codecs.get(key.replace("/", "."), self.codec)
 
 
 @dataclass(frozen=True)
@@ -43,18 +47,11 @@ class Camera:
     # As `depth.settings_of` gives them.
     settings: Mapping[str, Any]
     histogram: np.ndarray
-    # Of its first, middle and last frame, before they lost anything in a video.
-    checksums: list[int] = field(default_factory=list)
     has_gaps: bool = False
 
     def describe(self, path: Key) -> Field:
         image_format = "video" if self.clip else ""
         return Field(path, "string", (), "image", self.encoding, self.has_gaps, image_format)
-
-
-def landmarks(length: int) -> list[int]:
-    """The steps whose frames stand for an episode."""
-    return [0, (length - 1) // 2, length - 1]
 
 
 def encode(
@@ -75,21 +72,22 @@ def encode(
     return _as_images(path, frames, options)
 
 
-def copy(path: Key, frames: Frames, options: ImageOptions, fps: int) -> Column | None:
+def copy(path: Key, frames: Frames, options: ImageOptions, video: Video) -> Column | None:
     """The packets of a LeRobot dataset's video, unless its frames must be encoded again."""
     if frames.video_settings is None:
         return None
     key, stamps, index = joined(path), frames.positions(), packets.index_of(frames.path)
     if options.size_for(key) not in (None, (index.header.height, index.header.width)):
         return None
-    if (clip := encoders.cut(index, stamps, fps)) is None:
+    if (clip := encoders.cut(index, stamps, video.fps)) is None:
         notice(f"Key {key!r} is encoded again, since its frames are no plain run of an mp4 file.")
+        return None
+    if clip.codec != video.codec_for(key) and not depth.scale_of(frames.video_settings):
+        notice(f"Key {key!r} is encoded again, from {clip.codec} to {video.codec_for(key)}.")
         return None
     if frames.video_settings.get("has_audio"):
         notice(f"The sound in the videos of {key!r} is left out.")
-    steps = _sampled(len(stamps))
-    decoded = map(np.asarray, frames.read([stamps[step] for step in steps]))
-    sample = dict(zip(steps, decoded, strict=True))
+    sample = list(map(np.asarray, frames.read([stamps[step] for step in _sampled(len(stamps))])))
     kept = {
         name: value
         for name, value in frames.video_settings.items()
@@ -99,24 +97,28 @@ def copy(path: Key, frames: Frames, options: ImageOptions, fps: int) -> Column |
         Encoding(sample[0].dtype.name, *sample[0].shape),
         clip,
         kept,
-        statistics.histogram(sample.values(), len(stamps)),
-        [checksum(sample[step]) for step in landmarks(len(stamps))],
+        statistics.histogram(sample, len(stamps)),
     )
     return _column(path, [b""] * len(stamps), camera)
 
 
-def black(path: Key, like: Camera, length: int, video: Video) -> Column:
+def black(key: str, encoding: Encoding, length: int, video: Video | None) -> Column:
     """For an episode that lacks a camera which others have."""
-    if like.clip and like.encoding.dtype != "uint8":
+    if video and encoding.dtype != "uint8":
         raise ValueError(
-            f"Some episodes lack the depth video {joined(path)!r}, which LeRobot cannot leave "
-            "empty. Leave out those episodes, or that key."
+            f"Some episodes lack the depth video {key!r}, which LeRobot cannot leave empty. Leave "
+            "out those episodes, or that key."
         )
-    frames = [np.zeros([side or 0 for side in like.encoding.shape], like.encoding.dtype)] * length
+    frames = [np.zeros([side or 0 for side in encoding.shape], encoding.dtype)] * length
     options = ImageOptions("png", 100, {})
-    if like.clip:
-        return _as_video(path, frames, frames[0].shape[:2], options, video)
-    return _as_images(path, frames, options)
+    if video:
+        return _as_video((key,), frames, frames[0].shape[:2], options, video)
+    return _as_images((key,), frames, options)
+
+
+def codec_of(path: str) -> str:
+    with packets.opened(path) as stream:
+        return str(stream.codec_context.codec.canonical_name)
 
 
 def is_colour(frame: Frame, key: str) -> bool:
@@ -124,10 +126,6 @@ def is_colour(frame: Frame, key: str) -> bool:
     shape = _shape_of(frame, key)
     pixels = np.broadcast_to(np.uint8(0), (1, *shape))
     return shape[2:] == (3,) and images.colour_axis(pixels, key) == -1
-
-
-def checksum(frame: Frame) -> int:
-    return google_crc32c.value(frame if isinstance(frame, bytes) else frame.tobytes())
 
 
 def pixels_of(image: bytes) -> np.ndarray:
@@ -148,7 +146,8 @@ def _shape_of(frame: Frame, key: str) -> tuple[Any, ...]:
 def _as_video(
     path: Key, frames: Iterable[Frame], size: Any, options: ImageOptions, video: Video
 ) -> Column:
-    key, checksums, gaps = joined(path), list[int](), list[int]()
+    key, gaps = joined(path), list[int]()
+    codec = video.codec_for(key) if video.codec_for(key) in encoders.CODECS else video.codec
     require_pixels(*size)
     histogram = np.zeros((3, 256))
 
@@ -169,23 +168,21 @@ def _as_video(
                     "convert the images alike."
                 )
             histogram += statistics.histogram([pixels], 1)
-            checksums.append(checksum(pixels))
             yield pixels
 
     try:
-        clip = encoders.encode(checked(), size, video.fps, video.codec, video.crf)
+        clip = encoders.encode(checked(), size, video.fps, codec, video.crf)
     except ValueError as error:
         raise ValueError(f"Key {key!r} cannot be stored as video: {error}") from None
-    preset = encoders.AV1_PRESET if video.codec == "av1" else None
+    preset = encoders.AV1_PRESET if codec == "av1" else None
     camera = Camera(
         Encoding("uint8", size[0], size[1], 3),
         clip,
         {"g": encoders.KEYFRAME_INTERVAL, "crf": video.crf, "preset": preset},
         histogram,
-        [checksums[step] for step in landmarks(len(checksums))],
         bool(gaps),
     )
-    return _column(path, [b""] * len(checksums), camera)
+    return _column(path, [b""] * clip.count, camera)
 
 
 def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Column:
@@ -193,7 +190,6 @@ def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Col
     pairs = list(images.encoded(frames, key, options))
     dtype, shape = next(pixels for _, pixels in pairs if pixels)
     strings = [string for string, _ in pairs]
-    checksums = [checksum(strings[step]) for step in landmarks(len(strings))]
     if has_gaps := not all(strings):
         blank = images.png(np.zeros(shape, dtype))
         strings = [string or blank for string in strings]
@@ -208,7 +204,6 @@ def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Col
         None,
         settings if is_depth_map else {},
         statistics.histogram(sample, len(strings)),
-        checksums,
         has_gaps,
     )
     return _column(path, strings, camera)

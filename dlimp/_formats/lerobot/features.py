@@ -199,7 +199,7 @@ def as_text(column: Any) -> Any:
     return column
 
 
-def schema_of(table: Any, features: Mapping[str, Feature]) -> Any:
+def schema_metadata(features: Mapping[str, Feature]) -> dict[str, str]:
     """Hugging Face's `datasets` decodes only the columns that the schema calls images."""
     marks = {name: {"_type": "Image"} for name, f in features.items() if f["dtype"] == "image"}
-    return table.schema.with_metadata({"huggingface": json.dumps({"info": {"features": marks}})})
+    return {"huggingface": json.dumps({"info": {"features": marks}})}

@@ -15,6 +15,10 @@ VERSION = 1
 NAME = "meta/dlimp.json"
 # A row for each episode, and a column for each key under `traj_metadata`.
 METADATA_NAME = "meta/traj_metadata.parquet"
+# Holds a write's files until all are complete.
+STAGE = ".dlimp-publishing"
+# Lists those of an append while they are moved in. Until then meta/info.json has the old count.
+ARRIVING = f"{STAGE}/arriving.json"
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,16 @@ class Manifest:
     about: dict[str, Any] = field(default_factory=dict)
     # For each: its `split`, its `episode` number in the input, its `source` and the `reason`.
     skipped: list[dict[str, Any]] = field(default_factory=list)
-    # For each episode, the `Camera.checksums` of all its cameras, or None if they are not known.
-    checksums: list[dict[str, list[int]] | None] = field(default_factory=list)
-    # For each camera, `statistics.histogram` of those episodes.
+    # One for each episode, if a conversion wrote them.
+    identities: list[str] = field(default_factory=list)
+    # For each camera, `statistics.histogram` of all episodes.
     histograms: dict[str, list[list[int]]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **{key: getattr(self, key) for key in _KEYS}}
 
 
-_KEYS = ("fields", "about", "skipped", "checksums", "histograms")
+_KEYS = ("fields", "about", "skipped", "identities", "histograms")
 
 
 def read(root: str) -> Manifest | None:

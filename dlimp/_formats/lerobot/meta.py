@@ -16,7 +16,7 @@ from dlimp._base import annotations
 from dlimp._base.annotations import Row
 from dlimp._base.notices import warn_once
 from dlimp._formats.finding import in_natural_order, stop_or_warn
-from dlimp._formats.lerobot import parquet
+from dlimp._formats.lerobot import manifest, parquet
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 EPISODE_INDEX = "episode_index"
@@ -67,7 +67,10 @@ def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
     cameras = [name for name, f in info.get("features").items() if f.get("dtype") == "video"]
     listing = _packed_episodes if _is_packed(info) else _single_episodes
     episodes: dict[int, Episode] = {}
+    is_growing = (root / manifest.ARRIVING).exists()
     for episode in listing(root, info, cameras):
+        if is_growing and episode.number >= info.integer("total_episodes"):
+            continue
         if episodes.setdefault(episode.number, episode) != episode:
             raise ValueError(f"{root / 'meta'} has two entries for episode {episode.number}.")
     totals = {n: info.integer(n) for n in ("total_episodes", "total_frames") if n in info.values}
@@ -83,6 +86,8 @@ def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
     listed = [episodes[number] for number in sorted(episodes)]
     pattern = re.sub(r"{.*?}", "*", glob.escape(info.text("data_path")))
     tables = [str(root / name) for name in glob.glob(pattern, root_dir=root)]
+    if is_growing:
+        tables = list(dict.fromkeys(episode.table for episode in listed))
     if _is_packed(info):
         return _with_video_limits(_with_rows(listed, tables), info.get("fps"))
     _say_unlisted(sorted(set(tables) - {episode.table for episode in listed}))

@@ -55,7 +55,6 @@ def encode(episode: Episode) -> bytes:
                 "clip": clip and {key: getattr(clip, key) for key in _CLIP_KEYS},
                 "settings": dict(camera.settings),
                 "channels": len(camera.histogram),
-                "checksums": camera.checksums,
             }
             histogram = zlib.compress(camera.histogram.astype("<f8").tobytes(), 1)
             parts += [histogram, clip.contents if clip else b""]
@@ -108,7 +107,6 @@ def _camera(stored: dict[str, Any], histogram: bytes, contents: bytes) -> Camera
         stored["clip"] and Clip(contents, **stored["clip"]),
         stored["settings"],
         counts.reshape(stored["channels"], len(counts) // stored["channels"]),
-        stored["checksums"],
     )
 
 

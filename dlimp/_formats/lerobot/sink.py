@@ -7,21 +7,23 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from dlimp._base import schema, storage
 from dlimp._base.episodes import Column, Episode
+from dlimp._base.keys import Key
 from dlimp._base.schema import Field, Fields, Schema
-from dlimp._base.sources import Drafted
-from dlimp._formats.lerobot import assembly, cameras, depth, features, manifest, records
+from dlimp._base.sources import Drafted, Frames
+from dlimp._formats.lerobot import assembly, cameras, depth, features, manifest, meta, records
 from dlimp._formats.lerobot.assembly import INFO, Assembly, Start
 from dlimp._formats.lerobot.cameras import Camera, Video
 from dlimp._formats.lerobot.features import Feature
-from dlimp._formats.records.manifest import DRAFT, Manifest
+from dlimp._formats.records.manifest import DRAFT, Manifest, cannot_extend
 from dlimp._media import images
 
-# Holds the dataset's files until all are written. `_MOVING` in it marks the time after that.
-_STAGE, _MOVING = ".dlimp-publishing", "moving"
+# `_MOVING` marks the time after a new dataset's files are all written.
+_FILES, _MOVING = f"{manifest.STAGE}/files", f"{manifest.STAGE}/moving"
 # The files of either version, and so those that a writer replaces.
 _OWN_FILES = (
     *(INFO, manifest.NAME, manifest.METADATA_NAME, "meta/stats.json"),
@@ -63,6 +65,15 @@ class LerobotSink:
             column = cameras.encode(column.path, column.rows, options, self.video)
         return column, column.camera.describe(column.path)
 
+    def streamed(
+        self, path: Key, frames: Iterable[cameras.Frame], options: images.ImageOptions
+    ) -> Column:
+        """Encodes a camera while it is read, since all its pixels may not fit in memory."""
+        return cameras.encode(path, frames, options, self.video)
+
+    def copied(self, path: Key, frames: Frames, options: images.ImageOptions) -> Column | None:
+        return self.video and cameras.copy(path, frames, options, self.video)
+
     def encode(self, episode: Episode) -> bytes:
         return records.encode(episode)
 
@@ -101,25 +112,76 @@ class LerobotSink:
         if storage.exists(self._path(INFO)):
             return True
         has_files = any(not name.startswith(".") for name in storage.names_in(self.root))
-        return has_files and not storage.exists(self._path(_STAGE, _MOVING))
+        return has_files and not storage.exists(self._path(_MOVING))
 
     def expected_fields(self, splits: Iterable[str]) -> Fields:
         return {}
 
     def publish(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """A dataset exists only while meta/info.json does, so that goes first and comes last."""
+        self._finish_append()
         shards = _Shards(manifests, drafts)
-        fields, (likes, binary) = shards.fields(), shards.survey()
-        declared = self._declared(fields, likes, binary)
-        start = Start(assembly.empty_info(self.version, self.fps, self.about.robot_type, declared))
+        fields = shards.fields({})
+        declared = self._declared(fields, *shards.survey())
         about = {k: v for k, v in self.about.about().items() if k in ("description", "citation")}
-        contents = manifest.Manifest(schema.to_json(fields), about, shards.skipped())
-        with self._staged(shards, start, likes, contents) as (folder, names):
-            storage.write_json(self._path(_STAGE, _MOVING), True)
+        info = assembly.empty_info(self.version, self.fps, self.about.robot_type, declared)
+        start = Start(info, manifest.Manifest(about=about))
+        with self._staged(shards, start, fields) as (folder, names):
+            storage.write_json(self._path(_MOVING), True)
             self._withdraw()
             for name in names:
                 _bring(os.path.join(folder, name), self._path(name))
-            storage.remove(self._path(_STAGE))
+        storage.remove(self._path(manifest.STAGE))
+
+    def held(self) -> dict[str, Manifest]:
+        if not storage.exists(self._path(INFO)):
+            return {}
+        if storage.is_remote(self.root):
+            raise ValueError(f"{self.root} is a URL. Append to a local copy, and upload that.")
+        self._finish_append()
+        info, kept = meta.read_info(Path(self.root)), manifest.read(self.root)
+        if not kept or len(kept.identities) != info.integer("total_episodes"):
+            raise cannot_extend(self.root, "lerobot")
+        own = Schema(fps=info.get("fps"), robot_type=info.values.get("robot_type"))
+        names = {
+            k: info.get("features").get(features.name_of(k), {}).get("names") for k in kept.fields
+        }
+        names = {k: n for k, n in names.items() if n and kept.fields[k]["kind"] != "image"}
+        about = kept.about | replace(own, names=names).about()
+        return {
+            split: Manifest(
+                fields=kept.fields,
+                about=about,
+                identities=[kept.identities[number] for one in ranges for number in one],
+            )
+            for split, ranges in manifest.split_ranges(self.root, info.values).items()
+        }
+
+    def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
+        """The new episodes count once meta/info.json does, which comes last."""
+        start, shards = Start.read(self.root), _Shards(manifests, drafts)
+        fields = shards.fields(schema.from_json(start.manifest.fields))
+        likes, binary = shards.survey()
+        declared = self._declared(fields, likes, binary)
+        for name in {*map(features.name_of, {*likes, *binary})} & declared.keys():
+            _require_alike(name, declared[name], start.info["features"][name])
+        with self._staged(shards, start, fields) as (_, names):
+            journal = {"episodes": start.info["total_episodes"], "files": names}
+            storage.write_json(self._path(manifest.ARRIVING), journal)
+        self._finish_append()
+
+    def _finish_append(self) -> None:
+        """Brings in the files that an append has staged, also if it was stopped at that."""
+        if not storage.exists(path := self._path(manifest.ARRIVING)):
+            return
+        journal = storage.read_json(path)
+        # Otherwise they are all in, or another program has changed the dataset since.
+        if storage.read_json(self.root, INFO)["total_episodes"] == journal["episodes"]:
+            for name in journal["files"]:
+                if ".." not in name.split("/") and storage.exists(self._path(f"{_FILES}/{name}")):
+                    _bring(self._path(f"{_FILES}/{name}"), f"{self.root}/{name}")
+        storage.remove(path)
+        storage.remove(self._path(manifest.STAGE))
 
     def _declared(
         self, fields: Fields, likes: Mapping[str, Camera], binary: set[str]
@@ -137,27 +199,38 @@ class LerobotSink:
 
     @contextlib.contextmanager
     def _staged(
-        self,
-        shards: "_Shards",
-        start: Start,
-        likes: Mapping[str, Camera],
-        contents: manifest.Manifest,
+        self, shards: "_Shards", start: Start, fields: Fields
     ) -> Iterator[tuple[str, list[str]]]:
         """A local folder with the dataset's new files, and their names."""
-        stage = self._path(_STAGE)
+        stage = self._path(manifest.STAGE)
         storage.system(stage).makedirs(stage)
+        earlier = start.manifest
+        contents = replace(
+            earlier,
+            fields=schema.to_json(fields),
+            skipped=[*(s for s in earlier.skipped if s not in shards.skipped()), *shards.skipped()],
+            identities=[*earlier.identities, *shards.identities()],
+        )
+        encodings = {
+            key: field.encoding
+            for key, field in sorted(fields.items())
+            if field.encoding and features.is_feature(field)
+        }
         with contextlib.ExitStack() as stack:
             stack.callback(_remove_if_empty, stage)
             if storage.is_remote(stage):
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
             else:
-                storage.remove(folder := os.path.join(stage, "files"))
-                stack.callback(storage.remove, folder)
-            files = Assembly(folder, start, likes, self.video or Video(self.fps, "av1", 30))
-            stack.callback(files.close)
-            for split in shards.manifests:
-                files.add_split(split, shards.of(split))
-            files.finish(contents)
+                storage.remove(folder := self._path(_FILES))
+            files = Assembly(folder, start, encodings, self.video or Video(self.fps, "av1", 30))
+            try:
+                with contextlib.closing(files):
+                    for split in shards.manifests:
+                        files.add_split(split, shards.of(split))
+                    files.finish(contents)
+            except BaseException:
+                storage.remove(folder)
+                raise
             yield folder, files.names
 
     def _withdraw(self) -> None:
@@ -177,6 +250,13 @@ class LerobotSink:
         return os.path.join(self.root, *names)
 
 
+def settings_in(root: str) -> tuple[str, dict[str, str]]:
+    """The version of a dataset, and the codec of each camera that is video."""
+    info = meta.read_info(Path(root))
+    codecs = {name: depth.settings_of(f).get("codec") for name, f in info.get("features").items()}
+    return info.text("codebase_version")[1:], {name: c for name, c in codecs.items() if c}
+
+
 @dataclass(frozen=True)
 class _Shards:
     """The drafted episodes of all splits."""
@@ -188,14 +268,16 @@ class _Shards:
         for number, shard in enumerate(self.manifests[split].shards):
             yield records.read(self.drafts[split].shard_path(number), shard.episodes, **options)
 
-    def fields(self) -> Fields:
-        fields: Fields = {}
+    def fields(self, fields: Fields) -> Fields:
         for contents in self.manifests.values():
             fields = schema.merge(fields, schema.from_json(contents.fields), "the other splits")
         return fields
 
     def skipped(self) -> list[dict[str, Any]]:
         return [{"split": s, **skip} for s, m in self.manifests.items() for skip in m.skipped]
+
+    def identities(self) -> list[str]:
+        return [identity for m in self.manifests.values() for identity in m.identities]
 
     def survey(self) -> tuple[dict[str, Camera], set[str]]:
         """The first camera under each key, and the keys that hold bytes rather than text."""
@@ -204,17 +286,24 @@ class _Shards:
             for record in (r for shard in self.of(split, headers_only=True) for r in shard):
                 binary.update(record.binary)
                 for key, camera in record.cameras.items():
-                    like = likes.setdefault(key, camera)
-                    _require_alike(key, camera, bool(like.clip), like.settings)
+                    pair = (camera, likes.setdefault(key, camera))
+                    _require_alike(key, *(features.of_camera(one, 1, "3.0") for one in pair))
         return likes, binary
 
 
-def _require_alike(key: str, camera: Camera, is_video: bool, settings: Mapping[str, Any]) -> None:
-    """meta/info.json says once how each camera is stored."""
-    if bool(camera.clip) != is_video or depth.scale_of(camera.settings) != depth.scale_of(settings):
+def _require_alike(name: str, ours: Feature, theirs: Feature) -> None:
+    """meta/info.json says once how each feature is stored."""
+
+    def way(feature: Feature) -> str:
+        settings = depth.settings_of(feature)
+        scale = depth.scale_of(settings)
+        parts = [settings.get("codec"), settings.get("encoding"), feature["dtype"]]
+        return " ".join(filter(None, [*parts, scale and f"of depth with {scale}"]))
+
+    if way(ours) != way(theirs):
         raise ValueError(
-            f"Episodes store {key!r} differently: as video and as images, or as depth on different "
-            "scales. Choose the image format png, which stores all alike."
+            f"Some episodes store {name!r} as {way(ours)} and others as {way(theirs)}, but LeRobot "
+            "needs one way. Give all the same image format and video codec, or leave the key out."
         )
 
 

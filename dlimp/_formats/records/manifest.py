@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dlimp._base import storage
+from dlimp._base import schema, storage
 from dlimp._base.limits import MAX_SHARD_EPISODES
 
 VERSION = 1
@@ -37,6 +38,22 @@ class Manifest:
     finished: bool = True
     # `Schema.about` of the source, if it was converted from one that knows any of that.
     about: dict[str, Any] = field(default_factory=dict)
+    # One for each episode, if a conversion wrote them.
+    identities: list[str] = field(default_factory=list)
+    # The shards that an append is moving in. Readers pass over them.
+    arriving: list[str] = field(default_factory=list)
+
+    def extended(self, more: "Manifest") -> "Manifest":
+        fields = [schema.from_json(one.fields) for one in (self, more)]
+        return replace(
+            self,
+            shards=[*self.shards, *more.shards],
+            fields=schema.to_json(schema.merge(fields[0], fields[1], "the dataset")),
+            skipped=[*(skip for skip in self.skipped if skip not in more.skipped), *more.skipped],
+            about=self.about or more.about,
+            identities=[*self.identities, *more.identities],
+            arriving=[],
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -49,7 +66,17 @@ class Manifest:
             "skipped": self.skipped,
             "finished": self.finished,
             **({"about": self.about} if self.about else {}),
+            **({"identities": self.identities} if self.identities else {}),
+            **({"arriving": self.arriving} if self.arriving else {}),
         }
+
+
+def cannot_extend(root: str, output_format: str, reason: str = "") -> ValueError:
+    reason = reason or "it does not record which recordings all its episodes came from"
+    return ValueError(
+        f"Cannot append to {root}: {reason}. Make a copy that can be extended, with `dlimp convert "
+        f"auto {root} NEW --format {output_format}`, and append to that."
+    )
 
 
 def name_for_split(split: str) -> str:
@@ -65,6 +92,19 @@ def unfinished_splits(folder: str) -> list[str]:
 
 def read(path: str) -> Manifest:
     return parse(storage.read(path), path)
+
+
+def arriving_in(folder: str) -> list[str]:
+    """The shards of an append that has not finished. A damaged manifest is reported elsewhere."""
+    path = os.path.join(folder, NAME)
+    with contextlib.suppress(ValueError):
+        return read(path).arriving if storage.exists(path) else []
+    return []
+
+
+def is_arriving(folder: str) -> bool:
+    """Whether it is a new split of an append that has not finished."""
+    return bool(arriving_in(folder)) and not read(os.path.join(folder, NAME)).shards
 
 
 def read_about(paths: Iterable[str]) -> dict[str, Any]:
@@ -97,6 +137,8 @@ def parse(contents: bytes, path: str) -> Manifest:
                 stored["skipped"],
                 stored["finished"],
                 dict(stored.get("about", {})),
+                list(map(str, stored.get("identities", []))),
+                list(map(str, stored.get("arriving", []))),
             )
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(

@@ -18,7 +18,7 @@ from dlimp._base.sources import Drafted
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE
 from dlimp._formats.records import manifest, wire
 from dlimp._formats.records.framing import FRAME_BYTES
-from dlimp._formats.records.manifest import Manifest
+from dlimp._formats.records.manifest import Manifest, Shard
 from dlimp._media import images
 
 VERSION = "1.0.0"
@@ -129,6 +129,56 @@ class RldsSink:
             info["splits"] = sorted(splits, key=lambda split: split["name"])
             storage.write_json(self._path(INFO_FILE), info)
 
+    def held(self) -> dict[str, Manifest]:
+        """A manifest may list more than dataset_info.json does, if an append was stopped."""
+        held = {}
+        for listed in self._info()["splits"]:
+            path, lengths = self.manifest_path(listed["name"]), listed.get("shardLengths", [])
+            contents = manifest.read(path) if storage.exists(path) else Manifest()
+            shards, count = contents.shards[: len(lengths)], sum(map(int, lengths))
+            is_same = [shard.episodes for shard in shards] == list(map(int, lengths))
+            if not (shards and is_same) or len(contents.identities) < count:
+                raise manifest.cannot_extend(self.root, "rlds")
+            contents = replace(contents, shards=shards, identities=contents.identities[:count])
+            held[listed["name"]] = contents
+        return held
+
+    def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
+        """The new shards count once dataset_info.json lists them. The old ones keep their names."""
+        with storage.lock(os.path.join(self.data_dir, self.name, ".dlimp-lock")):
+            held, fields = self.held(), dict[str, Field]()
+            storage.remove_partials(self.root)
+            for split, more in manifests.items():
+                earlier = held.get(split, Manifest())
+                shards = self._following(split, earlier.shards, more.shards)
+                held[split] = earlier.extended(replace(more, shards=shards))
+                drafts[split].move_out(self.root, shards)
+                storage.write_json(self.manifest_path(split), held[split].to_json())
+            for contents in held.values():
+                fields = schema.merge(fields, schema.from_json(contents.fields), _OTHERS)
+            storage.write_json(self._path(FEATURES_FILE), _features_json(fields))
+            splits = [_split_info(split, held[split]) for split in sorted(held)]
+            storage.write_json(self._path(INFO_FILE), self._info() | {"splits": splits})
+
+    def _following(self, split: str, earlier: list[Shard], new: list[Shard]) -> list[Shard]:
+        """`new` as they are named. Whatever a stopped append left under such names is deleted."""
+        kept, pattern = (
+            {shard.name for shard in earlier},
+            rf"{self.name}-{split}\.tfrecord-\d+-of-\d+",
+        )
+        for name in set(storage.names_in(self.root)) - kept:
+            if re.fullmatch(pattern, name):
+                storage.remove(self._path(name))
+        if not earlier:
+            return new
+        count = _first_count(earlier)
+        if len(str(len(earlier) + len(new))) > len(count):
+            raise manifest.cannot_extend(self.root, "rlds", "its shards' names have too few digits")
+        return [
+            replace(shard, name=self.shard_name(split, number, int(count)))
+            for number, shard in enumerate(new, len(earlier))
+        ]
+
     def _info(self) -> dict[str, Any]:
         if not storage.exists(path := self._path(INFO_FILE)):
             return {"splits": []}
@@ -147,10 +197,19 @@ class RldsSink:
         return os.path.join(self.root, name)
 
 
+def _first_count(shards: list[Shard]) -> str:
+    """How their names end: with the number of shards before any append."""
+    return shards[0].name.rpartition("-")[2]
+
+
 def _split_info(split: str, contents: Manifest) -> dict[str, Any]:
+    count = _first_count(contents.shards)
+    place = (
+        "{SHARD_X_OF_Y}" if int(count) == len(contents.shards) else f"{{SHARD_INDEX}}-of-{count}"
+    )
     return {
         "name": split,
-        "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+        "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-" + place,
         "numBytes": str(sum(s.bytes - s.episodes * FRAME_BYTES for s in contents.shards)),
         "shardLengths": [str(shard.episodes) for shard in contents.shards],
     }

@@ -44,7 +44,9 @@ def split_folders(root: str) -> list[str]:
             or not tf.io.gfile.isdir(folder)
         ):
             return False
-        return holds_records(folder) and not is_version_folder(folder)
+        return holds_records(folder) and not (
+            is_version_folder(folder) or manifest.is_arriving(folder)
+        )
 
     names = list(filter(is_split, names_in(root))) if tf.io.gfile.isdir(root) else []
     if names and any(map(RECORD_FILE.fullmatch, names_in(root))):
@@ -133,16 +135,19 @@ def _files_in(folder: str) -> list[str]:
     names = names_in(folder)
     if INFO_FILE in names and FEATURES_FILE in names:
         raise ValueError(f"{folder} is a TFDS dataset. Read it with from_rlds.")
-    shards = [name for name in names if SHARD_NAME.fullmatch(name)]
+    arriving = set(manifest.arriving_in(folder))
+    shards = [name for name in names if SHARD_NAME.fullmatch(name) and name not in arriving]
     _require_listed(folder, shards)
-    if not shards and manifest.DRAFT in names:
+    if not shards and (arriving or manifest.DRAFT in names):
         raise _unfinished(folder)
     if not shards:
         raise FileNotFoundError(
             f"{folder} has no .tfrecord files. It holds {names[:20]}. Pass a subfolder or a glob."
         )
     _require_whole_sets(folder, shards)
-    odd = sorted({name for name in names if _ALMOST_SHARD_NAME.fullmatch(name)} - set(shards))
+    odd = sorted(
+        {name for name in names if _ALMOST_SHARD_NAME.fullmatch(name)} - {*shards, *arriving}
+    )
     if odd:
         warn_once(f"Files in {folder} such as {odd[0]} are not read. Pass a glob to include them.")
     return [os.path.join(folder, name) for name in shards]

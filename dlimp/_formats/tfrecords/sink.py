@@ -84,3 +84,46 @@ class TfrecordSink:
             draft.move_out(self.folder(split), manifests[split].shards)
         for split in reversed(splits):
             storage.write_json(self.manifest_path(split), manifests[split].to_json())
+
+    def held(self) -> dict[str, Manifest]:
+        held = {}
+        if any(map(SHARD_NAME.fullmatch, names := storage.names_in(self.root))):
+            raise manifest.cannot_extend(self.root, "tfrecord", "it has no folder for each split")
+        for split in names:
+            if split.startswith(".") or not storage.system(self.root).isdir(self.folder(split)):
+                continue
+            present = set(filter(SHARD_NAME.fullmatch, storage.names_in(self.folder(split))))
+            contents = self._manifest(split)
+            if not contents.finished:
+                # The first write is still to be resumed.
+                return {}
+            if present - set(contents.arriving) != {shard.name for shard in contents.shards}:
+                reason = f"the files in {split} are not those that dlimp wrote"
+                raise manifest.cannot_extend(self.root, "tfrecord", reason)
+            if len(contents.identities) != sum(shard.episodes for shard in contents.shards):
+                raise manifest.cannot_extend(self.root, "tfrecord")
+            if contents.shards:
+                held[split] = contents
+        return held
+
+    def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
+        """A split's new shards count once its manifest lists them, which it does all at once."""
+        for split, more in manifests.items():
+            folder, path, earlier = (
+                self.folder(split),
+                self.manifest_path(split),
+                self._manifest(split),
+            )
+            storage.system(folder).makedirs(folder)
+            storage.remove_partials(folder)
+            for name in filter(SHARD_NAME.fullmatch, earlier.arriving):
+                storage.remove(os.path.join(folder, os.path.basename(name)))
+            numbered = enumerate(more.shards, len(earlier.shards))
+            shards = [replace(shard, name=self.shard_name(split, n, 0)) for n, shard in numbered]
+            storage.write_json(path, replace(earlier, arriving=[s.name for s in shards]).to_json())
+            drafts[split].move_out(folder, shards)
+            storage.write_json(path, earlier.extended(replace(more, shards=shards)).to_json())
+
+    def _manifest(self, split: str) -> Manifest:
+        path = self.manifest_path(split)
+        return manifest.read(path) if storage.exists(path) else Manifest()
