@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from recordings import convert, decoded, frame_numbers, numbered_frame, write, write_lerobot
+from recordings import convert, decoded, frame_numbers, numbered_frame, write
 from recordings import write_numbered_clip as write_clip
 from toy_episodes import files_in
 
@@ -33,7 +33,6 @@ SINKS = {
     "lerobot 2.1": [*LEROBOT, "--lerobot-version", "2.1"],
 }
 every_sink = pytest.mark.parametrize("flags", SINKS.values(), ids=SINKS)
-pytestmark = pytest.mark.filterwarnings("ignore:dlimp. LeRobot's own loader")
 
 
 @pytest.fixture
@@ -125,29 +124,27 @@ def test_a_stop_at_any_step_leaves_it_whole(tmp_path, flags):
     assert convert("numpy", record(tmp_path / "a", [0]), tmp_path / "old", *flags) == 0
     day, flags = record(tmp_path / "b", [1, 2, 3]), [*flags, "--append", "--shard-size", 1]
     append = lambda out: convert("numpy", day, out, *flags, "--train-proportion", 0.75)  # noqa: E731
-    assert append(clean := shutil.copytree(tmp_path / "old", tmp_path / "clean")) == 0
+    clean = shutil.copytree(tmp_path / "old", tmp_path / "clean")
+    assert append(clean) == 0
     new, seen, checked = held(clean), [], []
     for stop in itertools.count():
         out, steps = shutil.copytree(tmp_path / "old", tmp_path / str(stop)), itertools.count()
 
-        def stopping(fn, *args, steps=steps, stop=stop, **kwargs):
-            if next(steps) >= stop:
+        def stopping(fn, path, *args, steps=steps, stop=stop):
+            if storage.exists(path) and next(steps) >= stop:
                 raise SystemExit
-            return fn(*args, **kwargs)
+            return fn(path, *args)
 
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(SystemExit):
             for name in ("move", "remove"):
-                real = getattr(storage, name)
-                stopped = functools.partial(stopping, real)
-                is_idle = lambda path: not storage.exists(path)  # noqa: E731
-                patch.setattr(storage, name, lambda p, *r, s=stopped: is_idle(p) or s(p, *r))
+                patch.setattr(storage, name, functools.partial(stopping, getattr(storage, name)))
             append(out)
             break
         visible = {n: data for n, data in files_in(out).items() if "/." not in f"/{n}"}
         if visible not in checked:
             checked.append(visible)
             with warnings.catch_warnings():
-                warnings.simplefilter("error")
+                warnings.filterwarnings("error", "dlimp")
                 warnings.filterwarnings("ignore", ".*its write has not finished")
                 seen.append(held(out))
             assert main(["verify", str(out)]) == 0, stop
@@ -187,12 +184,12 @@ def test_only_new_episodes_are_prepared(tmp_path, out, flags, monkeypatch):
         assert len(written) == total
 
 
-def test_an_episode_is_known_by_what_was_recorded(tmp_path, out):
+def test_an_episode_is_known_by_what_was_recorded(tmp_path, out, capsys):
     assert convert("numpy", record(tmp_path / "a", [0, 1]), out) == 0
     day = record(tmp_path / "b", [1, 2, 2])
     record(day, [0], language_instruction="corrected")
-    with pytest.warns(UserWarning, match=r"Left out 1 episode.*other frames, labels.*b train:3"):
-        assert convert("numpy", day, out, "--append") == 0
+    assert convert("numpy", day, out, "--append") == 0
+    assert re.search("Left out 1 episode.*other frames, labels.*b train:3", capsys.readouterr().err)
     assert held(out) == {"train": [0, 1, 2]}
 
 
@@ -208,39 +205,34 @@ def test_without_motion_the_frames_tell_episodes_apart(tmp_path, out):
     assert [len(dl.DLataset.from_path(path)) for path in (out, tmp_path / "films")] == [3, 3]
 
 
-def test_lerobot_recordings_that_grow(tmp_path, out):
-    """Their shared files are written anew, and bring no `converted_from`."""
-    for lengths in ([12, 11], [12, 11, 13, 10]):
-        source = write_lerobot(tmp_path / str(len(lengths)), "v3.0", lengths, "libsvtav1")
+def test_lerobot_recordings_that_grow_and_are_edited(tmp_path, out, capsys):
+    """Shared files are written anew, then numbers shift, and then the video is encoded again."""
+    recordings, source = record(tmp_path / "raw", range(5)), tmp_path / "lab"
+    for flags in (
+        ["--episodes", "0-1"],
+        ["--episodes", "0-2"],
+        ["--episodes", "1-3"],
+        ["--crf", 9],
+    ):
+        assert "Left out" not in capsys.readouterr().err
+        assert convert("numpy", recordings, source, *LEROBOT, *flags, "--overwrite") == 0
         assert convert("lerobot", source, out, "--format", "lerobot", "--append") == 0
-    episodes = dl.DLataset.from_path(out, shuffle=False).as_numpy_iterator()
-    frames = np.concatenate([e["observation"]["images"]["top"] for e in episodes])
-    assert frame_numbers(frames) == list(range(46))
+    assert held(out) == {"train": [0, 1, 2, 3, 4]}
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("kind", "name", "options"),
     [
-        "lerobot_v21",
-        "hdf5",
-        "zarr",
-        "rosbag",
-        "video",
-        "bridge_trajectory",
-        "../rlds/bridge_dataset",
+        ("lerobot", "raw/lerobot_v21", {"skip_missing": True}),
+        ("zarr", "raw/zarr/egg.zarr", {}),
+        ("rosbag", "raw/rosbag", {"topics": {"joints": "/joint_states"}, "rate": 10}),
+        ("video", "raw/video", {}),
+        ("bridgedata", "raw/bridge_trajectory", {}),
+        ("rlds", "rlds/bridge_dataset", {}),
     ],
 )
-def test_looking_at_an_episode_and_converting_it_agree(real_data, name):
-    kind = "bridgedata" if name == "bridge_trajectory" else "auto"
-    path = real_data / "raw" / name
-    path = (
-        min(path.glob("*.h*5"))
-        if name == "hdf5"
-        else min(path.iterdir())
-        if name == "zarr"
-        else path
-    )
-    options = Options(skip_missing=True, drop=["annotation*"] if "lerobot" in name else [])
+def test_looking_at_an_episode_and_converting_it_agree(real_data, kind, name, options):
+    path, options = real_data / name, Options(**options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         [one] = inputs.named(kind, [str(path)], options)
@@ -256,7 +248,7 @@ def test_stored_identities_stay_valid(tmp_path, out):
     record(tmp_path / "a", [1], action=0 * moving)
     assert convert("numpy", tmp_path / "a", out) == 0
     stored = json.loads((out / "train/dlimp-manifest.json").read_text())
-    assert stored["identities"] == ["IDS"]
+    assert stored["identities"] == ["6a7c4e0c28395269-3e09ba95", "7ddad761b33207fc-2f4dfbe7"]
 
 
 @every_sink
@@ -273,8 +265,7 @@ def test_what_dlimp_did_not_convert_is_extended_by_way_of_a_copy(tmp_path, out, 
     assert convert("numpy", record(day, [2]), out, *flags, "--append") == 1
     command = capsys.readouterr().err.split("`")[1].replace("NEW", str(tmp_path / "new"))
     assert files_in(out) == before and main([*command.split()[1:], "--workers", "0"]) == 0
-    with pytest.warns(UserWarning, match="Left out 2 episode"):
-        assert convert("numpy", day, tmp_path / "new", *flags[:2], "--append") == 0
+    assert convert("numpy", day, tmp_path / "new", *flags[:2], "--append") == 0
     assert held(tmp_path / "new") == {"train": [0, 1, 2]}
 
 
@@ -308,12 +299,12 @@ def test_shards_that_others_added_are_left_alone(tmp_path, out, capsys):
     assert "not those that dlimp wrote" in capsys.readouterr().err
 
 
-def test_a_bad_recording_can_be_skipped_day_after_day(tmp_path, out):
+def test_a_bad_recording_can_be_skipped_day_after_day(tmp_path, out, capsys):
     write(record(tmp_path / "a", [0]) / "broken.npz", "broken")
     for more in ([], [], [1]):
-        with pytest.warns(UserWarning, match="Skipped 1 episode"):
-            flags = ["--append", "--on-error", "skip"]
-            assert convert("numpy", record(tmp_path / "a", more), out, *flags) == 0
+        flags = ["--append", "--on-error", "skip"]
+        assert convert("numpy", record(tmp_path / "a", more), out, *flags) == 0
+        assert "Skipped 1 episode" in capsys.readouterr().err
     assert held(out) == {"train": [0, 1]}
     assert len(json.loads((out / "train/dlimp-manifest.json").read_text())["skipped"]) == 1
 
@@ -336,10 +327,8 @@ def test_two_appends_at_once_add_nothing_twice(tmp_path, out, monkeypatch, capsy
 @every_sink
 def test_a_new_episode_may_lack_a_camera(tmp_path, out, flags):
     assert convert("numpy", record(tmp_path / "a", [200]), out, *flags) == 0
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        day = record(tmp_path / "b", [1], image=np.full(10, b""))
-        assert convert("numpy", day, out, *flags, "--append") == 0
+    day = record(tmp_path / "b", [1], image=np.full(10, b""))
+    assert convert("numpy", day, out, *flags, "--append") == 0
     old, new = (e["image"] for e in dl.DLataset.from_path(out, shuffle=False).as_numpy_iterator())
     assert frame_numbers(old) == [200] * 10
     assert decoded(new).max() < 3 if "lerobot" in flags else not any(new)

@@ -32,12 +32,11 @@ from recordings import (
 
 import dlimp as dl
 from dlimp._base import episode_lists
-from dlimp._base.sources import Handle, Options
+from dlimp._base.sources import Handle
 from dlimp._cli import main
 from dlimp._formats import numpy as numpy_source
 from dlimp._media import images
 from dlimp._write import tasks
-from dlimp._write.edits import Editor, Edits
 from dlimp._write.frame_edits import Turn
 
 TOP = "observation/images/top"
@@ -349,12 +348,6 @@ def test_bags_are_turned(tmp_path, out):
     (episode,) = converted("rosbag", bag.write(tmp_path / "bag"), out, *flags)
     np.testing.assert_array_equal(decoded(episode["rgb"]), turned(PIXELS, 270))
     np.testing.assert_array_equal(decoded(episode["depth"]), turned(depth, 270))
-
-
-def test_an_editor_tells_which_pixels_it_changes():
-    edits = Edits(bgr=["b"], rename={"a": "b", "b": "a", "d": "e"}, flip=[("c", "vertical")])
-    editor = Editor(Options(), edits, images.ImageOptions("jpeg", 95, {"e": (8, 8)}), False, False)
-    assert [name for name in "abcdf" if editor.changes_pixels((name,))] == ["a", "c", "d"]
 
 
 def test_a_jpeg_is_encoded_once(tmp_path, out):

@@ -461,7 +461,6 @@ def test_unchanged_video_is_copied(tmp_path, version, codec):
     assert meta(out, "info")["codebase_version"] == f"v{version}"
 
 
-@pytest.mark.filterwarnings("ignore:.*is encoded again")
 @pytest.mark.parametrize(
     ("flags", "codec"),
     [
@@ -479,28 +478,17 @@ def test_changed_video_is_encoded_again(tmp_path, flags, codec):
     assert meta(out, "info")["features"]["observation.images.top"]["info"]["video.codec"] == codec
 
 
-def test_merged_inputs_get_one_codec(tmp_path):
+def test_merged_inputs_get_one_codec(tmp_path, capsys):
     sources = [write_lerobot(tmp_path / c, "v3.0", [4], c) for c in ("libx264", "libsvtav1")]
-    with pytest.warns(UserWarning, match="encoded again, from av1 to h264"):
-        assert (
-            main(
-                [
-                    "convert",
-                    "auto",
-                    *map(str, [*sources, tmp_path / "out"]),
-                    "--format=lerobot",
-                    "--workers=0",
-                ]
-            )
-            == 0
-        )
+    flags = ["--format=lerobot", "--workers=0"]
+    assert main(["convert", "auto", *map(str, [*sources, tmp_path / "out"]), *flags]) == 0
+    assert "encoded again, from av1 to h264" in capsys.readouterr().err
     assert set(packets_in(sources[0])) < set(packets_in(tmp_path / "out"))
     assert [frame_numbers(e["observation/images/top"]) for e in read(tmp_path / "out")] == [
         [0, 1, 2, 3]
     ] * 2
 
 
-@pytest.mark.filterwarnings("ignore:.*(task is empty|--last-action)")
 @pytest.mark.parametrize("way", ["arrays", "trimmed arrays", "JPEGs", "video"])
 def test_edited_frames_reach_the_encoder_as_pixels(tmp_path, way):
     pixels, flags = noise(4, 64, 96, 3), ["--fps", 10, "--rotate", 90, "--bgr", "*"]
@@ -535,8 +523,8 @@ def test_the_rate_comes_from_the_input_or_the_flag(tmp_path, capsys):
     for flags, message in [([], "Pass --fps"), (["--fps", 12.5], "whole frame rate, not 12.5")]:
         assert convert("auto", source, tmp_path / "out", "--format", "lerobot", *flags) == 1
         assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
-    with pytest.warns(UserWarning, match="29.97 is recorded as 30"):
-        assert meta(to_lerobot(source, tmp_path / "out", "--fps", 29.97), "info")["fps"] == 30
+    assert meta(to_lerobot(source, tmp_path / "out", "--fps", 29.97), "info")["fps"] == 30
+    assert "29.97 is recorded as 30" in capsys.readouterr().err
     clip = write_numbered_clip(tmp_path / "in.mp4", range(3))
     assert meta(to_lerobot(clip, tmp_path / "film", "--instruction", "go"), "info")["fps"] == 10
     assert convert("auto", source, tmp_path / "other", "--crf", 9) == 1
