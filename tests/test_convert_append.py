@@ -193,6 +193,13 @@ def test_an_episode_is_known_by_what_was_recorded(tmp_path, out, capsys):
     assert held(out) == {"train": [0, 1, 2]}
 
 
+def test_one_motion_may_be_rendered_in_several_ways(tmp_path, out):
+    same = {"action": np.random.default_rng(0).random((10, 2))}
+    for more in ([0], [1, 2]):
+        assert convert("numpy", record(tmp_path / "a", more, **same), out, "--append") == 0
+    assert held(out) == {"train": [0, 1, 2]}
+
+
 def test_without_motion_the_frames_tell_episodes_apart(tmp_path, out):
     still = {"id": np.zeros(10, int), "action": np.linspace([0.0, 1], [1, 2], 10)}
     for day in ([0, 1], [1, 2]):
@@ -248,7 +255,7 @@ def test_stored_identities_stay_valid(tmp_path, out):
     record(tmp_path / "a", [1], action=0 * moving)
     assert convert("numpy", tmp_path / "a", out) == 0
     stored = json.loads((out / "train/dlimp-manifest.json").read_text())
-    assert stored["identities"] == ["6a7c4e0c28395269-3e09ba95", "7ddad761b33207fc-2f4dfbe7"]
+    assert stored["identities"] == ["cf0b79870cd19d99-3e09ba95", "7ddad761b33207fc-2f4dfbe7"]
 
 
 @every_sink

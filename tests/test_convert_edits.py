@@ -356,7 +356,8 @@ def test_a_jpeg_is_encoded_once(tmp_path, out):
     flags = ["--rotate", "90", "--rotate", "obs/images1=0", "--resize", 64, "--bgr", "*0"]
     (episode,) = converted("bridgedata", folder, out, *flags)
     pixels = turned([np.asarray(Image.open(io.BytesIO(jpeg)))], 90)[0, ..., ::-1]
-    once = simplejpeg.encode_jpeg(images.kernels.lanczos(pixels, (64, 64)), 95, "RGB", "420")
+    pixels = images.resizing.for_storage(pixels, "image", (64, 64), "stretch")
+    once = simplejpeg.encode_jpeg(pixels, 95, "RGB", "420")
     assert episode["obs/images0"][0] == once
     assert episode["obs/images1"][0] == (folder / "images1/im_0.jpg").read_bytes()
 

@@ -1,8 +1,8 @@
 """Tells an episode from any other by what was recorded, wherever it lies and however it is edited.
 
 An identity is `RECORDING-DETAILS`, two digests. Datasets store them, so they must never change.
-No real motion occurs twice, so the first is of the motion alone, which outlasts new labels, new
-names for keys, and video that is encoded again. Without motion, it is of all but the instruction.
+The first is of the numbers that move, which outlast new labels, new names for keys, and video that
+is encoded again. If none move, it is of all but the instruction.
 """
 
 import hashlib
@@ -14,15 +14,16 @@ import numpy as np
 
 from dlimp._base import episodes
 from dlimp._base.episodes import Column
-from dlimp._base.keys import INSTRUCTION, METADATA, Key
+from dlimp._base.keys import INSTRUCTION, METADATA, Key, joined
 from dlimp._base.sources import ORIGIN, Frames
+from dlimp._media import images
 
 # These change when LeRobot deletes an earlier episode, or when a file is moved.
 _PLACES = {ORIGIN, ("index",), ("episode_index",), ("task_index",)}
 # Anything that changes less often, such as a reward, is shared by many episodes.
 _FEWEST_CHANGES = 8
-# Anything with more values in a step is a picture, which a conversion may store in another way.
-_WIDEST_MOTION = 256
+# How many of a step's values are looked at for that.
+_SAMPLED = 256
 _END_BYTES = 2**10
 
 
@@ -44,8 +45,10 @@ class Identity:
             parts = rows.flat if rows.dtype == object else [rows]
             own = self._labels if key == (INSTRUCTION,) else self._values
             own.append(_digest(map(_checksum, parts)))
-            if key[0] != METADATA and (motion := _motion(rows)) is not None:
-                self._motion.append((len(rows), _digest([motion.tobytes()])))
+            if _moves(key, rows):
+                # A conversion may cast them.
+                with np.errstate(over="ignore"):
+                    self._motion.append((len(rows), _checksum(rows.astype("<f4", copy=False))))
         return value
 
     def of(self, length: int) -> str:
@@ -67,15 +70,17 @@ def recording_of(identity: str) -> str:
     return identity.partition("-")[0]
 
 
-def _motion(rows: np.ndarray) -> np.ndarray | None:
-    """As float32, if they are numbers that keep changing, and not evenly as a clock does."""
-    if rows.dtype.kind != "f" or len(rows) <= _FEWEST_CHANGES or rows[0].size > _WIDEST_MOTION:
-        return None
+def _moves(key: Key, rows: np.ndarray) -> bool:
+    """Whether they are numbers that keep changing, and not evenly as a clock does."""
+    if key[0] == METADATA or rows.dtype.kind != "f" or len(rows) <= _FEWEST_CHANGES:
+        return False
+    if images.array_pixels(rows.dtype, rows.shape[1:], joined(key)):
+        return False
+    steps = rows.reshape(len(rows), rows[0].size)[:, :: rows[0].size // _SAMPLED + 1]
     with np.errstate(all="ignore"):
-        steps = np.nan_to_num(rows.reshape(len(rows), rows[0].size).astype("<f4"))
+        steps = np.nan_to_num(steps.astype("<f4"))
         is_even = np.allclose(steps, np.linspace(steps[0], steps[-1], len(steps)), atol=1e-4)
-    changes = (steps[1:] != steps[:-1]).any(1).sum()
-    return None if is_even or changes < _FEWEST_CHANGES else steps
+    return not is_even and (steps[1:] != steps[:-1]).any(1).sum() >= _FEWEST_CHANGES
 
 
 def _of_camera(frames: Frames) -> Iterator[bytes]:

@@ -110,9 +110,14 @@ def not_held(
     picks: Sequence[Pick], held: Iterable[str], editor: Editor, workers: int
 ) -> list[Pick]:
     """Those that a dataset with the identities `held` lacks, and of exact copies the first."""
-    seen = set(held)
-    recordings, new, changed = set(map(recording_of, seen)), [], []
-    for pick, identity in zip(picks, _for_each(editor.identify, picks, workers), strict=True):
+    seen, identities = set(held), _for_each(editor.identify, picks, workers)
+    # Generated episodes may share their motion. One that is among the picks has not been changed.
+    recordings, new, changed = (
+        {*map(recording_of, seen - {*identities})},
+        list[Pick](),
+        list[Pick](),
+    )
+    for pick, identity in zip(picks, identities, strict=True):
         if not identity or identity not in seen:
             (changed if recording_of(identity) in recordings else new).append(pick)
             seen.add(identity)

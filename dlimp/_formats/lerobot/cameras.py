@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,7 +88,10 @@ def copy(path: Key, frames: Frames, options: ImageOptions, video: Video) -> Colu
         return None
     if frames.video_settings.get("has_audio"):
         notice(f"The sound in the videos of {key!r} is left out.")
-    sample = list(map(np.asarray, frames.read([stamps[step] for step in _sampled(len(stamps))])))
+    with warnings.catch_warnings():
+        # That advice is for training.
+        warnings.filterwarnings("ignore", "dlimp: The keyframes")
+        sample = [*map(np.asarray, frames.read([stamps[step] for step in _sampled(len(stamps))]))]
     kept = {
         name: value
         for name, value in frames.video_settings.items()

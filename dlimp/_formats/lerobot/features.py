@@ -50,7 +50,7 @@ def is_feature(field: Field | Column) -> bool:
 def complete(episode: Episode, fps: int) -> Episode:
     """With an instruction, without LeRobot's own columns, and with every key at every step."""
     given = {column.key: column for column in episode.columns}
-    if {"frame_index", "episode_index"} <= given.keys():
+    if "episode_index" in given and given.keys() & {"frame_index", "task_index"}:
         _say_if_retimed(given.get("timestamp"), fps)
         given = {key: column for key, column in given.items() if key not in BOOKKEEPING}
     if INSTRUCTION not in given:
