@@ -251,6 +251,36 @@ def test_beam_writes_the_same_files(source, tmp_path):
     assert files(tmp_path / "beam") == files(tmp_path / "local")
 
 
+def test_a_dataset_is_looked_after_as_the_guide_says(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[1] / "docs/curating.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("loky.cpu_count", lambda: 0)
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", guide, re.DOTALL):
+        if language == "sh":
+            for command in code.replace("\\\n", "").splitlines():
+                assert main(shlex.split(command)[1:]) == 0, command
+        elif language == "csv":
+            Path("labels.csv").write_text(code)
+        else:
+            exec(code, {})
+
+    def seen(path, split):
+        episodes = dl.DLataset.from_path(path, split, shuffle=False).as_numpy_iterator()
+        return [(e["action"].tobytes(), e["language_instruction"][0][9:]) for e in episodes]
+
+    takes = [f"monday/{n}" for n in range(12) if n not in (2, 5)] + [
+        f"tuesday/{n}" for n in range(5)
+    ]
+    train, val = seen("towels", "train"), seen("towels", "val")
+    assert sorted(train + val) == sorted(
+        (np.load(f"{t}.npz")["action"].tobytes(), b"towel") for t in takes
+    )
+    assert len(val) == 3
+    train[3:5] = [(action, b"shirt") for action, _ in train[3:5]]
+    for path in ("towels-v2", "towels-2.1", "tensorflow_datasets/towels"):
+        assert (seen(path, "train"), seen(path, "val")) == (train, val[1:])
+
+
 def test_the_guide_leads_to_a_batch(tmp_path, monkeypatch):
     guide = (Path(__file__).parents[1] / "docs/converting.md").read_text()
     monkeypatch.chdir(tmp_path)
