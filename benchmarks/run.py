@@ -17,15 +17,15 @@ REPORTS = {
     "recipes": "recipes.report",
     "prefetch": "device_prefetch.report",
     "writing": "writing.report",
-    "scale": "frame_tables.report_scale",
 }
+SLOW = {"conditions": "throughput.report_conditions", "scale": "frame_tables.report_scale"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEG photographs")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=REPORTS, nargs="+", help="default: all but scale")
+    parser.add_argument("--only", choices=REPORTS | SLOW, nargs="+", help=f"default: {[*REPORTS]}")
     parser.add_argument("--data", type=Path, help="a folder to keep the datasets in, for next time")
     args = parser.parse_args()
 
@@ -39,8 +39,8 @@ def main() -> None:
     print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores, {kernels}")
     with tempfile.TemporaryDirectory() as scratch:
         data = Datasets(args.photos, args.data or Path(scratch))
-        for name in args.only or [name for name in REPORTS if name != "scale"]:
-            module, function = REPORTS[name].split(".")
+        for name in args.only or REPORTS:
+            module, function = (REPORTS | SLOW)[name].split(".")
             getattr(importlib.import_module(module), function)(data, args.rounds)
 
 
