@@ -23,6 +23,8 @@ class Column:
     is_ragged: bool = False
     encoding: Encoding | None = None
     stored_bytes: int | None = None
+    # What a sink has made of a camera, such as its video. `rows` then only counts the steps.
+    camera: Any = None
 
     @property
     def key(self) -> str:
@@ -43,6 +45,8 @@ class Episode:
     length: int
     # Whether it comes straight from a stored dataset, so that nothing can have trimmed it.
     is_copy: bool = False
+    # In a conversion, what tells its recording from any other.
+    identity: str = ""
 
 
 def leaves(node: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:

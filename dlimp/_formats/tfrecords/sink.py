@@ -1,15 +1,16 @@
 """A folder of TFRecords to write, or one with such a folder for each split."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from dlimp._base import storage
-from dlimp._base.episodes import Episode
-from dlimp._base.schema import Fields
+from dlimp._base.episodes import Column, Episode
+from dlimp._base.schema import Field, Fields
+from dlimp._base.sources import Drafted
 from dlimp._formats.records import manifest, wire
 from dlimp._formats.records.manifest import SHARD_NAME, Manifest
+from dlimp._media import images
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class TfrecordSink:
 
     def complete(self, episode: Episode) -> Episode:
         return episode
+
+    def encode_images(self, column: Column, options: images.ImageOptions) -> tuple[Column, Field]:
+        rows, field = images.encode(column, options)
+        return replace(column, rows=rows), field
 
     def encode(self, episode: Episode) -> bytes:
         # The reader repeats a scalar or a single row.
@@ -60,8 +65,7 @@ class TfrecordSink:
             raise FileExistsError(f"{self.root} is a TFDS dataset. Write to another folder.")
         return {}
 
-    @contextlib.contextmanager
-    def publishing(self, manifests: Mapping[str, Manifest]) -> Iterator[None]:
+    def publish(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """Readers go by the manifests. That of `train` is the first to go and the last to come."""
         splits = sorted(manifests, key=lambda split: split != "train")
         for split in splits:
@@ -76,6 +80,50 @@ class TfrecordSink:
             storage.remove(self.manifest_path(split))
             if not storage.names_in(self.folder(split)):
                 storage.remove(self.folder(split))
-        yield
+        for split, draft in drafts.items():
+            draft.move_out(self.folder(split), manifests[split].shards)
         for split in reversed(splits):
             storage.write_json(self.manifest_path(split), manifests[split].to_json())
+
+    def held(self) -> dict[str, Manifest]:
+        held = {}
+        if any(map(SHARD_NAME.fullmatch, names := storage.names_in(self.root))):
+            raise manifest.cannot_extend(self.root, "tfrecord", "it has no folder for each split")
+        for split in names:
+            if split.startswith(".") or not storage.system(self.root).isdir(self.folder(split)):
+                continue
+            present = set(filter(SHARD_NAME.fullmatch, storage.names_in(self.folder(split))))
+            contents = self._manifest(split)
+            if not contents.finished:
+                # The first write is still to be resumed.
+                return {}
+            if present - set(contents.arriving) != {shard.name for shard in contents.shards}:
+                reason = f"the files in {split} are not those that dlimp wrote"
+                raise manifest.cannot_extend(self.root, "tfrecord", reason)
+            if len(contents.identities) != sum(shard.episodes for shard in contents.shards):
+                raise manifest.cannot_extend(self.root, "tfrecord")
+            if contents.shards:
+                held[split] = contents
+        return held
+
+    def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
+        """A split's new shards count once its manifest lists them, which it does all at once."""
+        for split, more in manifests.items():
+            folder, path, earlier = (
+                self.folder(split),
+                self.manifest_path(split),
+                self._manifest(split),
+            )
+            storage.system(folder).makedirs(folder)
+            storage.remove_partials(folder)
+            for name in filter(SHARD_NAME.fullmatch, earlier.arriving):
+                storage.remove(os.path.join(folder, os.path.basename(name)))
+            numbered = enumerate(more.shards, len(earlier.shards))
+            shards = [replace(shard, name=self.shard_name(split, n, 0)) for n, shard in numbered]
+            storage.write_json(path, replace(earlier, arriving=[s.name for s in shards]).to_json())
+            drafts[split].move_out(folder, shards)
+            storage.write_json(path, earlier.extended(replace(more, shards=shards)).to_json())
+
+    def _manifest(self, split: str) -> Manifest:
+        path = self.manifest_path(split)
+        return manifest.read(path) if storage.exists(path) else Manifest()
