@@ -17,7 +17,6 @@ from workloads import FLOOR, STOCK, WORKLOADS, Workload
 from dlimp._cli.measuring import frames_per_second
 
 SECONDS = 3
-CONDITION_ROUNDS = 3
 Rates = dict[str, list[float]]
 # What another process needs to build a workload: its number, and the arguments of `Datasets`.
 Which = tuple[int, Path, Path]
@@ -58,6 +57,12 @@ def _conditions(which: Which, side: str, rounds: int, one_core: Executor) -> lis
 
 
 def report(data: Datasets, rounds: int) -> None:
+    for number in range(len(WORKLOADS)):
+        _report_one((number, data.photos, data.folder), rounds, None)
+
+
+def report_conditions(data: Datasets, rounds: int) -> None:
+    """The same tables, with each side's speed from a cold disk and on one core."""
     # A process of its own, since TensorFlow counts its cores once.
     pinning = (0, {min(os.sched_getaffinity(0))})
     spawn = multiprocessing.get_context("spawn")
@@ -66,19 +71,21 @@ def report(data: Datasets, rounds: int) -> None:
             _report_one((number, data.photos, data.folder), rounds, one_core)
 
 
-def _report_one(which: Which, rounds: int, one_core: Executor) -> None:
+def _report_one(which: Which, rounds: int, one_core: Executor | None) -> None:
     workload = _workload(*which)
     rates = alternated({s: functools.partial(rate, which, s) for s in workload.sides}, rounds)
     print(f"\n### {workload.title}\n")
-    print("| | Frames/s | Times stock | Of the floor | Cold over warm | Over one core |")
-    print("|---" * 6 + "|")
+    columns = ["", "Frames/s", "Times stock", "Of the floor"]
+    columns += ["Cold over warm", "Over one core"] if one_core else []
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for side, ours in rates.items():
         cells = [ratio(ours, rates.get(STOCK), ".2f"), ratio(ours, rates.get(FLOOR), ".0%")]
-        cells += _conditions(which, side, min(rounds, CONDITION_ROUNDS), one_core)
+        cells += _conditions(which, side, rounds, one_core) if one_core else []
         print(f"| {side} | {np.median(ours):,.0f} | {' | '.join(cells)} |", flush=True)
     if which[0] == 0:
         _compare_with_peers(rates)
-        medians = {side: float(np.median(found)) for side, found in rates.items()}
+        # The side that leaves its augmentation to the device does less than the title says.
+        medians = {s: float(np.median(found)) for s, found in rates.items() if "host only" not in s}
         plot.update("rlds", workload.title, medians)
 
 

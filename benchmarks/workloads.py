@@ -41,6 +41,7 @@ def openvla(data: Datasets) -> Workload:
         return T.augment_image(image, seed=stock.fresh_seed(), **OPENVLA)
 
     folder, table = data["bridge"], _table(data, "bridge")
+    raw = {side: _prepared(data, "bridge", side, "raw") for side in (256, 224)}
     rows = table[:]
     columns = (rows["observation"]["image"], rows["observation"]["state"], rows["action"])
     frames = [
@@ -53,6 +54,11 @@ def openvla(data: Datasets) -> Workload:
         "dlimp, client code unchanged": stock.on_cameras(streamed(folder), {"image": client_calls}),
         "dlimp, streamed, `process_images`": streamed(folder).frame_map(process_openvla),
         "dlimp, `from_tables`, `process_images`": _shuffled(table).frame_map(process_openvla),
+        "dlimp, prepared raw at 256": _shuffled(raw[256]).frame_map(process_openvla),
+        "dlimp, prepared raw at 224": _shuffled(raw[224]).frame_map(process_openvla),
+        "dlimp, prepared raw at 224, host only": _shuffled(raw[224]).frame_map(
+            functools.partial(T.process_images, size=(224, 224))
+        ),
         FLOOR: stock.on_cameras(stock.frames(folder), {"image": stock.decode}),
     }
     sides: dict[str, Side] = {
@@ -62,7 +68,7 @@ def openvla(data: Datasets) -> Workload:
         "WebDataset, OpenCV, 2 processes": functools.partial(peers.with_webdataset, tars, 64),
     }
     title = "256x256 to 224x224 with OpenVLA's augmentation"
-    return Workload(title, 64, sides, [folder.parent, data.folder / "tars"])
+    return Workload(title, 64, sides, [folder.parent, data.folder / "tars", _cache(data, "bridge")])
 
 
 def octo(data: Datasets) -> Workload:
@@ -78,16 +84,23 @@ def octo(data: Datasets) -> Workload:
     def decode_window(encoded: tf.Tensor) -> list[tf.Tensor]:
         return tf.stack([stock.decode(string) for string in tf.unstack(encoded)])
 
+    resize = {"*wrist*": 128, "*": 256}
     augmenters = {"image": stock.augmenter(256, OCTO), "wrist_image": stock.augmenter(128, wrist)}
     pipelines = {
         STOCK: stock.on_cameras(stock.frames(folder, window), augmenters),
         "dlimp, `from_tables`, `process_images`": _shuffled(_table(data, "octo"), window).map(
             process
         ),
+        **{
+            f"dlimp, prepared {name}": _shuffled(_prepared(data, "octo", resize, form), window).map(
+                process
+            )
+            for name, form in {"as JPEG": "jpeg", "raw": "raw"}.items()
+        },
         FLOOR: stock.on_cameras(stock.frames(folder, window), dict.fromkeys(sizes, decode_window)),
     }
     title = "Octo-style: two 640x480 cameras to 256 and 128, in a window of 2"
-    return Workload(title, 16, _sides(pipelines, 16), [folder.parent])
+    return Workload(title, 16, _sides(pipelines, 16), [folder.parent, _cache(data, "octo")])
 
 
 def droid(data: Datasets) -> Workload:
@@ -102,9 +115,11 @@ def droid(data: Datasets) -> Workload:
 
 
 def state_only(data: Datasets) -> Workload:
+    frames = _shuffled(_table(data, "state"), CHUNK)
     pipelines = {
         STOCK: stock.frames(data["state"], CHUNK).shuffle(10_000),
-        "dlimp, `from_tables`": _shuffled(_table(data, "state"), CHUNK),
+        "dlimp, `from_tables`": frames,
+        "dlimp, with a map before `batch`": frames.map(lambda f: {**f, "action": 2 * f["action"]}),
     }
     title = "State only, with 16-step action chunks"
     return Workload(title, 1024, _sides(pipelines, 1024), [data["state"].parent])
@@ -135,12 +150,25 @@ def _table(data: Datasets, name: str, keys: list[str] | None = None) -> dl.Frame
     return episodes.to_table(data[name].parent / ".table")
 
 
+def _prepared(data: Datasets, name: str, resize: Any, image_format: str) -> dl.FrameTable:
+    options = {"resize": resize, "image_format": image_format, "cache_dir": _cache(data, name)}
+    return dl.DLataset.from_path(data[name], shuffle=False, lazy=True, **options).to_table()
+
+
+def _cache(data: Datasets, name: str) -> Path:
+    return data.folder / f"{name}-prepared"
+
+
 def _shuffled(table: dl.FrameTable, window: Any = None) -> dl.DLataset:
     return dl.DLataset.from_tables(table, window=window)
 
 
 def _sides(pipelines: dict[str, Any], batch_size: int) -> dict[str, Side]:
-    return {
-        name: frames.batch(batch_size).prefetch(2).as_numpy_iterator
-        for name, frames in pipelines.items()
-    }
+    """Each with its own library's iterator over NumPy batches, and two of them ahead."""
+
+    def side(batches: Any) -> Side:
+        if isinstance(batches, dl.DLataset):
+            return functools.partial(batches.iterator, prefetch=2)
+        return batches.prefetch(2).as_numpy_iterator
+
+    return {name: side(frames.batch(batch_size)) for name, frames in pipelines.items()}
