@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import subprocess
 import tempfile
 import time
@@ -63,33 +64,26 @@ def their_rate(python: str, root: Path, work: str) -> float:
 
 
 def floor_rate(root: Path, way: str, work: str) -> float:
-    """The codec and the image kernel alone, with no pipeline and their input in memory."""
+    """The codec and the image kernel alone, with their input in memory: one core's rate, on all."""
     videos = [packets.index_of(str(path)) for path in sorted(root.glob("videos/**/*.mp4"))[:16]]
     features = json.loads((root / "meta/info.json").read_text())["features"]
     cameras = sum(feature["dtype"] == "video" for feature in features.values())
     pixels = clips.as_pixels(next(decoders.decoded(videos[0], [videos[0].frames["stamp"][0]])))
     pixels = pixels if way == "in place" else T.resize_image(pixels, (SIDE, SIDE))
-    jpeg, batch = tf.io.encode_jpeg(pixels, quality=95), tf.stack([pixels] * 4)
+    jpeg, batch = tf.io.encode_jpeg(pixels, quality=95), tf.stack([pixels] * 16)
     jitter = tuple((kind, tf.constant(0.05 + (kind in (1, 2)))) for kind in Adjustment)
     box = tf.constant([0.02, 0.02, 0.97, 0.97])
     plan = Plan(Sampler.LANCZOS3, (SIDE, SIDE), *([box, jitter] if WORK[work] else []))
 
-    def images_per_second(_: int) -> float:
-        start, count = time.perf_counter(), 0
-        while time.perf_counter() - start < SECONDS / 2:
-            for video in random.choices(videos, k=len(batch)):
-                if way == "in place":
-                    clips.as_pixels(
-                        *decoders.decoded(video, [random.choice(video.frames["stamp"])])
-                    )
-                elif way == "prepared as JPEG":
-                    tf.io.decode_jpeg(jpeg)
-            count += len(render(batch, plan, tf.uint8))
-        return count / (time.perf_counter() - start)
-
-    cores = len(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(cores) as pool:
-        return sum(pool.map(images_per_second, range(cores))) / cameras
+    start, count = time.process_time(), 0
+    while time.process_time() - start < SECONDS / 2:
+        for video in random.choices(videos, k=len(batch)):
+            if way == "in place":
+                clips.as_pixels(*decoders.decoded(video, [random.choice(video.frames["stamp"])]))
+            elif way == "prepared as JPEG":
+                tf.io.decode_jpeg(jpeg)
+        count += len(render(batch, plan, tf.uint8))
+    return count / (time.process_time() - start) * len(os.sched_getaffinity(0)) / cameras
 
 
 def in_scratch(fn: Callable[[Path], Any]) -> float:
@@ -158,13 +152,17 @@ def report(root: Path, python: str, rounds: int) -> None:
     medians = {f"dlimp, {way}": float(np.median(rates[f"{way} jitter"])) for way in WAYS}
     medians[LEROBOT] = float(np.median(rates[f"{LEROBOT} jitter"]))
     plot.update("lerobot", "LeRobot video to 224x224 with crop and jitter", medians)
-    report_memory(root)
 
 
 def report_memory(root: Path) -> None:
-    print("\n| Added memory, MB | Loading | Training |\n|---|---|---|")
-    for way in WAYS:
-        print("| {} | {:.0f} | {:.0f} |".format(way, *in_new_process(peak_megabytes, root, way)))
+    with tempfile.TemporaryDirectory() as scratch:
+        copies = [shutil.copytree(root, f"{scratch}/{number}") for number in range(10)]
+        command(["convert", "lerobot", *copies, f"{scratch}/all", "--format", "lerobot"])
+        print("\n| Added memory, MB | Loading | Training | Both at ten times the episodes |")
+        print("|---" * 4 + "|")
+        for way in WAYS:
+            own, large = (in_new_process(peak_megabytes, p, way) for p in (root, Path(scratch, "all")))
+            print("| {} | {:.0f} | {:.0f} | {:.0f}, {:.0f} |".format(way, *own, *large), flush=True)
 
 
 if __name__ == "__main__":
@@ -175,3 +173,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores")
     report(args.dataset, args.python, args.rounds)
+    report_memory(args.dataset)
