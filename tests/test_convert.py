@@ -254,11 +254,11 @@ def test_beam_writes_the_same_files(source, tmp_path):
 def test_a_dataset_is_looked_after_as_the_guide_says(tmp_path, monkeypatch):
     guide = (Path(__file__).parents[1] / "docs/curating.md").read_text()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("loky.cpu_count", lambda: 0)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", guide, re.DOTALL):
         if language == "sh":
             for command in code.replace("\\\n", "").splitlines():
-                assert main(shlex.split(command)[1:]) == 0, command
+                flags = ["--workers=0"] if "convert" in command else []
+                assert main([*shlex.split(command)[1:], *flags]) == 0, command
         elif language == "csv":
             Path("labels.csv").write_text(code)
         else:
