@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import downloads
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Options
-from dlimp._base.storage import as_path
+from dlimp._base.storage import as_path, cache_folder, is_bucket
 from dlimp._core import element_info, encodings, seeds, subclass, trajectories
 from dlimp._core.element_info import ElementInfo
 from dlimp._core.graph import positive, without_autograph
@@ -102,6 +103,7 @@ class DLataset(tf.data.Dataset):
         image_format: str | None = None,
         jpeg_quality: int = 95,
         cache_dir: Any = None,
+        cache_bytes: float = downloads.DEFAULT_BYTES,
         topics: Mapping[str, str] | None = None,
         reference: str | None = None,
         rate: float | None = None,
@@ -119,7 +121,9 @@ class DLataset(tf.data.Dataset):
             image_format: How prepared images are stored: `"jpeg"`, which `resize` alone means,
                 `"png"`, or `"raw"`, which is lossless and needs no decoding.
             jpeg_quality: From 1 to 100.
-            cache_dir: Where prepared images are kept. By default in `~/.cache/dlimp`.
+            cache_dir: Where prepared images are kept. By default in `~/.cache/dlimp`. If it is
+                given, what is fetched from a bucket is kept there too.
+            cache_bytes: The most that is kept of what is fetched.
             topics: For bags, `{key: topic}`.
             reference: For bags, the topic whose messages each make a step.
             rate: For bags, steps per second, in place of `reference`.
@@ -130,15 +134,17 @@ class DLataset(tf.data.Dataset):
         bags = Options(topics=dict(topics or {}), reference=reference, rate=rate, max_age=max_age)
         chosen = list(episodes) if isinstance(episodes, Iterable) else episodes
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, episodes=chosen)
+        index_dir = None if cache_dir is None else os.path.join(cache_folder(cache_dir), "index")
+        if keeps := cache_dir is not None and is_bucket(path := as_path(path)):
+            downloads.keep([path], cache_dir, cache_bytes)
         stored = open_dataset(path, format, bags)
         if resize is None and image_format is None:
-            if (cache_dir, jpeg_quality, fit) != (None, 95, "stretch"):
+            if (None if keeps else cache_dir, jpeg_quality, fit) != (None, 95, "stretch"):
                 warn_once("fit, cache_dir and jpeg_quality do nothing without resize=.")
-            return _from_stored(stored, split, keys, options, lazy)
+            return _from_stored(stored, split, keys, options, lazy, index_dir if lazy else None)
         images = image_options(
             "jpeg" if image_format is None else image_format, jpeg_quality, resize, fit
         )
-        index_dir = None if cache_dir is None else os.path.join(as_path(cache_dir), "index")
         options = replace(options, prepare=_indexing(True, index_dir))
         split = split or stored.default_split
         return _loaded(*_prepared.load(stored, split, keys, options, images, cache_dir, lazy))
@@ -262,6 +268,7 @@ class DLataset(tf.data.Dataset):
         """Runs the pipeline once, and stores its frames in the folder `path` for `from_tables`.
 
         A table that is there already is replaced. Without a path, the table is a temporary file.
+        A folder in a bucket also gets the table's prepared images, so that any host can open it.
         """
         episodes = self._single_trajectories("to_table")
         return _build_table(plain(episodes), subclass.encodings_by_key(self), path)

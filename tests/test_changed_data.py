@@ -81,7 +81,7 @@ def test_only_the_checksums_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(framing, "open_binary", Counted)
     dl.FrameTable.open(tmp_path / "table")
     assert min(read) > 0 and sum(read) < 32 * 6
-    # There even a small read fetches megabytes. This opens nothing.
+    # There each record would take a request. This opens nothing.
     assert digests.of_shards(["gs://bucket/shard"]) == [None]
 
 

@@ -11,6 +11,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from dlimp._base import storage
+
 _SEPARATORS = ",;\t|"
 # How far down a header may lie, below titles and notes.
 _HEADER_LINES = 20
@@ -56,7 +58,7 @@ class Row:
 
 
 def read_csv(
-    path: Path, columns: Sequence[str], other_names: Mapping[str, Sequence[str]] | None = None
+    path: Path | str, columns: Sequence[str], other_names: Mapping[str, Sequence[str]] | None = None
 ) -> list[Row]:
     """The rows below the header that names `columns`, in any order and letter case.
 
@@ -82,28 +84,28 @@ def read_csv(
     return rows
 
 
-def read_json(path: Path, expected: type) -> Any:
+def read_json(path: Path | str, expected: type) -> Any:
     value = _parse_json(read_text(path), str(path))
     if not isinstance(value, expected):
         raise ValueError(f"{path} must hold a JSON {'list' if expected is list else 'object'}.")
     return value
 
 
-def read_json_lines(path: Path) -> Iterator[Row]:
+def read_json_lines(path: Path | str) -> Iterator[Row]:
     for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         if line.strip():
             where = f"{path}, line {number}"
             yield Row(where, _parse_json(line, where))
 
 
-def first_line(path: Path) -> str:
+def first_line(path: Path | str) -> str:
     """The first that is not blank."""
     return re.split("[\r\n]", read_text(path).strip())[0].strip()
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | str) -> str:
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return storage.read(str(path)).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
@@ -116,7 +118,10 @@ def _parse_json(text: str, where: str) -> Any:
 
 
 def _find_header(
-    path: Path, lines: list[str], columns: Sequence[str], other_names: Mapping[str, Sequence[str]]
+    path: Path | str,
+    lines: list[str],
+    columns: Sequence[str],
+    other_names: Mapping[str, Sequence[str]],
 ) -> tuple[int, str, list[str]]:
     """The number of the header's line, the separator and the names of all columns."""
     candidates = itertools.product(enumerate(lines[:_HEADER_LINES], 1), _SEPARATORS)

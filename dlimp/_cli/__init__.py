@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import dlimp
 from dlimp._base import notices
+from dlimp._base.buckets import BucketError
 from dlimp._cli import commands, messages
 
 # As a shell reports them.
@@ -36,7 +37,7 @@ def _run(arguments: argparse.Namespace) -> int:
         # As in `dlimp verify | head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (OSError, ValueError, ImportError, tf.errors.OpError) as error:
+    except (OSError, ValueError, ImportError, BucketError, tf.errors.OpError) as error:
         messages.say(error)
         return 1
 

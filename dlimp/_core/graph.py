@@ -5,8 +5,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import loky
 import tensorflow as tf
 
+from dlimp._base.buckets import FILES_AT_ONCE
 from dlimp._base.notices import warn_once
 
 _WARNING_OP = "dlimp_warning"
@@ -103,3 +105,10 @@ def _warner(message: str) -> Any:
 
     with tf.init_scope():
         return tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec([], tf.bool))
+
+
+def waiting_options() -> tf.data.Options:
+    """For a pipeline whose Python ops wait for a server, each on one of its threads."""
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = loky.cpu_count() + 2 * FILES_AT_ONCE
+    return options

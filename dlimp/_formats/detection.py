@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 
-from dlimp._base import storage
+from dlimp._base import buckets, storage
 from dlimp._base.notices import warn_once
 from dlimp._base.storage import TABLE_FILE, is_remote, names_in
 from dlimp._formats.finding import walk
@@ -28,11 +28,13 @@ _NAME_IT = "Pass a folder with only one of them, or name it with format= or --fo
 
 def detect(path: str, *, prefers_records: bool = False) -> str:
     """With `prefers_records`, RLDS and TFRecords are taken even beside another format."""
-    if not storage.system(path).isdir(path):
+    if not storage.is_folder(path):
         return _of_file(path)
     if is_version_folder(path):
         return RLDS
-    if is_remote(path):
+    if is_remote(path) and not buckets.serves(path):
+        if storage.exists(f"{path}/meta/info.json"):
+            return "lerobot"
         return TFRECORD if holds_records(path) or split_folders(path) else RLDS
     found = _survey(path)
     kinds = [kind for kind in found if kind in FORMATS] or (["numpy"] if _ARRAYS in found else [])
@@ -58,7 +60,7 @@ def detect(path: str, *, prefers_records: bool = False) -> str:
         raise _nothing_in(path)
     if kinds[0] in (TFRECORD, "lerobot") and found[kinds[0]] != [path]:
         folders = dict.fromkeys(
-            os.path.dirname(p) if os.path.isfile(p) else p for p in found[kinds[0]]
+            os.path.dirname(p) if storage.is_file(p) else p for p in found[kinds[0]]
         )
         raise ValueError(
             f"{path} is no dataset itself. Pass one of these: {', '.join(list(folders)[:10])}."
@@ -68,7 +70,7 @@ def detect(path: str, *, prefers_records: bool = False) -> str:
 
 def warn_if_unfinished(format: str, path: str) -> None:
     """For a format that the user has named. `detect` refuses such a folder itself."""
-    if not FORMATS[format].suffixes or format == TFRECORD or not os.path.isdir(path):
+    if not FORMATS[format].suffixes or format == TFRECORD or not storage.is_folder(path):
         return
     if _PARTS in (found := _survey(path)):
         warn_once(f"{path} holds {_listing(found, [_PARTS])}, which are left out. {_FINISH}")
@@ -109,7 +111,7 @@ def _survey(root: str) -> dict[str, list[str]]:
             subfolders.clear()
             continue
         # A write that has not finished counts, so that its loader gets to say so.
-        if manifest.NAME in names or os.path.isdir(os.path.join(folder, manifest.DRAFT)):
+        if manifest.NAME in names or storage.is_folder(os.path.join(folder, manifest.DRAFT)):
             found[TFRECORD].append(folder)
         for name in sorted(names):
             if not name.startswith(".") and (kind := _by_name(name)):
@@ -120,7 +122,7 @@ def _survey(root: str) -> dict[str, list[str]]:
 def _by_marker(folder: str, names: set[str]) -> str | None:
     for kind, known in FORMATS.items():
         for marker in known.markers:
-            is_there = marker.partition("/")[0] in names and os.path.exists(
+            is_there = marker.partition("/")[0] in names and storage.exists(
                 os.path.join(folder, marker)
             )
             if is_there and (kind != RLDS or is_version_folder(folder)):
@@ -149,10 +151,11 @@ def _nothing_in(path: str) -> Exception:
         return ValueError(f"{path} is a frame table. Pass the dataset that it is from.")
     for folder in (
         path,
-        os.path.dirname(path),
+        # Credentials may not reach above the path.
+        path if storage.is_bucket(path) else os.path.dirname(path),
         *(os.path.join(path, name) for name in names[:100]),
     ):
-        if os.path.isdir(folder) and (drafts := manifest.unfinished_splits(folder)):
+        if storage.is_folder(folder) and (drafts := manifest.unfinished_splits(folder)):
             return FileNotFoundError(
                 f"There is no dataset in {path}: the write of {drafts[0]!r} in {folder} has not "
                 "finished. If it was stopped, run it again to resume it."

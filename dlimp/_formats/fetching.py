@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from dlimp._base import references
+from dlimp._base import buckets, references, storage
+from dlimp._base.notices import warn_once
 from dlimp._base.storage import digest_of, is_remote
 from dlimp._tf.private import read_range
 
@@ -59,9 +60,11 @@ def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
         elif found and target is not None and not isinstance(target, Shard):
             frames.setdefault(found.target, []).append(string)
     wanted = list(ranges.values())
-    if any(is_remote(part.path) for part in wanted):
+    if all(buckets.serves(part.path) for part in wanted):
+        contents = buckets.read_ranges([buckets.Range(p, at, at + n) for p, at, n, _ in wanted])
+    elif any(is_remote(part.path) for part in wanted):
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            contents = list(pool.map(lambda part: read_range(*part[:3]), wanted))
+            contents = list(pool.map(_read_remote, wanted))
     else:
         groups = (wanted[i : i + _READS_AT_ONCE] for i in range(0, len(wanted), _READS_AT_ONCE))
         contents = [read for group in groups for read in _read_local(group)]
@@ -72,6 +75,20 @@ def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
         np.array([resolved.get(s, s) for s in array.flat], object).reshape(array.shape)
         for array in arrays
     ]
+
+
+def in_buckets(shards: Shards) -> list[str]:
+    """The paths of the shards, and the roots of the sources, that lie in one."""
+    paths = (one.path if isinstance(one, Shard) else one.root for one in shards.values())
+    return list(filter(storage.is_bucket, paths))
+
+
+def _read_remote(part: _Range) -> bytes:
+    if buckets.serves(part.path):
+        return storage.read_ranges(part.path, [(part.offset, part.offset + part.length)])[0]
+    if storage.is_bucket(part.path):
+        warn_once("Without gcsfs, each image from gs:// downloads 64 MiB. Run: pip install gcsfs")
+    return read_range(*part[:3])
 
 
 def _read_local(ranges: list[_Range]) -> list[bytes]:

@@ -1,10 +1,13 @@
 """Listing a dataset's files, and reporting those that are missing."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dlimp._base import storage
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Handle
 from dlimp._base.storage import natural_key
@@ -32,7 +35,7 @@ def present(handles: Iterable[Handle], what: str, *, skip: bool) -> list[Handle]
     found: list[Handle] = []
     missing: list[Handle] = []
     for handle in handles:
-        (found if os.path.exists(handle.path) else missing).append(handle)
+        (found if storage.exists(handle.path) else missing).append(handle)
     report_missing(what, missing, "leave out those episodes", skip=skip)
     return found
 
@@ -48,34 +51,52 @@ def walk(root: str, *, skips_errors: bool = False) -> Iterator[tuple[str, list[s
         raise error
 
     visited = set()
-    for folder, subfolders, names in os.walk(
-        root, onerror=None if skips_errors else refuse, followlinks=True
-    ):
+    for folder, subfolders, names in storage.walk(root, None if skips_errors else refuse):
         # A link such as `latest` would bring its episodes twice.
-        if os.path.realpath(folder) in visited:
+        if storage.resolved(folder) in visited:
             subfolders.clear()
             continue
-        visited.add(os.path.realpath(folder))
+        visited.add(storage.resolved(folder))
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield folder, subfolders, names
 
 
 def files_of(paths: Collection[str]) -> list[str]:
     """Those that are files, and then the files in those that are folders."""
-    folders = (found for path in paths if os.path.isdir(path) for found in walk(path))
+    folders = (found for path in paths if storage.is_folder(path) for found in walk(path))
     inside = (os.path.join(folder, n) for folder, _, names in folders for n in sorted(names))
-    return [*filter(os.path.isfile, paths), *inside]
+    return [*filter(storage.is_file, paths), *inside]
 
 
-def files_under(root: str, suffixes: Sequence[str]) -> list[Path]:
+def files_under(root: str, suffixes: Sequence[str]) -> list[str]:
     """`root` if it is a file, else the files at any depth in it that are not hidden."""
-    if os.path.isfile(root):
-        return [Path(root)]
-    paths = (Path(folder, n) for folder, _, names in walk(root) for n in names if n[0] != ".")
-    files = [path for path in paths if path.suffix.lower() in suffixes]
+    if storage.is_file(root):
+        return [root]
+    paths = (os.path.join(f, n) for f, _, names in walk(root) for n in names if n[0] != ".")
+    files = [path for path in paths if suffix_of(path) in suffixes]
     if not files:
         raise FileNotFoundError(f"{root} holds no files that end in {', '.join(suffixes)}.")
     return in_natural_order(files)
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def matching(pattern: str) -> list[str]:
+    """As a glob, but any leading part that exists is literal, even a folder named `run[1]`."""
+    if storage.exists(pattern):
+        return [pattern]
+    if not re.search(r"[*?\[]", pattern):
+        return []
+    parent, name = os.path.split(pattern)
+    return [
+        os.path.join(folder, entry)
+        for folder in matching(parent)
+        if storage.is_folder(folder)
+        for entry in storage.names_in(folder)
+        if fnmatchcase(entry, name) and not entry.startswith(".")
+    ]
 
 
 def warn_of_joined_splits(root: str, handles: Sequence[Handle]) -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dlimp._base import storage
+from dlimp._base.buckets import BucketError
 from dlimp._base.sources import Handle
 
 _FILES_AT_ONCE = 16
@@ -28,8 +29,7 @@ def of_files(paths: Sequence[str], settings: Any, checksum: Callable[[str], int]
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         stamps = [storage.stamp(path) for path in paths]
-        name = storage.digest_of([paths, stamps, settings])
-        note = os.path.join(storage.cache_folder(), "fingerprints", f"{name}.json")
+        note = note_path(paths, settings, stamps)
         with contextlib.suppress(LookupError, OSError, TypeError, ValueError):
             return str(storage.read_json(note)["id"])
         is_settled = all(map(storage.is_settled, stamps))
@@ -42,21 +42,24 @@ def of_files(paths: Sequence[str], settings: Any, checksum: Callable[[str], int]
     return digest
 
 
+def note_path(paths: Sequence[str], settings: Any, stamps: Any = None) -> str:
+    """Where the result for the files as they are now is remembered."""
+    name = storage.digest_of([paths, stamps or list(map(storage.stamp, paths)), settings])
+    return os.path.join(storage.cache_folder(), "fingerprints", f"{name}.json")
+
+
 def download_advice(handle: Handle) -> str:
     """What to add to an error if one of the episode's files is only a pointer to itself."""
     for path in (handle.path, *handle.files):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+        with contextlib.suppress(BucketError, OSError), storage.open_binary(path) as file:
             if file.read(len(_GIT_LFS)) == _GIT_LFS:
                 return f" {path} is a Git LFS pointer, not the file. Run `git lfs pull`."
     return ""
 
 
 def _sampled(path: str) -> tuple[int, int]:
-    size, total = os.path.getsize(path), 0
+    size = storage.stamp(path)[0]
     rest = max(0, size - _END_BYTES)
-    with open(path, "rb", buffering=0) as file:
-        for start in range(0, rest, max(_SAMPLE_BYTES, rest // _SAMPLES)):
-            file.seek(start)
-            total = zlib.crc32(file.read(_SAMPLE_BYTES), total)
-        file.seek(rest)
-        return size, zlib.crc32(file.readall(), total)
+    starts = range(0, rest, max(_SAMPLE_BYTES, rest // _SAMPLES))
+    ranges = [*((start, start + _SAMPLE_BYTES) for start in starts), (rest, size)]
+    return size, zlib.crc32(b"".join(storage.read_ranges(path, ranges)))

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import storage
 from dlimp._base.extras import require
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, joined
 from dlimp._base.notices import notice
@@ -37,7 +38,7 @@ UPSIDE_DOWN = (
 
 def find(root: str, options: Options) -> Splits:
     paths = files_under(root, FORMATS["hdf5"].suffixes)
-    return {"train": [replace(h, root=root) for path in paths for h in _episodes_in(str(path))]}
+    return {"train": [replace(h, root=root) for path in paths for h in _episodes_in(path)]}
 
 
 def read(handle: Handle, opened: ExitStack) -> Values:
@@ -90,7 +91,7 @@ def _episodes_in(path: str) -> list[Handle]:
 def _opened(path: str) -> Iterator[Any]:
     try:
         # Network and read-only file systems often have no locks.
-        with h5py.File(path, "r", locking=False) as file:
+        with storage.for_library(path) as opened, h5py.File(opened, "r", locking=False) as file:
             yield file
     except OSError as error:
         raise OSError(f"{path} cannot be read as HDF5: {error}") from None

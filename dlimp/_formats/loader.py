@@ -134,7 +134,7 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
         is_lazy,
     ]
     dataset = lineage.as_loaded(
-        dataset.with_options(stream.distribution_options(options)),
+        dataset.with_options(stream.loader_options(options, storage.is_bucket(source.root))),
         lambda: identity,
         is_shuffled=options.shuffle,
         shards=shards,

@@ -6,44 +6,43 @@ import os
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from dlimp._base import episodes, pickles
+from dlimp._base import episodes, pickles, storage
 from dlimp._base.keys import joined
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import ORIGIN, Deferred, Handle, Options, Splits, Values
 from dlimp._formats import arrays
-from dlimp._formats.finding import SPLITS, files_under
+from dlimp._formats.finding import SPLITS, files_under, suffix_of
 from dlimp._formats.registry import FORMATS
 
 
 def find(root: str, options: Options) -> Splits:
     paths = files_under(root, FORMATS["numpy"].suffixes)
-    archives = [path for path in paths if path.suffix.lower() == ".npz"]
-    others = [path for path in paths if path.suffix.lower() == ".npy"]
+    archives = [path for path in paths if suffix_of(path) == ".npz"]
+    others = [path for path in paths if suffix_of(path) == ".npy"]
     if archives and others:
         # The fewer hold something else, such as statistics.
         paths = max(archives, list(filter(_is_pickled, others)), key=len)
         rest = others if paths is archives else archives
         warn_once(
             f"{len(rest)} file(s) such as {rest[0]} are not read, "
-            f"beside {paths[0].suffix} episodes."
+            f"beside {suffix_of(paths[0])} episodes."
         )
     splits: dict[str, list[Handle]] = {}
     # RLDS builder templates keep a folder of `.npy` files for each split.
     folders = [os.path.relpath(path, root).split(os.sep)[0] for path in paths]
-    is_split = paths[0].suffix.lower() == ".npy" and "train" in folders and {*folders} <= SPLITS
+    is_split = suffix_of(paths[0]) == ".npy" and "train" in folders and {*folders} <= SPLITS
     for path, folder in zip(paths, folders, strict=True):
-        splits.setdefault(folder if is_split else "train", []).append(Handle(str(path), root=root))
+        splits.setdefault(folder if is_split else "train", []).append(Handle(path, root=root))
     return dict(splits)
 
 
-def _is_pickled(path: Path) -> bool:
-    with suppress(OSError, ValueError), open(path, "rb") as file:
+def _is_pickled(path: str) -> bool:
+    with suppress(OSError, ValueError), storage.open_binary(path) as file:
         return bool(_header(file)[2].hasobject)
     return False
 
@@ -51,10 +50,10 @@ def _is_pickled(path: Path) -> bool:
 def read(handle: Handle, opened: ExitStack) -> Values:
     if handle.path.lower().endswith(".npy"):
         yield from _read_steps(handle.path)
-    elif not zipfile.is_zipfile(handle.path):
+    elif not zipfile.is_zipfile(file := opened.enter_context(storage.for_library(handle.path))):
         raise ValueError(f"{handle.path} is not a whole .npz file. Save it with numpy.savez.")
     else:
-        archive = opened.enter_context(zipfile.ZipFile(handle.path))
+        archive = opened.enter_context(zipfile.ZipFile(file))
         for name in archive.namelist():
             key = tuple(name.removesuffix(".npy").split("/"))
             if not name.endswith(".npy"):
@@ -99,7 +98,7 @@ def _pickled(name: str) -> str:
 
 def _read_steps(path: str) -> Values:
     """What `numpy.save` makes of a list of dicts, one for each step, or of a dict of arrays."""
-    with open(path, "rb") as file:
+    with storage.open_binary(path) as file:
         stored = pickles.read(file).tolist() if _header(file)[2].hasobject else None
     if isinstance(stored, Mapping):
         values = dict(episodes.leaves(stored))

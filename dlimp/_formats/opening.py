@@ -5,20 +5,21 @@ stored.format, stored.splits                   # "tfrecord", ("train", "val")
 stored.source("val").read(0)
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from dlimp._base import storage
+from dlimp._base import buckets, storage
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Options
 from dlimp._base.storage import INFO_FILE, as_path, is_remote
 from dlimp._formats.detection import detect, warn_if_unfinished
 from dlimp._formats.records import manifest
 from dlimp._formats.records.spans import episode_count
-from dlimp._formats.registry import FORMATS, IN_PLACE, RLDS, TFRECORD, reader_of
+from dlimp._formats.registry import FORMATS, IN_BUCKETS, IN_PLACE, RLDS, TFRECORD, reader_of
 from dlimp._formats.rlds.folders import find_version_folder, is_version_folder, read_info
 from dlimp._formats.source import Source
 from dlimp._formats.tfrecords.files import list_spans, split_folders
@@ -96,7 +97,7 @@ def open_dataset(
         return _open_rlds(path, options)
     if format == TFRECORD:
         return StoredDataset(format, path, tuple(split_folders(path)) or (ALL,), options)
-    require_local(format, path)
+    require_readable(format, path)
     if is_named:
         warn_if_unfinished(format, path)
     # Listing the episodes of the others is costly, and gives one split.
@@ -119,11 +120,14 @@ def require_own_options(format: str, options: Options) -> None:
             raise ValueError(f"--{flag} is only for {owners[0]}, and this is {format}.")
 
 
-def require_local(format: str, path: str) -> None:
+def require_readable(format: str, path: str) -> None:
     if is_remote(path) and format not in (RLDS, TFRECORD):
-        raise ValueError(
-            f"Only rlds and tfrecord can be read from a URL. Copy or mount {path} first."
-        )
+        if not (storage.is_bucket(path) and format in IN_BUCKETS):
+            raise ValueError(
+                f"{format} cannot be read from {path}. Copy or mount it first. From gs:// and "
+                f"s3://, dlimp reads {', '.join(IN_BUCKETS)}."
+            )
+        buckets.require_package(path)
     if not storage.exists(path):
         raise FileNotFoundError(f"There is no file or folder {path}.")
 
@@ -147,7 +151,8 @@ def _open_rlds(path: str, options: Options) -> StoredDataset:
     splits = tuple(read_metadata(folder).splits)
     if not splits:
         raise ValueError(f"{INFO_FILE} in {folder} lists no splits. Write the dataset again.")
-    for name in manifest.unfinished_splits(os.path.dirname(folder)):
-        if name not in splits:
+    # Credentials may not reach above the folder.
+    with contextlib.suppress(buckets.BucketError):
+        for name in sorted(set(manifest.unfinished_splits(os.path.dirname(folder))) - {*splits}):
             warn_once(f"The split {name!r} of {folder} is left out: its write has not finished.")
     return StoredDataset(RLDS, folder, splits, options)

@@ -89,6 +89,8 @@ FORMATS = {
 }
 # Those that are found by themselves, and read where they lie. The others are only converted.
 IN_PLACE = [name for name, known in FORMATS.items() if known.suffixes or known.markers]
+# Those that open their files through `storage`. The library for bags wants local ones.
+IN_BUCKETS = [name for name in IN_PLACE if name != "rosbag"]
 
 
 def reader_of(name: str) -> Any:

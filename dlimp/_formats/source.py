@@ -3,13 +3,15 @@
 import collections
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from dlimp._base import episodes, references
+from dlimp._base import episodes, references, storage
+from dlimp._base.buckets import BucketError
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA, RESERVED, Key, is_selected, joined, select
 from dlimp._base.schema import Fields, Schema
@@ -24,6 +26,7 @@ from dlimp._media import images
 _SAMPLED = 20
 # Turns a value that a format gave into one to keep, by reading it or not.
 Load = Callable[[Key, Any], Any]
+_fetching = threading.Semaphore(storage.FRAMES_AT_ONCE)
 
 
 class EpisodeError(ValueError):
@@ -79,8 +82,12 @@ class Source:
 
     def current_id(self) -> str:
         checksum = getattr(reader_of(self.format), "checksum", None)
-        settings = [self.format, len(self.handles), *self.options.alignment().values()]
-        return fingerprints.of_files(self.files, settings, checksum)
+        return fingerprints.of_files(self.files, self.settings, checksum)
+
+    @property
+    def settings(self) -> list[Any]:
+        """What its id covers besides the files."""
+        return [self.format, len(self.handles), *self.options.alignment().values()]
 
     @functools.cached_property
     def about(self) -> Schema:
@@ -127,15 +134,19 @@ class Source:
         for found in parsed.values():
             if isinstance(found, references.Frame) and found.target == self.id:
                 wanted[found.episode, found.camera].append(found)
-        fetched: dict[Any, bytes] = {}
-        for (number, camera), chosen in wanted.items():
-            handle = self.handles[number]
-            with blaming(number, handle), contextlib.ExitStack() as opened:
+        turn = _fetching if storage.is_bucket(self.root) else contextlib.nullcontext()
+
+        def of_camera(place: tuple[int, int]) -> dict[Any, bytes]:
+            (number, camera), handle = place, self.handles[place[0]]
+            with turn, blaming(number, handle), contextlib.ExitStack() as opened:
                 values = reader_of(self.format).read(handle, opened)
                 frames = next((v for k, v in values if references.camera_number(k) == camera), None)
                 if not isinstance(frames, Frames):
                     raise ValueError("It has lost a camera since it was loaded. Restore its files.")
-                fetched |= _fetched(frames, sorted(chosen, key=lambda frame: frame.position))
+                return _fetched(frames, sorted(wanted[place], key=lambda frame: frame.position))
+
+        parts = storage.each(of_camera, list(wanted), self.root)
+        fetched = {frame: image for part in parts for frame, image in part.items()}
         return [fetched.get(parsed[string], string) for string in strings]
 
     @property
@@ -293,7 +304,7 @@ def blaming(index: int, handle: Handle) -> Iterator[None]:
     """Each format's libraries meet a damaged file with errors of their own types."""
     try:
         yield
-    except (EpisodeError, ImportError, MemoryError, Warning):
+    except (BucketError, EpisodeError, ImportError, MemoryError, Warning):
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, OSError | ValueError) else repr(error)

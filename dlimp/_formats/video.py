@@ -6,32 +6,33 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
-from dlimp._base import annotations
+from dlimp._base import annotations, storage
 from dlimp._base.keys import INSTRUCTION
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import ORIGIN, Handle, Options, Splits, Values
-from dlimp._formats.finding import files_under, report_missing
+from dlimp._formats.finding import files_under, report_missing, suffix_of
 from dlimp._formats.registry import FORMATS
 from dlimp._media import clips
 
 
 def find(root: str, options: Options) -> Splits:
     paths = files_under(root, FORMATS["video"].suffixes)
-    folder = Path(root if os.path.isdir(root) else os.path.dirname(root))
-    tables = [path for path in Path(root).glob("*") if path.suffix.lower() == ".csv"]
-    table = options.captions or next((t for t in tables if t.stem.lower() == "captions"), None)
+    folder = root if storage.is_folder(root) else os.path.dirname(root)
+    tables = [f"{root}/{n}" for n in storage.listing(root)[1] if suffix_of(n) == ".csv"]
+    usual = (path for path in tables if os.path.basename(path).lower() == "captions.csv")
+    table = options.captions or next(usual, None)
     if table is None:
         if tables:
             warn_once(f"{tables[0]} is not read. If it holds captions, pass it as --captions.")
-        return {"train": [Handle(str(path), root=root) for path in paths]}
+        return {"train": [Handle(path, root=root) for path in paths]}
     skip = options.skip_missing or options.defers_missing
-    captions = _read_captions(Path(table), folder, paths, skip)
+    captions = _read_captions(str(table), folder, paths, skip)
     lacking = [path for path in paths if path not in captions]
     report_missing(f"captions in {table}", lacking, "leave them empty", skip=skip)
     return {
         "train": [
-            Handle(str(path), details=captions.get(path, ""), root=root, files=(str(table),))
+            Handle(path, details=captions.get(path, ""), root=root, files=(str(table),))
             for path in paths
         ]
     }
@@ -44,18 +45,18 @@ def read(handle: Handle, opened: ExitStack) -> Values:
     yield ORIGIN, handle.origin
 
 
-def _read_captions(table: Path, folder: Path, paths: list[Path], skip: bool) -> dict[Path, str]:
+def _read_captions(table: str, folder: str, paths: list[str], skip: bool) -> dict[str, str]:
     """A row may name its clip by its path in the folder or its name, with or without the suffix."""
-    by_path: dict[str, list[Path]] = defaultdict(list)
-    by_name: dict[str, list[Path]] = defaultdict(list)
+    by_path: dict[str, list[str]] = defaultdict(list)
+    by_name: dict[str, list[str]] = defaultdict(list)
     for path in paths:
-        relative = path.relative_to(folder)
-        for spelling in (path, relative, relative.with_suffix("")):
+        relative = Path(path).relative_to(folder)
+        for spelling in (Path(path), relative, relative.with_suffix("")):
             by_path[spelling.as_posix()].append(path)
-        for name in (path.name, path.stem):
+        for name in (relative.name, relative.stem):
             by_name[name].append(path)
 
-    captions: dict[Path, str] = {}
+    captions: dict[str, str] = {}
     absent = []
     for row in annotations.read_csv(table, ("file", "caption")):
         name, caption = str(PurePosixPath(row.word("file").replace("\\", "/"))), row.text("caption")

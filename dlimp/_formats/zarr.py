@@ -1,5 +1,6 @@
 """Zarr replay buffers: `data/` has all episodes end to end, and `meta/episode_ends` their ends."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -8,7 +9,7 @@ import os
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -101,11 +102,11 @@ def _key(name: str) -> Key:
 
 
 def _buffers_in(root: str) -> list[str]:
-    if os.path.isfile(root):
+    if storage.is_file(root):
         return [root]
     found = []
     for folder, subfolders, names in walk(root):
-        if {".zgroup", "zarr.json"} & set(names) or os.path.isdir(os.path.join(folder, _ENDS)):
+        if {".zgroup", "zarr.json"} & set(names) or storage.is_folder(os.path.join(folder, _ENDS)):
             found.append(folder)
             subfolders.clear()
         found += [
@@ -122,18 +123,22 @@ class _Buffer:
     """Reads the arrays' descriptions itself, since opening one can already unpickle."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, is_remote = path, storage.is_remote(path)
         with contextlib.ExitStack() as opened:
-            if os.path.isdir(path):
+            if storage.is_folder(path):
                 files = [
                     Path(f, n).relative_to(path).as_posix() for f, _, ns in walk(path) for n in ns
                 ]
-                contents: Any = lambda name: storage.read(os.path.join(path, name))  # noqa: E731
-            elif zipfile.is_zipfile(path):
-                archive = opened.enter_context(zipfile.ZipFile(path))
-                files, contents = archive.namelist(), archive.read
+                open_file: Any = lambda name: storage.open_binary(f"{path}/{name}")  # noqa: E731
+            elif zipfile.is_zipfile(zipped := storage.open_binary(path) if is_remote else path):
+                archive = zipfile.ZipFile(zipped)
+                # In a bucket it stays open, to serve the chunks.
+                if not is_remote:
+                    opened.enter_context(archive)
+                files, open_file = archive.namelist(), archive.open
             else:
                 raise ValueError(f"{path} is not a whole zip file. Finish its download.")
+            contents = _Files(set(files), open_file)
             # A zip may hold the buffer's folder, and not only what is in it.
             ends = [n for n in files if n.endswith(tuple(f"{_ENDS}/{d}" for d in _DESCRIPTIONS))]
             if len(set(ends)) != 1:
@@ -148,7 +153,7 @@ class _Buffer:
             for name, _, last in sorted(file.rpartition("/") for file in self._files):
                 if last in _DESCRIPTIONS and name.startswith(("data/", "meta/")):
                     try:
-                        description = json.loads(contents(f"{self._prefix}{name}/{last}"))
+                        description = json.loads(contents[f"{self._prefix}{name}/{last}"])
                     except ValueError as error:
                         raise ValueError(
                             f"{path}: {name}/{last} is not valid JSON: {error}"
@@ -159,7 +164,10 @@ class _Buffer:
             raise FileNotFoundError(
                 f"{path} has {min(lost)}, but no .zarray for it. Finish its download."
             )
-        self._store = path if os.path.isdir(path) else zarr.storage.ZipStore(path, mode="r")
+        if is_remote:
+            self._store = _store_of(contents)
+        else:
+            self._store = path if os.path.isdir(path) else zarr.storage.ZipStore(path, mode="r")
         self.array = functools.cache(self._open)
 
     def refusal(self, name: str) -> str | None:
@@ -207,6 +215,52 @@ class _Buffer:
         if any(codec.startswith("imagecodecs") for codec in _codecs(self.descriptions[name])):
             require("imagecodecs.numcodecs", extra="zarr").register_codecs(verbose=False)
         return zarr.open_array(store=self._store, path=self._prefix + name, mode="r")
+
+
+class _Files(Mapping[str, bytes]):
+    """Those of a buffer, by name."""
+
+    def __init__(self, names: set[str], open_file: Callable[[str], Any]) -> None:
+        self._names, self._open_file = names, open_file
+
+    def __getitem__(self, name: str) -> bytes:
+        return self.read(name, 0, -1)
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        if name not in self._names:
+            raise KeyError(name)
+        with self._open_file(name) as file:
+            file.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET)
+            return file.read(size)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _store_of(files: _Files) -> Any:
+    """For a bucket. Zarr's own store for fsspec would pass by the cache."""
+    if zarr.__version__.startswith("2."):
+        return zarr.storage.KVStore(files)
+    base: Any = zarr.storage.MemoryStore
+
+    class Store(base):
+        async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+            if key not in files:
+                return None
+            # It has a start and an end, or an offset, or the length of a suffix.
+            start = getattr(byte_range, "start", getattr(byte_range, "offset", 0))
+            start -= getattr(byte_range, "suffix", 0)
+            size = byte_range.end - start if hasattr(byte_range, "end") else -1
+            contents = await asyncio.to_thread(files.read, key, start, size)
+            return prototype.buffer.from_bytes(contents)
+
+    return Store(read_only=True)
 
 
 def _codecs(node: Any, is_codec: bool = False) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import io
-import os
 import threading
 import time
 import zlib
@@ -12,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import storage
 from dlimp._base.notices import warn_once
 from dlimp._media.packets import PacketIndex, av, opened
 
 # Decoding this many packets for each frame that is used calls for a warning.
 _WASTEFUL = 10
 _RETRIES = 8
-_MOST_IDLE = 4 * (os.cpu_count() or 1)
+_MOST_IDLE = storage.FRAMES_AT_ONCE
 
 _idle: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=_MOST_IDLE)
 _lock = threading.Lock()
@@ -84,7 +84,7 @@ def _run(index: PacketIndex, kind: Any, first: int, last: int) -> Any:
             stream.container.seek(int(index.packets["stamp"][first]), stream=stream)
             yield from in_sequence(stream)
         return
-    with open(index.path, "rb", buffering=0) as file, _decoder(index.path, kind) as decoder:
+    with _packets_file(index, first, last) as file, _decoder(index.path, kind) as decoder:
         try:
             for offset, stamp, size, checksum in index.packets[first : last + 1].tolist():
                 if (packet := _read(file, offset, size, checksum)) is None:
@@ -100,6 +100,15 @@ def _read(file: io.FileIO, offset: int, size: int, checksum: int) -> Any:
     packet = av.Packet(size)
     file.seek(offset)
     return packet if file.readinto(packet) == size and zlib.crc32(packet) == checksum else None
+
+
+def _packets_file(index: PacketIndex, first: int, last: int) -> Any:
+    if not storage.is_bucket(index.path):
+        return open(index.path, "rb", buffering=0)
+    # All in one request, and nothing else.
+    file, (start, end) = storage.open_binary(index.path), index.packets[[first, last]]
+    file.hold(int(start["offset"]), int(end["offset"]) + int(end["size"]))
+    return file
 
 
 @contextlib.contextmanager

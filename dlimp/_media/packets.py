@@ -79,7 +79,7 @@ class PacketIndex:
 
 
 def index_of(path: str) -> PacketIndex:
-    if not os.path.exists(path):
+    if not storage.exists(path):
         raise ValueError(f"{path} is missing.")
     return _index_at(path, tuple(storage.stamp(path)))
 
@@ -88,9 +88,8 @@ def index_of(path: str) -> PacketIndex:
     cachetools.LRUCache(_KEPT_BYTES, lambda i: 2048 + i.packets.nbytes + i.frames.nbytes),
     lock=threading.Lock(),
 )
-def _index_at(path: str, stamp: tuple[int, ...]) -> PacketIndex:
-    name = storage.digest_of(os.path.realpath(path))
-    file = os.path.join(storage.cache_folder(), "packets", f"{name}.npz")
+def _index_at(path: str, stamp: tuple[Any, ...]) -> PacketIndex:
+    file = storage.packets_path(path)
     # Another FFmpeg may give the same packets other times.
     state = [_VERSION, av.__version__, *stamp]
     unusable = (EOFError, LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile)
@@ -163,10 +162,13 @@ def opened(path: str) -> Iterator[Any]:
     """The file's video stream."""
     try:
         # A playlist under a clip's name must not reach the network.
-        options = {"protocol_whitelist": "file"}
+        options = {"protocol_whitelist": "none" if storage.is_remote(path) else "file"}
         # Before version 19, PyAV refuses a clip whose tags are not UTF-8.
         lenient: Any = {"metadata_errors": "ignore"} if AV_VERSION < 19 else {}
-        with av.open(path, container_options=options, **lenient) as container:
+        with (
+            storage.for_library(path) as file,
+            av.open(file, container_options=options, **lenient) as container,
+        ):
             if not container.streams.video:
                 raise ValueError(f"{path} has no video stream.")
             stream = container.streams.video[0]

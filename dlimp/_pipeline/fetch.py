@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp import _native
+from dlimp._base.buckets import FILES_AT_ONCE
 from dlimp._base.storage import is_remote
-from dlimp._core.graph import without_autograph
+from dlimp._core.graph import waiting_options, without_autograph
 from dlimp._formats import fetching
 from dlimp._formats.fetching import Shards
 from dlimp._tf import lineage
@@ -57,6 +58,11 @@ def fetched(
             leaves[place] = strings
         return tf.nest.pack_sequence_as(element, leaves, expand_composites=True)
 
+    if fetching.in_buckets(shards):
+        # The autotuner goes by the time that calls compute, and these mostly wait.
+        is_open = num_parallel_calls == tf.data.AUTOTUNE
+        num_parallel_calls = FILES_AT_ONCE if is_open else num_parallel_calls
+        dataset = dataset.with_options(waiting_options())
     result = dataset.map(fetch_all, num_parallel_calls)
     setattr(result, _FETCHED, True)
     return result

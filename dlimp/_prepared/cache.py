@@ -62,7 +62,7 @@ class Cache:
     @staticmethod
     def of(source: str, settings: Any, images: ImageOptions, cache_dir: Any) -> "Cache":
         """`settings` are those that decide which steps the source has."""
-        source = source if storage.is_remote(source) else os.path.realpath(source)
+        source = storage.resolved(source)
         name = re.sub(r"\W+", "_", os.path.basename(source), flags=re.ASCII)[:64]
         digest = storage.digest_of([VERSION, source, settings, images.to_json()])
         return Cache(os.path.join(root_folder(cache_dir), f"{name}-{digest}"))
@@ -179,10 +179,7 @@ class Cache:
 
 
 def root_folder(cache_dir: Any) -> str:
-    folder = storage.cache_folder() if cache_dir is None else storage.as_path(cache_dir)
-    if storage.is_remote(folder):
-        raise ValueError(f"cache_dir must be a local or mounted folder. Got {folder}.")
-    return os.path.join(folder, "prepared")
+    return os.path.join(storage.cache_folder(cache_dir), "prepared")
 
 
 def held(cache_dir: Any) -> list[Cache]:

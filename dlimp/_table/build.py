@@ -21,9 +21,9 @@ from dlimp._base.storage import TABLE_FILE
 from dlimp._core import trees
 from dlimp._formats.fetching import Shards
 from dlimp._pipeline.fetch import unfetched_shards
-from dlimp._table import store
+from dlimp._table import sharing, store
 from dlimp._table.columns import STARTS, STRINGS, Column
-from dlimp._table.frame_table import FrameTable, local_folder
+from dlimp._table.frame_table import FrameTable
 from dlimp._table.targets import stored_targets
 from dlimp._tf import lineage
 
@@ -39,8 +39,15 @@ def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: 
             "host may build another table. Give the loader shuffle=False and a seed."
         )
     columns = _columns(dataset.element_spec, known)
+    if path is not None and storage.is_remote(url := storage.as_path(path)):
+        # Better refused now than after the whole dataset has been read.
+        storage.exists(url)
+        with tempfile.TemporaryDirectory(prefix="dlimp-table-") as scratch:
+            built = _build_in(Path(scratch), dataset, columns, url)
+            storage.copy(str(built._store.path), f"{url}/{TABLE_FILE}")
+        return FrameTable.open(url)
     if path is not None:
-        return _build_in(local_folder(path), dataset, columns)
+        return _build_in(Path(storage.as_path(path)), dataset, columns)
     folder = Path(tempfile.mkdtemp(prefix="dlimp-table-"))
     try:
         table = _build_in(folder, dataset, columns)
@@ -82,7 +89,10 @@ def _columns(spec: Any, known: Mapping[str, Encoding | None]) -> list[Column]:
     return columns
 
 
-def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> FrameTable:
+def _build_in(
+    folder: Path, dataset: tf.data.Dataset, columns: list[Column], url: str | None = None
+) -> FrameTable:
+    """`url` is the folder that it will be copied to."""
     folder.mkdir(parents=True, exist_ok=True)
     shards = unfetched_shards(dataset)
     with contextlib.ExitStack() as stack:
@@ -90,10 +100,10 @@ def _build_in(folder: Path, dataset: tf.data.Dataset, columns: list[Column]) -> 
         # A file without a name, which not even a kill leaves behind.
         scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
         sections = {name: store.Section(scratch) for name in names}
-        description = {
-            "columns": [c.to_json() for c in _write_sections(dataset, columns, sections, shards)],
-            **stored_targets(shards),
-        }
+        columns = _write_sections(dataset, columns, sections, shards)
+        shards, shared = sharing.upload_needs(shards, url) if url else (shards, {})
+        stored = [column.to_json() for column in columns]
+        description = {"columns": stored, **stored_targets(shards), **shared}
         with storage.lock(str(folder / f".{TABLE_FILE}.lock")):
             storage.remove_partials(str(folder))
             with storage.replacing(str(folder / TABLE_FILE)) as draft:

@@ -2,16 +2,19 @@
 
 import functools
 import operator
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dlimp._base import buckets, downloads, storage
 from dlimp._base.storage import TABLE_FILE, as_path, is_remote
 from dlimp._core import trees
 from dlimp._core.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.fetching import Shards
+from dlimp._table import sharing
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.store import MISFITS, Store
 from dlimp._table.targets import open_targets
@@ -40,16 +43,28 @@ class FrameTable:
         self._digest: str = store.description["digest"]
 
     @staticmethod
-    def open(path: Any, *, root: Any = None) -> "FrameTable":
+    def open(
+        path: Any,
+        *,
+        root: Any = None,
+        cache_dir: Any = None,
+        cache_bytes: float = downloads.DEFAULT_BYTES,
+    ) -> "FrameTable":
         """Opens the table that `to_table(path)` stored, with the transforms that it had then.
 
-        If the dataset has moved since, `root` is its new folder.
+        If the dataset has moved since, `root` is its new folder. With `cache_dir`, up to
+        `cache_bytes` of the images that are fetched from a bucket are kept there.
         """
-        file = local_folder(path) / TABLE_FILE
-        if not file.is_file():
-            raise FileNotFoundError(f"{file.parent} has no frame table. Build one with to_table.")
-        store = Store(file)
-        return FrameTable(store, open_targets(store, None if root is None else as_path(root)))
+        file = os.path.join(folder := as_path(path), TABLE_FILE)
+        # Its data may be in a bucket even if it is not.
+        buckets.forget()
+        if not storage.is_file(file):
+            raise FileNotFoundError(f"{folder} has no frame table. Build one with to_table.")
+        store = sharing.download(folder, cache_dir) if is_remote(folder) else Store(Path(file))
+        shards = open_targets(store, None if root is None else as_path(root))
+        if cache_dir is not None:
+            downloads.keep(fetching.in_buckets(shards), cache_dir, cache_bytes)
+        return FrameTable(store, shards)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -85,7 +100,8 @@ class FrameTable:
         return f"FrameTable({len(self)} frames, {self.num_episodes} episodes, {self._digest})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._store.path, self._shards, self._digest)
+        caches = {path: buckets.cache_for(path) for path in fetching.in_buckets(self._shards)}
+        return _reopen, (self._store.path, self._shards, self._digest, caches)
 
     @functools.cached_property
     def _has_gaps(self) -> bool:
@@ -114,13 +130,8 @@ class FrameTable:
         )
 
 
-def local_folder(path: Any) -> Path:
-    if is_remote(folder := as_path(path)):
-        raise ValueError(f"A table is mapped into memory, and needs a local folder. Got {folder}.")
-    return Path(folder)
-
-
-def _reopen(file: Path, shards: Shards, digest: str) -> FrameTable:
+def _reopen(file: Path, shards: Shards, digest: str, caches: Any = ()) -> FrameTable:
+    buckets.caches.update({path: caches[path] for path in caches if caches[path]})
     table = FrameTable(Store(file), shards)
     if table._digest != digest:
         raise ValueError(f"{file} was built again, with other contents, since it was pickled.")

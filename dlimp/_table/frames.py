@@ -11,10 +11,11 @@ import loky
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base.buckets import FILES_AT_ONCE
 from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._core import trees
 from dlimp._core.epochs import is_seeded, seed_pair
-from dlimp._core.graph import positive, without_autograph
+from dlimp._core.graph import positive, waiting_options, without_autograph
 from dlimp._core.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.records.spans import read_shard
@@ -34,6 +35,8 @@ _FETCH_FRAMES = 32
 # holds in a longer one too, so this may grow, but never shrink.
 _STATE_GATHER_FACTOR = 4
 _GATHERS_AT_ONCE = 2
+# From a bucket, so many are under way that its latency is hidden.
+_REQUESTED_FRAMES = 256
 # The autotuner would take many seconds to spread the fetching of pixels over the cores. Prepared
 # frames are small and quick, so more of them are under way.
 _CORES = loky.cpu_count()
@@ -97,7 +100,10 @@ class Frames:
         dataset = self._gathered(max(1, min(factor * limit, fitting) // size) * size)
         if lazy or self.batch_size:
             dataset = dataset.flat_map(without_autograph(lambda many: self._split(many, size)))
-        if lazy:
+        if lazy and fetching.in_buckets(self.shards):
+            calls = max(2, min(FILES_AT_ONCE, _REQUESTED_FRAMES // size))
+            dataset = dataset.map(self.fetcher(), calls).with_options(waiting_options())
+        elif lazy:
             dataset = dataset.map(self.fetcher(), _CORES if self.has_pixels else tf.data.AUTOTUNE)
         if not self.batch_size:
             # In TensorFlow 2.19, unbatch crashes on a value with no elements.
@@ -220,6 +226,8 @@ def mapped(
     if not (frames and frames.fetches and frames.has_pixels and frames.spec.lazy_paths()):
         return dataset, fn, calls
     if frames.batch_size or not frames.sequence.shuffle or calls != tf.data.AUTOTUNE:
+        return dataset, fn, calls
+    if fetching.in_buckets(frames.shards):
         return dataset, fn, calls
     fetch, decodes = frames.fetcher(), fetching.split(frames.shards)[1]
     unfetched = dataclasses.replace(frames, fetches=False).dataset()

@@ -87,8 +87,9 @@ def _digest(checksums: Any, columns: Any) -> str:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        """`name` is for messages, if `path` is only a copy."""
+        self.path, self.name = path, name or str(path)
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size < _ENDING.size:
                 raise self.damaged()
@@ -184,7 +185,7 @@ class Store:
             raise self.damaged() from None
         if version not in _VERSIONS:
             raise ValueError(
-                f"{self.path} is a frame table of version {version}, and this dlimp reads "
+                f"{self.name} is a frame table of version {version}, and this dlimp reads "
                 f"up to version {_VERSIONS[-1]}. Upgrade dlimp, or build the table again."
             )
         if not fits:
@@ -202,4 +203,4 @@ class Store:
         return fills_file and blocks == operator.index(description["blocks"])
 
     def damaged(self) -> ValueError:
-        return ValueError(f"{self.path} is damaged, or no frame table. Build it with to_table.")
+        return ValueError(f"{self.name} is damaged, or no frame table. Build it with to_table.")

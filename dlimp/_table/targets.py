@@ -5,16 +5,14 @@ import operator
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
+from dlimp._base import buckets, storage
 from dlimp._base.sources import Options
 from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._formats import fetching
 from dlimp._formats.fetching import Shard, Shards
-from dlimp._formats.records import digests
+from dlimp._formats.records import digests, framing
 from dlimp._formats.registry import IN_PLACE
 from dlimp._formats.source import Source
 from dlimp._table.store import MISFITS, Store
@@ -38,7 +36,9 @@ def stored_targets(shards: Shards) -> dict[str, Any]:
         }
         for key, source in sorted(sources.items())
     }
+    remote = sorted(shard.path for shard in files.values() if buckets.serves(shard.path))
     return {
+        **({"stamps": {path: storage.stamp(path) for path in remote}} if remote else {}),
         "shards": {key: [files[key].path, files[key].size] for key in sorted(files)},
         **({"sources": listed} if listed else {}),
     }
@@ -52,13 +52,14 @@ def open_targets(store: Store, root: str | None) -> Shards:
         sources = {
             key: _read_source(one) for key, one in store.description.get("sources", {}).items()
         }
+        stamps = dict(store.description.get("stamps", {}))
     except MISFITS:
         raise store.damaged() from None
     shards = _moved(shards, root) if root is not None and shards else shards
-    _require_unchanged(shards, store.path)
+    _require_unchanged(shards, stamps, store.name)
     return {
         **shards,
-        **{key: _reopened(key, *one, root, store.path) for key, one in sources.items()},
+        **{key: _reopened(key, *one, root, store.name) for key, one in sources.items()},
     }
 
 
@@ -69,12 +70,12 @@ def _read_source(stored: Mapping[str, Any]) -> tuple[str, str, Options]:
 
 
 def _reopened(
-    source_id: str, format: str, path: str, options: Options, root: str | None, file: Path
+    source_id: str, format: str, path: str, options: Options, root: str | None, file: str
 ) -> Source:
     if root is not None:
         inside = os.path.join(root, os.path.basename(path))
-        path = inside if os.path.exists(inside) else root
-    if not os.path.exists(path):
+        path = inside if storage.exists(inside) else root
+    if not storage.exists(path):
         raise FileNotFoundError(f"{file} needs the dataset {path}, which is missing. {_IF_MOVED}")
     source = Source.open(format, path, options)
     if source.id != source_id:
@@ -82,7 +83,7 @@ def _reopened(
     return source
 
 
-def _changed(path: str, file: Path) -> ValueError:
+def _changed(path: str, file: str) -> ValueError:
     return ValueError(f"{path} has changed since {file} was built. Build it again.")
 
 
@@ -100,23 +101,30 @@ def _moved(shards: dict[str, Shard], root: str) -> dict[str, Shard]:
         for depth in range(min(shared, _ROOT_DEPTH) + 1)
     ]
     first = next(iter(shards))
-    return next((one for one in options if tf.io.gfile.exists(one[first].path)), options[0])
+    return next((one for one in options if storage.exists(one[first].path)), options[0])
 
 
-def _require_unchanged(shards: Mapping[str, Shard], file: Path) -> None:
+def _require_unchanged(shards: Mapping[str, Shard], stamps: Mapping[str, Any], file: str) -> None:
     """A shard's id is the digest of its checksums."""
 
     def size_of(shard: Shard) -> int:
-        if not tf.io.gfile.exists(shard.path):
+        if not storage.exists(shard.path):
             advice = _IF_CLEARED if shard.path.endswith(PREPARED_SUFFIX) else _IF_MOVED
             raise FileNotFoundError(
                 f"{file} needs the shard {shard.path}, which is missing. {advice}"
             )
-        return int(tf.io.gfile.stat(shard.path).length)
+        return int(storage.stamp(shard.path)[0])
+
+    def rescanned(shard: Shard) -> str | None:
+        """In a bucket a scan is slow, so it is kept for a shard that has been written again."""
+        is_rewritten = shard.path in stamps and stamps[shard.path] != storage.stamp(shard.path)
+        return framing.scan(shard.path).digest if is_rewritten else None
 
     with ThreadPoolExecutor(16) as pool:
         sizes = list(pool.map(size_of, shards.values()))
-    found = digests.of_shards([shard.path for shard in shards.values()])
+        remote = list(pool.map(rescanned, shards.values()))
+    local = digests.of_shards([shard.path for shard in shards.values()])
+    found = [one or other for one, other in zip(local, remote, strict=True)]
     for (shard_id, shard), size, digest in zip(shards.items(), sizes, found, strict=True):
         if size != shard.size or digest not in (None, shard_id):
             raise _changed(shard.path, file)

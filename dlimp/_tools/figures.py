@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import storage
 from dlimp._base.keys import is_selected
 from dlimp._base.storage import as_path
 from dlimp._base.wording import counted, one_line, printable, table
@@ -53,7 +54,7 @@ def compute(
 
 def require_replaceable(path: str) -> None:
     """Keeps a slip from replacing a dataset's own JSON files."""
-    if tf.io.gfile.exists(as_path(path)):
+    if storage.exists(as_path(path)):
         try:
             Statistics.load(path)
         except (ValueError, tf.errors.OpError):

@@ -11,7 +11,7 @@ from dlimp._base import storage
 from dlimp._base.storage import names_in, natural_key
 from dlimp._base.wording import counted, episode_range, one_line
 from dlimp._formats.opening import ALL, StoredDataset
-from dlimp._formats.records import framing, manifest
+from dlimp._formats.records import containers, framing, manifest
 from dlimp._formats.records.manifest import SHARD_NAME, Shard
 from dlimp._formats.records.spans import Span, episode_count, numbered
 from dlimp._formats.registry import RLDS, TFRECORD, reader_of
@@ -56,7 +56,7 @@ class Inventory:
     def _read_manifest(self, folder: str, name: str = manifest.NAME) -> list[str]:
         """Returns the paths that it lists."""
         path = os.path.join(folder, name)
-        if not tf.io.gfile.exists(path):
+        if not storage.exists(path):
             return []
         try:
             contents = manifest.parse(storage.read(path), "the manifest")
@@ -71,14 +71,14 @@ class Inventory:
 
     def _files(self, path: str) -> list[str]:
         """With those that are missing, so that episodes keep the numbers they were written with."""
-        if not tf.io.gfile.isdir(path):
+        if not storage.is_folder(path):
             files = list_files(path)
             for folder in sorted({os.path.dirname(file) for file in files}):
                 self._read_manifest(folder)
             return files
         files = [os.path.join(path, name) for name in names_in(path) if SHARD_NAME.fullmatch(name)]
         listed = set(self._read_manifest(path))
-        if not tf.io.gfile.exists(os.path.join(path, manifest.NAME)):
+        if not storage.exists(os.path.join(path, manifest.NAME)):
             try:
                 list_files(path)
             except FileNotFoundError as error:
@@ -99,7 +99,7 @@ class Inventory:
         if not problem and count != span.records_in_file:
             held = counted(count, "record")
             problem = f"the file holds {held}, but its metadata counts {span.records_in_file:,}."
-        if not problem and shard and (size := tf.io.gfile.stat(span.path).length) != shard.bytes:
+        if not problem and shard and (size := storage.stamp(span.path)[0]) != shard.bytes:
             problem = f"the file has {size:,} bytes, but its manifest counts {shard.bytes:,}."
         part = span._replace(stop=int(np.clip(count, span.start, span.stop)))
         if problem:
@@ -116,9 +116,9 @@ def _as_written(path: str) -> str:
 def _survey(path: str, file_format: str) -> tuple[Span, str | None]:
     """Its span, with only whole records in `records_in_file`, and any fault that ends it."""
     try:
-        tf.io.gfile.stat(path)
+        storage.stamp(path)
         return _survey_array_record(path) if file_format == "array_record" else _survey_plain(path)
-    except tf.errors.NotFoundError:
+    except (FileNotFoundError, tf.errors.NotFoundError):
         return Span(path, 0, 0, 0), "the file is missing."
     except tf.errors.OpError as error:
         return Span(path, 0, 0, 0), one_line(error)
@@ -135,9 +135,7 @@ def _survey_plain(path: str) -> tuple[Span, str | None]:
 
 
 def _survey_array_record(path: str) -> tuple[Span, str | None]:
-    from array_record.python.array_record_module import ArrayRecordReader
-
-    reader = ArrayRecordReader(path)
+    reader = containers.open_array_record(path)
     if not reader.ok():
         return Span(path, 0, 0, 0), "the file is cut short, or its index is damaged."
     return Span(path, 0, reader.num_records(), reader.num_records()), None

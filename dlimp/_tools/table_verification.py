@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base import references
+from dlimp._base import references, storage
 from dlimp._base.storage import TABLE_FILE, as_path
 from dlimp._base.wording import one_line
 from dlimp._core import trees
@@ -26,7 +26,7 @@ def table_folder(given: Any) -> str | None:
     """The folder of the table that `given` names, if it names one."""
     path = as_path(given)
     folder = os.path.dirname(path) if os.path.basename(path) == TABLE_FILE else path
-    return folder if os.path.isfile(os.path.join(folder, TABLE_FILE)) else None
+    return folder if storage.is_file(os.path.join(folder, TABLE_FILE)) else None
 
 
 class TableVerification:
@@ -34,7 +34,7 @@ class TableVerification:
 
     def __init__(self, folder: str, root: str | None) -> None:
         self._table = FrameTable.open(folder, root=root)
-        self._file = str(self._table._store.path)
+        self._file = self._table._store.name
         self._resolve = resolver(self._table._shards) if self._table._shards else list
         self.checked = collections.Counter(episode=0, frame=0, image=0)
 

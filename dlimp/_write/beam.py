@@ -19,7 +19,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from dlimp._base import schema, storage
+from dlimp._base import buckets, schema, storage
 from dlimp._write import worker
 from dlimp._write.draft import Draft
 from dlimp._write.encoder import Encoder, Failure, Outcome, Record
@@ -56,6 +56,8 @@ class BeamRunner:
                 done = {}
             jobs = [(p, worker.packed(task.item)) for p, task in parts.items() if p not in done]
             beam_map(_encode_part, jobs, self._encoder)
+            # The workers have written since the parts were listed.
+            buckets.forget()
             outcomes = zip(parts.values(), files.map(_require_summary, parts), strict=True)
             plan = [
                 (info, [_part(draft, task) for task, _ in records])

@@ -139,14 +139,13 @@ class Draft:
 
     def move_out(self, output: str, shards: Sequence[Shard]) -> None:
         storage.write_json(self.path(_MOVES), [shard.name for shard in shards])
-        for number, shard in enumerate(shards):
-            storage.move(self.shard_path(number), os.path.join(output, shard.name))
+        moves = [(self.shard_path(n), os.path.join(output, s.name)) for n, s in enumerate(shards)]
+        storage.each(lambda move: storage.move(*move), moves, output)
 
     def clear(self) -> None:
         # The settings go first, since nothing is trusted without them.
-        for name in [_SETTINGS, *storage.names_in(self.folder)]:
-            if name != _LOCK:
-                storage.remove(self.path(name))
+        storage.remove(self.path(_SETTINGS))
+        storage.remove_all([self.path(n) for n in storage.names_in(self.folder) if n != _LOCK])
 
     def _read(self, name: str) -> Any:
         path = self.path(name)

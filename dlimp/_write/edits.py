@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._base import episodes, notices
+from dlimp._base import episodes, notices, storage
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_depth, is_selected, joined
 from dlimp._base.notices import notice
@@ -265,7 +264,7 @@ def _set_upright(columns: list[Column], turns: list[Turn], said: list[str]) -> l
 def _is_whole_camera(key: Key, value: Any) -> bool | None:
     """None for what is no camera, and for one so blank that nothing shows it to be one."""
     if isinstance(value, Frames) and value.path:
-        return os.path.exists(value.path)
+        return storage.exists(value.path)
     if isinstance(value, Frames | Iterator):
         frames = iter(value)
         first = next(frames, b"")

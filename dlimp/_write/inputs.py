@@ -6,12 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dlimp._base import storage
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Options
 from dlimp._base.storage import as_path, is_remote
 from dlimp._formats.detection import warn_if_unfinished
-from dlimp._formats.opening import open_dataset, require_local, require_own_options
+from dlimp._formats.opening import open_dataset, require_own_options, require_readable
 from dlimp._formats.registry import FORMATS, RLDS, TFRECORD, reader_of
 from dlimp._formats.source import find
 from dlimp._write.picks import Input, Pick
@@ -41,9 +42,9 @@ def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
         raise ValueError(f"--last-action is only for {', '.join(fitting)}.")
     seen: dict[str, str] = {}
     for one, root in zip(kinds, roots, strict=True):
-        require_local(one, root)
+        require_readable(one, root)
         warn_if_unfinished(one, root)
-        if (real := _resolved(root)) in seen:
+        if (real := storage.resolved(root)) in seen:
             raise ValueError(f"The inputs {seen[real]} and {root} are the same. Name it once.")
         seen[real] = root
     if len(roots) == 1:
@@ -87,7 +88,7 @@ def contents(one: Input, options: Options, *, is_chosen_from: bool) -> Contents:
 
 def require_apart(picks: Sequence[Pick]) -> None:
     """One input may lie inside another, or link to its files."""
-    resolved, owners = functools.cache(_resolved), dict[tuple[str, str], Input]()
+    resolved, owners = functools.cache(storage.resolved), dict[tuple[str, str], Input]()
     for pick in picks:
         owner = owners.setdefault((resolved(pick.handle.path), pick.handle.part), pick.input)
         if owner != pick.input:
@@ -146,7 +147,3 @@ def _common_names(abouts: Mapping[Input, Schema]) -> dict[str, list[str]]:
             if names != kept and len(names) == len(kept):
                 warn_once(f"{problem} The first names are kept.")
     return {key: names for key, (_, names) in known.items()}
-
-
-def _resolved(path: str) -> str:
-    return path if is_remote(path) else os.path.realpath(path)

@@ -14,8 +14,10 @@ import cloudpickle
 import google_crc32c
 import numpy as np
 
-from dlimp._base import storage
+from dlimp._base import buckets, storage
+from dlimp._base.buckets import BucketError
 from dlimp._base.episodes import Episode
+from dlimp._base.sources import Handle
 from dlimp._base.storage import is_remote
 from dlimp._write.encoder import Failure, storable
 from dlimp._write.picks import Pick
@@ -133,6 +135,7 @@ class _Fingerprinter(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, handle: Any) -> None:
         super().__init__(stream, pickle.DEFAULT_PROTOCOL)
         self._handle = handle
+        self._read = (handle.path, *handle.files) if isinstance(handle, Handle) else ()
         self.paths: list[str] = []
 
     def persistent_id(self, value: Any) -> bytes | None:
@@ -151,6 +154,13 @@ class _Fingerprinter(cloudpickle.Pickler):
                 self.paths.append(path)
             if os.path.isfile(path):
                 return path, os.path.getsize(path), os.path.getmtime(path)
+            if path in self._read and is_remote(path):
+                return (path, *storage.stamp(path)) if storage.is_file(path) else None
+            if storage.is_bucket(path):
+                # A user's `load` may have a client and credentials of its own.
+                with contextlib.suppress(BucketError, ImportError):
+                    if buckets.serves(path) and storage.is_file(path):
+                        return path, *storage.stamp(path)
         return None
 
 

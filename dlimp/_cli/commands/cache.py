@@ -1,4 +1,4 @@
-"""list the prepared images and indexes that are kept on disk, or clear them"""
+"""list the prepared images, downloads and indexes that are kept on disk, or clear them"""
 
 import argparse
 import os
@@ -10,6 +10,11 @@ _INDEXES = {
     "index": "indexes of records",
     "packets": "indexes of video",
     "fingerprints": "fingerprints of files",
+}
+# Each with a file that shows the folder to be dlimp's.
+_FETCHED = {
+    "downloads": ("v1.sqlite", "ranges fetched from buckets"),
+    "downloaded-tables": ("*/*.table", "tables fetched from buckets"),
 }
 
 
@@ -38,6 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     # Another folder may be the user's own, with anything under these names.
     for name, summary in _INDEXES.items() if root == storage.cache_folder() else ():
         if os.path.isdir(folder := os.path.join(root, name)):
+            held[folder] = summary, "", lambda folder=folder: storage.remove(folder)
+    for name, (marker, summary) in _FETCHED.items():
+        if any(Path(folder := os.path.join(root, name)).glob(marker)):
             held[folder] = summary, "", lambda folder=folder: storage.remove(folder)
 
     def is_named(folder: str, name: str) -> bool:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlimp._base import annotations
+from dlimp._base import annotations, storage
 from dlimp._base.annotations import Row
 from dlimp._base.notices import warn_once
-from dlimp._formats.finding import in_natural_order, stop_or_warn
+from dlimp._formats.finding import in_natural_order, matching, stop_or_warn
 from dlimp._formats.lerobot import parquet
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -45,11 +45,11 @@ class Episode(NamedTuple):
     rows: range | None = None
 
 
-def read_info(root: Path) -> Row:
-    path = root / "meta" / "info.json"
-    if not path.exists():
+def read_info(root: Path | str) -> Row:
+    path = storage.under(root, "meta/info.json")
+    if not storage.exists(path):
         raise FileNotFoundError(f"{path} is missing. Pass the folder that holds meta/ and data/.")
-    info = Row(str(path), annotations.read_json(path, dict))
+    info = Row(path, annotations.read_json(path, dict))
     if (version := info.text("codebase_version")) not in _VERSIONS:
         raise ValueError(
             f"{path} has the version {version!r}. These can be read: {', '.join(_VERSIONS)}."
@@ -62,18 +62,18 @@ def read_info(root: Path) -> Row:
     return info
 
 
-def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
+def list_episodes(root: Path | str, *, skip_missing: bool) -> list[Episode]:
     info = read_info(root)
     cameras = [name for name, f in info.get("features").items() if f.get("dtype") == "video"]
     listing = _packed_episodes if _is_packed(info) else _single_episodes
     episodes: dict[int, Episode] = {}
     for episode in listing(root, info, cameras):
         if episodes.setdefault(episode.number, episode) != episode:
-            raise ValueError(f"{root / 'meta'} has two entries for episode {episode.number}.")
+            raise ValueError(f"{root}/meta has two entries for episode {episode.number}.")
     totals = {n: info.integer(n) for n in ("total_episodes", "total_frames") if n in info.values}
     frames = sum(episode.length for episode in episodes.values())
     if len(episodes) < (total := totals.get("total_episodes", 0)):
-        problem = f"{root / 'meta'} lists only {len(episodes)} of the {total} episodes."
+        problem = f"{root}/meta lists only {len(episodes)} of the {total} episodes."
         stop_or_warn(problem, "convert those", skip=skip_missing)
     elif totals.get("total_frames", frames) != frames:
         warn_once(
@@ -82,30 +82,30 @@ def list_episodes(root: Path, *, skip_missing: bool) -> list[Episode]:
 
     listed = [episodes[number] for number in sorted(episodes)]
     pattern = re.sub(r"{.*?}", "*", glob.escape(info.text("data_path")))
-    tables = [str(root / name) for name in glob.glob(pattern, root_dir=root)]
+    tables = matching(storage.under(root, pattern))
     if _is_packed(info):
         return _with_video_limits(_with_rows(listed, tables), info.get("fps"))
     _say_unlisted(sorted(set(tables) - {episode.table for episode in listed}))
     return listed
 
 
-def text_files(root: Path) -> dict[str, Path]:
+def text_files(root: Path | str) -> dict[str, str]:
     """The files that give a text to each task and, if there is one, to each subtask."""
     suffix = ".parquet" if _is_packed(read_info(root)) else ".jsonl"
-    files = {"task": root / "meta" / f"tasks{suffix}"}
-    for path in (root / "meta" / "subtasks.jsonl", root / "meta" / "subtasks.parquet"):
-        if path.exists():
+    files = {"task": storage.under(root, f"meta/tasks{suffix}")}
+    for name in ("meta/subtasks.jsonl", "meta/subtasks.parquet"):
+        if storage.exists(path := storage.under(root, name)):
             files["subtask"] = path
     return files
 
 
-def read_texts(path: Path, kind: str) -> dict[int, str]:
+def read_texts(path: str, kind: str) -> dict[int, str]:
     """`kind` is `task` or `subtask`."""
     rows: Iterable[Row]
-    if path.suffix == ".jsonl":
+    if path.endswith(".jsonl"):
         rows, column = annotations.read_json_lines(path), kind
     else:
-        table = parquet.read(str(path))
+        table = parquet.read(path)
         # The text is the index of a pandas frame, which has a name in some releases only.
         column = kind if kind in table.column_names else "__index_level_0__"
         rows = _rows(path, table)
@@ -124,8 +124,8 @@ def _is_packed(info: Row) -> bool:
     return info.text("codebase_version").startswith("v3")
 
 
-def _single_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Episode]:
-    for row in annotations.read_json_lines(root / "meta" / "episodes.jsonl"):
+def _single_episodes(root: Path | str, info: Row, cameras: list[str]) -> Iterator[Episode]:
+    for row in annotations.read_json_lines(storage.under(root, "meta/episodes.jsonl")):
         number = row.integer(EPISODE_INDEX)
         chunk = number // max(1, info.integer("chunks_size"))
         place = {"episode_chunk": chunk, EPISODE_INDEX: number}
@@ -136,7 +136,7 @@ def _single_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Epis
         yield _episode(root, row, _fill(root, info, "data_path", **place), videos)
 
 
-def _packed_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Episode]:
+def _packed_episodes(root: Path | str, info: Row, cameras: list[str]) -> Iterator[Episode]:
     def place(row: Row, prefix: str) -> dict[str, int]:
         return {name: row.integer(f"{prefix}/{name}") for name in ("chunk_index", "file_index")}
 
@@ -145,8 +145,8 @@ def _packed_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Epis
         return Video(path, *(row.get(f"videos/{name}/{end}_timestamp") for end in ("from", "to")))
 
     needed = ["data/file_index", *(f"videos/{name}/from_timestamp" for name in cameras)]
-    for path in in_natural_order(root.glob("meta/episodes/*/[!.]*.parquet")):
-        table = parquet.read(str(path), lambda name: not name.startswith("stats/"))
+    for path in in_natural_order(matching(storage.under(root, "meta/episodes/*/*.parquet"))):
+        table = parquet.read(path, lambda name: not name.startswith("stats/"))
         if absent := [name for name in needed if name not in table.column_names]:
             raise ValueError(
                 f"{path} does not follow LeRobot v3.0: it lacks the columns {absent}, which say "
@@ -157,7 +157,7 @@ def _packed_episodes(root: Path, info: Row, cameras: list[str]) -> Iterator[Epis
             yield _episode(root, row, _fill(root, info, "data_path", **place(row, "data")), videos)
 
 
-def _episode(root: Path, row: Row, table: str, videos: dict[str, Video]) -> Episode:
+def _episode(root: Path | str, row: Row, table: str, videos: dict[str, Video]) -> Episode:
     tasks = row.values.get("tasks")
     tasks = tuple(tasks) if isinstance(tasks, list) else ()
     return Episode(
@@ -217,17 +217,17 @@ def _say_unlisted(names: list[str]) -> None:
         )
 
 
-def _rows(path: Path, table: Any) -> list[Row]:
+def _rows(path: str, table: Any) -> list[Row]:
     return [Row(f"{path}, row {number}", row) for number, row in enumerate(table.to_pylist())]
 
 
 @functools.lru_cache(maxsize=64)
-def _under(root: Path, name: str) -> str:
+def _under(root: Path | str, name: str) -> str:
     """Many episodes name one file, and joining paths is slow."""
-    return str(root / name)
+    return storage.under(root, name)
 
 
-def _fill(root: Path, info: Row, template: str, **values: Any) -> str:
+def _fill(root: Path | str, info: Row, template: str, **values: Any) -> str:
     text = info.text(template)
     try:
         return _under(root, text.format(**values))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import storage
 from dlimp._base.extras import require
 
 pa = require("pyarrow", extra="lerobot")
@@ -97,7 +98,7 @@ def to_numpy(column: Any, name: str) -> np.ndarray:
 @contextlib.contextmanager
 def _opened(path: str, metadata: Any = None) -> Iterator[Any]:
     try:
-        with pq.ParquetFile(path, metadata=metadata) as file:
+        with storage.for_library(path) as opened, pq.ParquetFile(opened, metadata=metadata) as file:
             yield file
     except (pa.ArrowException, OSError, KeyError) as error:
         raise ValueError(f"{path} cannot be read as parquet: {error}") from None

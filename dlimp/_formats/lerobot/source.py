@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dlimp._base import storage
 from dlimp._base.keys import INSTRUCTION, Key, joined
 from dlimp._base.notices import notice
 from dlimp._base.schema import Schema
@@ -28,7 +27,7 @@ def find(root: str, options: Options) -> Splits:
     skip = options.skip_missing
     parquet.forget()
     _described.cache_clear()
-    listed = meta.list_episodes(Path(root), skip_missing=skip)
+    listed = meta.list_episodes(root, skip_missing=skip)
     handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
     if not options.defers_missing:
         handles = present(handles, "parquet files of episodes", skip=skip)
@@ -40,9 +39,9 @@ def find(root: str, options: Options) -> Splits:
         if not options.wants(_key(camera, features)):
             continue
         paths = list(dict.fromkeys(handle.details.videos[camera].path for handle in handles))
-        absent = [path for path in paths if not os.path.exists(path)]
+        absent = [path for path in paths if not storage.exists(path)]
         if len(absent) < len(paths):
-            cameras[camera] = list(itertools.islice(filter(os.path.exists, paths), 2))
+            cameras[camera] = list(itertools.islice(filter(storage.exists, paths), 2))
             if not options.defers_missing:
                 report_missing(f"videos of {camera}", absent, 'give "" for their frames', skip=skip)
                 blank.update(absent)
@@ -53,7 +52,7 @@ def find(root: str, options: Options) -> Splits:
                 f"videos of {camera}", absent, "leave out that camera", skip=not is_asked
             )
     # Listed among each episode's files, so that a change to one of them is noticed.
-    shared = tuple(map(str, (Path(root, "meta/info.json"), *meta.text_files(Path(root)).values())))
+    shared = (storage.under(root, "meta/info.json"), *meta.text_files(root).values())
 
     def completed(handle: Handle) -> Handle:
         videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
@@ -77,9 +76,7 @@ def describe(root: str, handles: Sequence[Handle]) -> Schema:
         if feature.get("dtype") not in ("image", "video")
         and (found := _names(feature.get("names")))
     }
-    return Schema(
-        fps=fps, robot_type=meta.read_info(Path(root)).values.get("robot_type"), names=names
-    )
+    return Schema(fps=fps, robot_type=meta.read_info(root).values.get("robot_type"), names=names)
 
 
 def read(handle: Handle, opened: ExitStack) -> Values:
@@ -209,7 +206,7 @@ def _names(stored: Any) -> list[str]:
 @functools.lru_cache(maxsize=64)
 def _described(root: str) -> tuple[dict[str, Any], float, Callable[[str], dict[int, str] | None]]:
     """The features, the rate, and the texts of a kind. There may be as many tasks as episodes."""
-    info, files = meta.read_info(Path(root)), meta.text_files(Path(root))
+    info, files = meta.read_info(root), meta.text_files(root)
     texts = functools.cache(
         lambda kind: meta.read_texts(files[kind], kind) if kind in files else None
     )
@@ -230,7 +227,7 @@ def _image(cell: dict[str, Any] | None, root: str, name: str, feature: dict[str,
     """JPEGs and PNGs stay as they are, and other formats become PNGs."""
     if not cell or not (cell.get("bytes") or cell.get("path")):
         return b""
-    stored = cell.get("bytes") or Path(root, cell["path"]).read_bytes()
+    stored = cell.get("bytes") or storage.read(storage.under(root, cell["path"]))
     if format_of(stored):
         return stored
     try:

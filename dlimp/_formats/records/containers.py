@@ -8,12 +8,13 @@ file, and a file that is cut short raises none, so this is how the caller learns
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import buckets, storage
 from dlimp._core.graph import without_autograph
 from dlimp._formats.records import framing
 from dlimp._formats.records.spans import Span
@@ -25,12 +26,22 @@ _ARRAY_RECORDS_PER_READ = 4
 _MOST_LOST = 2**16
 
 
-def reader_for(file_format: str, *, salvage: bool) -> Reader:
+def reader_for(file_format: str, paths: Sequence[str], *, salvage: bool) -> Reader:
     """With `salvage`, reading goes on past a damaged record where it can."""
     require_format(file_format)
     if file_format == "array_record":
+        list(map(_require_reach, paths))
         return _array_record_reader()
-    return _salvaging_tfrecord_reader() if salvage else read_tfrecord
+    if is_fetched(paths):
+        return _fetch_tfrecord
+    # On a disk, episodes are so large that a buffer would only copy them once more.
+    buffer_size = buckets.LARGEST_READ if any(map(storage.is_remote, paths)) else 0
+    return _salvaging_tfrecord_reader(buffer_size) if salvage else _tfrecord_reader(buffer_size)
+
+
+def is_fetched(paths: Iterable[str]) -> bool:
+    """Whether Python reads these shards. Where it can, TensorFlow does, as its service needs."""
+    return any(not buckets.tensorflow_reaches(path) or buckets.cache_for(path) for path in paths)
 
 
 def require_format(file_format: str) -> None:
@@ -41,13 +52,32 @@ def require_format(file_format: str) -> None:
         )
 
 
-def read_tfrecord(span: Span, count: tf.Tensor) -> tf.data.Dataset:
-    return _padded(_open(span, 0).skip(span.start), count)
+def _tfrecord_reader(buffer_size: int) -> Reader:
+    return lambda span, count: _padded(_open(span, 0, buffer_size).skip(span.start), count)
+
+
+def _fetch_tfrecord(span: Span, count: tf.Tensor) -> tf.data.Dataset:
+    """The only state is a byte offset in the graph, so that an iterator can be saved."""
+
+    def fetch(path: bytes, offset: np.ndarray) -> tuple[np.int64, np.ndarray]:
+        following, records = framing.records_from(path.decode(), int(offset))
+        return np.int64(following), np.array(records, object)
+
+    @without_autograph
+    def step(offset: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        dtypes = [tf.int64, tf.string]
+        following, records = tf.numpy_function(fetch, [span.path, offset], dtypes, False)
+        return tf.reshape(following, []), tf.ensure_shape(records, [None])
+
+    runs = tf.data.Dataset.range(span.start + count).scan(np.int64(0), step)
+    records = runs.take_while(without_autograph(lambda run: tf.size(run) > 0)).unbatch()
+    # Errors are not ignored here, since those of a bucket name the object, and are no damage.
+    return _then_lost(_independent(records.skip(span.start), count), count)
 
 
 def open_records(path: str, file_format: str) -> Callable[[int], bytes]:
     """A function from a record's number to its bytes, which are empty if it is lost."""
-    if not tf.io.gfile.exists(path):
+    if not storage.exists(path):
         return lambda _: b""
     if file_format == "tfrecord":
         return framing.RecordReader(path).read
@@ -56,11 +86,11 @@ def open_records(path: str, file_format: str) -> Callable[[int], bytes]:
 
 def count_records(path: str, file_format: str) -> int:
     """How many whole records the file itself shows. A missing file has none."""
-    if not tf.io.gfile.exists(path):
+    if not storage.exists(path):
         return 0
     if file_format == "tfrecord":
         return framing.scan(path).whole_records
-    reader = _array_record_class()(path)
+    reader = open_array_record(path)
     return reader.num_records() if reader.ok() else 0
 
 
@@ -78,15 +108,14 @@ def require_credible(spans: Iterable[Span], file_format: str) -> None:
 
 
 def _at(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
-    return _padded(_open(span, offset), tf.constant(1, tf.int64))
+    return _padded(_open(span, offset, 0), tf.constant(1, tf.int64))
 
 
-def _open(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
+def _open(span: Span, offset: tf.Tensor, buffer_size: int) -> tf.data.Dataset:
     variant = tf.raw_ops.TFRecordDatasetV2(
         filenames=span.path,
         compression_type=span.compression,
-        # Episodes are large, so a buffer would only copy them once more.
-        buffer_size=0,
+        buffer_size=buffer_size,
         byte_offsets=offset,
     )
     return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
@@ -95,7 +124,10 @@ def _open(span: Span, offset: tf.Tensor) -> tf.data.Dataset:
 def _padded(records: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
     # Damage ends the stock reader, but one that cannot open its file fails for ever. Zipping with
     # a finite dataset bounds the attempts.
-    readable = _independent(records, count).ignore_errors(log_warning=True)
+    return _then_lost(_independent(records, count).ignore_errors(log_warning=True), count)
+
+
+def _then_lost(readable: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
     lost = tf.data.Dataset.from_tensors("").repeat().enumerate()
     return readable.concatenate(lost).take(count)
 
@@ -106,7 +138,8 @@ def _independent(records: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
     return tf.data.Dataset.zip((zeros, records))
 
 
-def _salvaging_tfrecord_reader() -> Reader:
+def _salvaging_tfrecord_reader(buffer_size: int) -> Reader:
+    read_tfrecord = _tfrecord_reader(buffer_size)
     scan = functools.lru_cache(maxsize=16)(framing.scan)
 
     def find_offset(path: bytes, number: int) -> np.int64:
@@ -145,8 +178,21 @@ def _array_record_class() -> Any:
     return ArrayRecordReader
 
 
+def open_array_record(path: str, *options: str) -> Any:
+    _require_reach(path)
+    return _array_record_class()(path, *options)
+
+
+def _require_reach(path: str) -> None:
+    if is_fetched([path]):
+        raise ValueError(
+            f"{path} is an ArrayRecord file, which only its own library can open. Copy or mount "
+            "the dataset, or rewrite it as TFRecords with `dlimp convert`."
+        )
+
+
 def _read_array_records(path: bytes, numbers: np.ndarray) -> np.ndarray:
-    reader = _array_record_class()(path.decode(), "readahead_buffer_size:0")
+    reader = open_array_record(path.decode(), "readahead_buffer_size:0")
     try:
         stored = [number for number in numbers.tolist() if number < reader.num_records()]
         records = reader.read(stored) if stored else []

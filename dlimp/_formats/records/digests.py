@@ -10,8 +10,6 @@ from dlimp._base import storage
 from dlimp._formats.records import framing
 
 _FILES_AT_ONCE = 16
-# TensorFlow reads megabytes ahead at every seek there, so a scan would download the dataset.
-_OBJECT_STORES = ("gs://", "s3://")
 # ArrayRecord files are Riegeli files: chunks, interrupted by a header at the start of each block.
 _BLOCK, _BLOCK_HEADER = 2**16, 24
 # A hash of the rest, the size and hash of the data, its type and record count, and its full size.
@@ -22,7 +20,8 @@ def of_shards(paths: Sequence[str], file_format: str = "tfrecord") -> list[str |
     """A digest of each file, which a copy shares. None for one that is missing or in a bucket."""
 
     def digest(path: str) -> str | None:
-        if path.startswith(_OBJECT_STORES) or not storage.exists(path):
+        # There a scan takes a request for each record.
+        if storage.is_bucket(path) or not storage.exists(path):
             return None
         return framing.scan(path).digest if file_format == "tfrecord" else _of_array_record(path)
 

@@ -101,10 +101,11 @@ def _span_reader(
     source: RecordFiles, spans: Sequence[Span], options: ReadOptions
 ) -> Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]:
     """A function from a position among `spans`, and an epoch key, to that span's entries."""
-    read = containers.reader_for(source.file_format, salvage=options.skips)
     table = as_columns(spans)
     index_files = source.index_files.paths if source.index_files else {}
-    paths = tf.constant([index_files.get(span.path, span.path) for span in spans], tf.string)
+    names = [index_files.get(span.path, span.path) for span in spans]
+    read = containers.reader_for(source.file_format, names, salvage=options.skips)
+    paths = tf.constant(names, tf.string)
 
     @without_autograph
     def span_records(position: tf.Tensor, key: tf.Tensor) -> tf.data.Dataset:

@@ -12,12 +12,15 @@ from typing import Any
 import google_crc32c
 
 from dlimp._base import storage
+from dlimp._base.buckets import LARGEST_READ
 from dlimp._base.limits import MAX_RECORD_BYTES
 from dlimp._base.storage import open_binary
 
 HEADER = struct.Struct("<QI")  # the contents' length, and a checksum of that length
 FOOTER = struct.Struct("<I")  # a checksum of the contents
 FRAME_BYTES = HEADER.size + FOOTER.size
+# Small, since the first record is often wanted alone, for its fields.
+_FIRST_READ = 2**16
 _GZIP_MAGIC = b"\x1f\x8b"
 _DAMAGE: tuple[type[Exception], ...] = (EOFError, gzip.BadGzipFile, zlib.error)
 
@@ -83,12 +86,42 @@ class RecordReader:
             return b""
 
 
+def records_from(path: str, offset: int) -> tuple[int, list[bytes]]:
+    """The offset to go on from, and some megabytes of records, which are empty if damaged.
+
+    There are none at the end, or at a damaged header. A gzip file gives all of its own at once.
+    """
+    size = storage.size(path) or 0
+
+    def read(start: int, stop: int) -> bytes:
+        stop = min(stop, size)
+        return storage.read_ranges(path, [(start, stop)])[0] if start < stop else b""
+
+    run = read(offset, offset + (LARGEST_READ if offset else _FIRST_READ))
+    if not offset and _is_gzip(run[: HEADER.size]):
+        with storage.local_copy(path) as copy, gzip.open(copy) as file:
+            return size, [record for _, record in contents(file, scan(copy))]
+    records, start = [], 0
+    while (length := _length(run[start : start + HEADER.size])) is not None:
+        stop = start + length + FRAME_BYTES
+        if length > MAX_RECORD_BYTES or offset + stop > size:
+            break
+        rest = run[start + HEADER.size : stop] + read(offset + len(run), offset + stop)
+        record = rest[:length]
+        records.append(record if rest[length:] == FOOTER.pack(checksum([record])) else b"")
+        start = stop
+    return offset + start, records
+
+
 def _unpacked(file: Any) -> Any:
     header = file.read(HEADER.size)
     file.seek(0)
+    return gzip.GzipFile(fileobj=file, mode="rb") if _is_gzip(header) else file
+
+
+def _is_gzip(header: bytes) -> bool:
     # A record's length can begin with the same bytes as a gzip file.
-    is_gzip = header.startswith(_GZIP_MAGIC) and _length(header) is None
-    return gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
+    return header.startswith(_GZIP_MAGIC) and _length(header) is None
 
 
 def contents(file: Any, found: Framing) -> Iterator[tuple[int, bytes]]:

@@ -79,11 +79,10 @@ class Index:
 
     def _stem(self, path: str) -> Path:
         """A folder for each shard, and in it a name for each state of the shard."""
-        real = path if is_remote(path) else os.path.realpath(path)
         return (
             self._folder
             / f"v{VERSION}"
-            / storage.digest_of([real, self._rules])
+            / storage.digest_of([storage.resolved(path), self._rules])
             / storage.digest_of(storage.stamp(path))
         )
 
@@ -114,7 +113,8 @@ class Index:
             stem.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(stem.parent / "lock", timeout=0):
                 if self._find(path) is None:
-                    self._build(path, stem)
+                    with storage.local_copy(path) as copy:
+                        self._build(path, copy, stem)
         except filelock.Timeout:
             return None
         except OSError as error:
@@ -127,9 +127,9 @@ class Index:
             raise OSError(f"{path} changed while it was indexed. Wait until it is written.")
         return indexed
 
-    def _build(self, path: str, stem: Path) -> None:
+    def _build(self, path: str, copy: str, stem: Path) -> None:
         is_settled = storage.is_settled(storage.stamp(path))
-        found = framing.scan(path)
+        found = framing.scan(copy)
         if found.compression:
             raise ValueError(
                 f"lazy=True needs plain shards, but {path} is compressed. Unpack it with gunzip, "
@@ -141,13 +141,13 @@ class Index:
         records = stem.with_name(f"{shard_id}.records")
         with storage.creating(str(records)) as file:
             stripper = ImageStripper(shard_id, *self._rules)
-            for number, record in enumerate(_stripped(path, found, stripper)):
+            for number, record in enumerate(_stripped(copy, found, stripper)):
                 file.write(framed([record]))
                 damaged += [] if record else [number]
             storage.sync(file)
         facts = {
             "id": shard_id,
-            "size": tf.io.gfile.stat(path).length,
+            "size": storage.stamp(path)[0],
             "count": found.record_count,
             "damaged": damaged,
             "index_size": records.stat().st_size,
@@ -188,7 +188,7 @@ def indexed(source: RecordFiles, options: ReadOptions, folder: Any) -> RecordFil
     spans = own_spans(source, options)
     paths: Collection[str] = dict.fromkeys(span.path for span in spans)
     if options.skips:
-        paths = [path for path in paths if tf.io.gfile.exists(path)]
+        paths = [path for path in paths if storage.exists(path)]
     found = Index(folder, source.opaque_keys, source.holds_tensors).ensure(list(paths))
     if not options.skips:
         for span in spans:

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import storage
 from dlimp._base.storage import open_binary
 from dlimp._core import seeds
-from dlimp._core.graph import checked, first_where, without_autograph
+from dlimp._core.graph import checked, first_where, waiting_options, without_autograph
 from dlimp._core.trajectories import with_reserved_keys
 from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
-from dlimp._formats.records import digests, entries, examples
+from dlimp._formats.records import containers, digests, entries, examples
 from dlimp._formats.records.entries import Entry
 from dlimp._formats.records.spans import (
     IndexFiles,
@@ -36,6 +37,7 @@ def trajectories(source: RecordFiles, options: ReadOptions) -> tf.data.Dataset:
     if options.prepare:
         source = options.prepare(source, options)
     spans, index_files = own_spans(source, options), source.index_files
+    is_fetched = not index_files and containers.is_fetched(span.path for span in spans)
     records = entries.in_order(source, spans, options)
 
     @without_autograph
@@ -61,22 +63,24 @@ def trajectories(source: RecordFiles, options: ReadOptions) -> tf.data.Dataset:
         counted = records.apply(tf.data.experimental.assert_cardinality(episode_count(spans)))
         dataset = counted.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     return lineage.as_loaded(
-        dataset.with_options(distribution_options(options)),
+        dataset.with_options(loader_options(options, is_fetched)),
         lambda: [_identity(spans, options), bool(index_files)],
         is_shuffled=options.shuffle,
         shards=index_files.shards if index_files else {},
         shard=None if options.shard is None else read_shard(options.shard),
         build_for_service=build_for_service,
-        python_use=_python_use(source, options),
+        python_use=_python_use(source, options, is_fetched),
         data_digest=lambda: _data_digest(spans, source.file_format),
     )
 
 
-def _python_use(source: RecordFiles, options: ReadOptions) -> str | None:
+def _python_use(source: RecordFiles, options: ReadOptions, is_fetched: bool) -> str | None:
     if options.skips:
         return 'on_error="skip". Leave that out, and find damaged files with `dlimp verify`'
     if source.file_format == "array_record":
         return "ArrayRecord files. Rewrite them as TFRecords with `dlimp convert`"
+    if is_fetched:
+        return "shards at s3:// or with cache_dir=. Copy or mount them, or give each host a shard="
     return None
 
 
@@ -96,14 +100,16 @@ def _unreadable(path: tf.Tensor, index_files: IndexFiles | None) -> list[Any]:
 def _identity(spans: Sequence[Span], options: ReadOptions) -> Any:
     def ending(path: str) -> Any:
         """A file's size and last checksum, which stay the same when it is moved."""
-        if not tf.io.gfile.exists(path):
+        if not storage.exists(path):
             return None
-        size = tf.io.gfile.stat(path).length
+        size = storage.stamp(path)[0]
         with open_binary(path) as file:
             file.seek(max(0, size - 8))
             return [os.path.basename(path), size, file.read(8).hex()]
 
-    files = [[ending(span.path), span.start, span.stop, span.traj_index] for span in spans]
+    paths = [span.path for span in spans]
+    endings = zip(storage.each(ending, paths, "".join(paths[:1])), spans, strict=True)
+    files = [[end, span.start, span.stop, span.traj_index] for end, span in endings]
     reads = resolve_parallelism(options.num_parallel_reads, entries.FILES_AT_ONCE)
     return [files, bool(options.shuffle), reads, options.vary_by_epoch]
 
@@ -147,11 +153,11 @@ def _parse_or_skip(records: tf.data.Dataset, parse: Any, total: int) -> tf.data.
     return records.interleave(attempt, cycle_length=1)
 
 
-def distribution_options(options: ReadOptions) -> tf.data.Options:
+def loader_options(options: ReadOptions, waits: bool) -> tf.data.Options:
     """Keeps tf.distribute from sharding by file, which would give one worker every epoch key."""
     same_everywhere = options.shard is None and (options.seed is not None or not options.shuffle)
     policies = tf.data.experimental.AutoShardPolicy
-    result = tf.data.Options()
+    result = waiting_options() if waits else tf.data.Options()
     result.experimental_distribute.auto_shard_policy = (
         policies.DATA if same_everywhere else policies.OFF
     )

@@ -1,5 +1,6 @@
 """Finds the version folder of an RLDS dataset from a path at or above it."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -8,13 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import storage
+from dlimp._base.buckets import BucketError
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE, names_in, natural_key, read_json
 from dlimp._formats.records.manifest import DRAFT
 
 # Dataset, config, version.
 _DEPTH = 3
-# Bounds the search that only serves an error message.
-_LISTING_LIMIT = 2000
+# The search that serves an error message also looks above the path, where credentials may not reach.
+_REFUSALS = (BucketError, tf.errors.PermissionDeniedError)
 
 
 def find_version_folder(path: str) -> str:
@@ -39,7 +42,7 @@ def find_version_folder(path: str) -> str:
 
 
 def is_version_folder(folder: str) -> bool:
-    found = [tf.io.gfile.exists(os.path.join(folder, n)) for n in (INFO_FILE, FEATURES_FILE)]
+    found = [storage.exists(os.path.join(folder, n)) for n in (INFO_FILE, FEATURES_FILE)]
     # With one of the two lost, the shards' names still tell.
     return all(found) or (any(found) and any("-of-" in name for name in names_in(folder)))
 
@@ -61,36 +64,43 @@ def read_info(folder: str) -> dict[str, Any]:
 
 def _search(folder: str, depth: int) -> Iterator[str | None]:
     """Yields once for each place looked at: the folder if it is a dataset version, else None."""
-    if tf.io.gfile.exists(os.path.join(folder, INFO_FILE)):
+    if storage.exists(os.path.join(folder, INFO_FILE)):
         yield folder
         return
     yield None
-    for name in _readable_names(folder) if depth else []:
+    for name in _subfolders(folder) if depth else []:
         # TFDS prepares a version in a folder with one of these names, and then renames it.
         if not re.search(r"^\.|\.incomplete|^incomplete\.", name):
             yield from _search(os.path.join(folder, name), depth - 1)
 
 
+def _most_places(path: str) -> int:
+    """Bounds a search that only serves an error message."""
+    return 30 if storage.is_bucket(path) else 2000
+
+
 def _draft_near(path: str) -> str | None:
     """`write_rlds` keeps its draft beside the version folder."""
-    below = [os.path.join(path, name) for name in _readable_names(path)[:_LISTING_LIMIT]]
+    below = [os.path.join(path, name) for name in _subfolders(path)[: _most_places(path)]]
     for folder in (path, os.path.dirname(path), *below):
-        for name in _readable_names(folder):
-            if name.startswith(f"{DRAFT}-"):
-                return os.path.join(folder, name)
+        with contextlib.suppress(*_REFUSALS):
+            for name in _subfolders(folder):
+                if name.startswith(f"{DRAFT}-"):
+                    return os.path.join(folder, name)
     return None
 
 
-def _readable_names(folder: str) -> list[str]:
+def _subfolders(folder: str) -> list[str]:
+    """A local folder such as `lost+found` may be closed to the user, and is passed over."""
     try:
-        return names_in(folder) if tf.io.gfile.isdir(folder) else []
-    except (PermissionError, tf.errors.PermissionDeniedError):
+        return storage.listing(folder)[0]
+    except PermissionError:
         return []
 
 
 def _default_config(folder: str) -> str | None:
     name = os.path.join(".config", "metadata.json")
-    if not tf.io.gfile.exists(os.path.join(folder, name)):
+    if not storage.exists(os.path.join(folder, name)):
         return None
     stored = read_json(folder, name)
     return stored.get("default_config_name") if isinstance(stored, dict) else None
@@ -98,11 +108,11 @@ def _default_config(folder: str) -> str | None:
 
 def _nearby(path: str) -> str:
     folder = path
-    while folder != os.path.dirname(folder) and not tf.io.gfile.isdir(folder):
-        folder = os.path.dirname(folder)
-    found = [f for f in itertools.islice(_search(folder, _DEPTH), _LISTING_LIMIT) if f]
-    if found:
-        return f"These are under {folder}:{_listing(found)}"
+    with contextlib.suppress(*_REFUSALS):
+        while folder != os.path.dirname(folder) and not storage.is_folder(folder):
+            folder = os.path.dirname(folder)
+        if found := [f for f in itertools.islice(_search(folder, _DEPTH), _most_places(path)) if f]:
+            return f"These are under {folder}:{_listing(found)}"
     return f"Pass a folder that holds {INFO_FILE}, or read plain records with from_tfrecords."
 
 

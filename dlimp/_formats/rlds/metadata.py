@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
+from dlimp._base import storage
+from dlimp._base.buckets import BucketError
 from dlimp._base.limits import MAX_SHARD_EPISODES
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE, as_path, is_path, names_in, read_json
 from dlimp._formats.records import containers
@@ -88,7 +88,7 @@ def require_shards(spans: list[Span]) -> None:
     present = {
         os.path.join(folder, name)
         for folder in {os.path.dirname(span.path) for span in spans}
-        if tf.io.gfile.isdir(folder)
+        if storage.is_folder(folder)
         for name in names_in(folder)
     }
     missing = sorted({span.path for span in spans} - present)
@@ -145,7 +145,7 @@ def _blaming(folder: str, name: str) -> Iterator[None]:
     """TFDS meets a bad file with errors of every type."""
     try:
         yield
-    except ImportError:
+    except (BucketError, ImportError):
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError) else repr(error)

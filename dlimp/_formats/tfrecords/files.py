@@ -4,13 +4,12 @@ import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
 from typing import Any
 
-import tensorflow as tf
-
+from dlimp._base import buckets, storage
 from dlimp._base.notices import warn_once
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE, as_path, is_path, names_in
+from dlimp._formats.finding import matching
 from dlimp._formats.records import framing, manifest
 from dlimp._formats.records.manifest import SHARD_NAME, Shard
 from dlimp._formats.records.spans import Span
@@ -38,15 +37,11 @@ def split_folders(root: str) -> list[str]:
 
     def is_split(name: str) -> bool:
         folder = os.path.join(root, name)
-        if (
-            _NO_SPLIT.fullmatch(name)
-            or RECORD_FILE.fullmatch(name)
-            or not tf.io.gfile.isdir(folder)
-        ):
+        if _NO_SPLIT.fullmatch(name) or RECORD_FILE.fullmatch(name):
             return False
         return holds_records(folder) and not is_version_folder(folder)
 
-    names = list(filter(is_split, names_in(root))) if tf.io.gfile.isdir(root) else []
+    names = list(filter(is_split, storage.listing(root)[0]))
     if names and any(map(RECORD_FILE.fullmatch, names_in(root))):
         warn_once(f"Only the files in {root} itself are read, not those in {names}.")
         return []
@@ -60,13 +55,18 @@ def list_spans(dir_or_paths: Any) -> tuple[list[Span], int]:
         folders = sorted({os.path.dirname(path) for path in paths})
         listed = dict(zip(folders, pool.map(_listed_shards, folders), strict=True))
         shards = [listed[folder].get(name) for folder, name in map(os.path.split, paths)]
-        sizes = [stat.length for stat in pool.map(tf.io.gfile.stat, paths)]
+        sizes = [stamp[0] for stamp in pool.map(storage.stamp, paths)]
         return list(pool.map(_whole_file, paths, sizes, shards)), sum(sizes)
 
 
 def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
     if listed and listed.bytes == size:
         return Span(path, 0, listed.episodes, listed.episodes)
+    if storage.is_bucket(path) and not buckets.serves(path):
+        warn_once(
+            "Counting the records of shards that no manifest lists downloads them, unless gcsfs "
+            "is installed. Run: pip install gcsfs"
+        )
     found = framing.scan(path)
     if found.is_oversized:
         raise ValueError(
@@ -84,7 +84,7 @@ def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
 def _listed_shards(folder: str) -> dict[str, Shard]:
     """The shards in the folder's manifest by name, or none if it has no manifest."""
     path = os.path.join(folder, manifest.NAME)
-    if not tf.io.gfile.exists(path):
+    if not storage.exists(path):
         return {}
     contents = manifest.read(path)
     if not contents.finished:
@@ -107,26 +107,10 @@ def list_files(dir_or_paths: Any) -> list[str]:
 
 
 def _expand(path: str) -> list[str]:
-    matches = _matches(path)
+    matches = matching(path)
     if not matches:
         raise FileNotFoundError(f"No file or folder matches {path}.")
-    return [f for m in matches for f in (_files_in(m) if tf.io.gfile.isdir(m) else [m])]
-
-
-def _matches(pattern: str) -> list[str]:
-    """As a glob, but any leading part that exists is literal, even a folder named `run[1]`."""
-    if tf.io.gfile.exists(pattern):
-        return [pattern]
-    if not re.search(r"[*?\[]", pattern):
-        return []
-    parent, name = os.path.split(pattern)
-    return [
-        os.path.join(folder, entry)
-        for folder in _matches(parent)
-        if tf.io.gfile.isdir(folder)
-        for entry in names_in(folder)
-        if fnmatchcase(entry, name) and not entry.startswith(".")
-    ]
+    return [f for m in matches for f in (_files_in(m) if storage.is_folder(m) else [m])]
 
 
 def _files_in(folder: str) -> list[str]:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from dlimp._base.keys import RESERVED, is_selected, read_globs, select
 from dlimp._base.schema import Encoding
+from dlimp._base.storage import is_bucket
 from dlimp._core import trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Tree
@@ -14,6 +15,8 @@ from dlimp._formats.records import containers, stream
 from dlimp._formats.records.spans import ReadOptions, RecordFiles, Span, as_columns, episode_count
 from dlimp._formats.tfrecords import features as schema
 from dlimp._formats.tfrecords.files import list_spans
+
+_SAMPLED_IN_A_BUCKET = 8
 
 
 def load(
@@ -61,7 +64,11 @@ def _sample_fields(
     spans: Sequence[Span], skip_faults: bool
 ) -> Iterator[tuple[str, dict[str, schema.Feature]]]:
     """The path and fields of each file's first readable record."""
-    read = containers.reader_for("tfrecord", salvage=True)
+    if any(is_bucket(span.path) for span in spans):
+        # Every record is checked as it is read, so this only loses an early warning.
+        spans = [span for span in spans if span.stop]
+        spans = spans[:: len(spans) // _SAMPLED_IN_A_BUCKET + 1]
+    read = containers.reader_for("tfrecord", [span.path for span in spans], salvage=True)
 
     @without_autograph
     def first_record(span: Span) -> tf.data.Dataset:
