@@ -16,7 +16,7 @@ from dlimp._formats.records.manifest import DRAFT
 
 # Dataset, config, version.
 _DEPTH = 3
-# The search that serves an error message also looks above the path, where credentials may not reach.
+# A search that serves an error message also looks above the path, where access may be denied.
 _REFUSALS = (BucketError, tf.errors.PermissionDeniedError)
 
 
