@@ -45,6 +45,7 @@ def front(served, monkeypatch, tmp_path):
     sleep = asyncio.sleep
     # The clients would wait for half a minute between their tries.
     monkeypatch.setattr(asyncio, "sleep", lambda seconds, *rest: sleep(0, *rest))
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 3)
     served.reset()
     as_new_host(monkeypatch, tmp_path)
     yield served
@@ -402,7 +403,7 @@ def test_writing_moves_each_shard_once(front, tmp_path):
 def test_a_resumed_conversion_notices_changed_inputs(front, tmp_path):
     source = write_npz_episodes(tmp_path / "in", 4)
     url, output = put(front, source), new_url(front)
-    flags = ("--shard-episodes", 1, "--train-proportion", 1)
+    flags = ("--shard-size", 1, "--train-proportion", 1)
     front.fail("copy", "", 403)
     assert convert("numpy", url, output, *flags) == 1
     changed = sorted(source.rglob("*.npz"))[2]

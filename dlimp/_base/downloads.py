@@ -8,7 +8,6 @@ import contextlib
 import numbers
 import os
 import re
-import sqlite3
 import threading
 import zlib
 from collections.abc import Iterator
@@ -61,7 +60,7 @@ class Cache:
         # A folder that cannot be made is the caller's mistake, and is best reported now.
         os.makedirs(folder, exist_ok=True)
         # By process, since a forked one cannot use its parent's connections.
-        self._idle: dict[int, list[sqlite3.Connection]] = collections.defaultdict(list)
+        self._idle: dict[int, list[Any]] = collections.defaultdict(list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._folder, self._limit)
@@ -93,6 +92,9 @@ class Cache:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         """A transaction. The cache only saves time, so a full or damaged one stops nothing."""
+        # Not at the top, since some builds of Python lack it.
+        import sqlite3
+
         idle = self._idle[os.getpid()]
         try:
             database = idle.pop()
@@ -109,7 +111,9 @@ class Cache:
                 topic=self._folder,
             )
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self) -> Any:
+        import sqlite3
+
         os.makedirs(self._folder, exist_ok=True)
         path = os.path.join(self._folder, "v1.sqlite")
         database = sqlite3.connect(path, _WAIT_SECONDS, check_same_thread=False)
