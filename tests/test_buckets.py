@@ -9,6 +9,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 
 import emulators
 import numpy as np
@@ -424,7 +425,8 @@ table = dl.DLataset.from_path({url!r}, shuffle=False, lazy=True, resize=16).to_t
 batches = dl.DLataset.from_tables(table, seed=0).batch(2).iterator()
 print(len(next(batches)["action"]))
 """
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    front.fault = lambda request: time.sleep(0.5 * ("/images/" in request.name))
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
     assert (ran.returncode, ran.stdout) == (0, b"2\n"), ran.stderr.decode()
 
 

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dlimp._base import exiting
 from dlimp._base.extras import require
 from dlimp._base.wording import one_line
 
@@ -318,6 +319,7 @@ def cache_for(path: str) -> Any:
     return None
 
 
+@exiting.awaited()
 def read_ranges(wanted: Sequence[Range]) -> list[bytes]:
     """The bytes of each, from the cache, or else all requested at once."""
     paths = {part.path for part in wanted}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base import storage
+from dlimp._base import exiting, storage
 from dlimp._base.keys import METADATA, read_globs
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
@@ -169,6 +169,7 @@ class _Reading:
         self._skipped: set[int] = set()
         self._lock = threading.Lock()
 
+    @exiting.awaited()
     def __call__(self, index: np.ndarray, label: bytes) -> list[Any]:
         fields = self._source.schema.fields
         try:

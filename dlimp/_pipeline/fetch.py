@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp import _native
+from dlimp._base import exiting
 from dlimp._base.buckets import FILES_AT_ONCE
 from dlimp._base.storage import is_remote
 from dlimp._core.graph import waiting_options, without_autograph
@@ -91,6 +92,7 @@ def resolver(shards: Shards) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
 
 
 def _tf_fallback(shards: Shards) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
+    @exiting.awaited()
     def read(*values: Any) -> list[np.ndarray]:
         return fetching.resolve([np.asarray(value, object) for value in values], shards)
 

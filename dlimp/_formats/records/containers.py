@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base import buckets, storage
+from dlimp._base import buckets, exiting, storage
 from dlimp._core.graph import without_autograph
 from dlimp._formats.records import framing
 from dlimp._formats.records.spans import Span
@@ -59,6 +59,7 @@ def _tfrecord_reader(buffer_size: int) -> Reader:
 def _fetch_tfrecord(span: Span, count: tf.Tensor) -> tf.data.Dataset:
     """The only state is a byte offset in the graph, so that an iterator can be saved."""
 
+    @exiting.awaited()
     def fetch(path: bytes, offset: np.ndarray) -> tuple[np.int64, np.ndarray]:
         following, records = framing.records_from(path.decode(), int(offset))
         return np.int64(following), np.array(records, object)
