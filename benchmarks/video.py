@@ -161,7 +161,9 @@ def report_memory(root: Path) -> None:
         print("\n| Added memory, MB | Loading | Training | Both at ten times the episodes |")
         print("|---" * 4 + "|")
         for way in WAYS:
-            own, large = (in_new_process(peak_megabytes, p, way) for p in (root, Path(scratch, "all")))
+            own, large = (
+                in_new_process(peak_megabytes, p, way) for p in (root, Path(scratch, "all"))
+            )
             print("| {} | {:.0f} | {:.0f} | {:.0f}, {:.0f} |".format(way, *own, *large), flush=True)
 
 

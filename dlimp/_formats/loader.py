@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base import storage
+from dlimp._base import exiting, storage
 from dlimp._base.keys import METADATA, read_globs
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
@@ -134,7 +134,7 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
         is_lazy,
     ]
     dataset = lineage.as_loaded(
-        dataset.with_options(stream.distribution_options(options)),
+        dataset.with_options(stream.loader_options(options, storage.is_bucket(source.root))),
         lambda: identity,
         is_shuffled=options.shuffle,
         shards=shards,
@@ -169,6 +169,7 @@ class _Reading:
         self._skipped: set[int] = set()
         self._lock = threading.Lock()
 
+    @exiting.awaited()
     def __call__(self, index: np.ndarray, label: bytes) -> list[Any]:
         fields = self._source.schema.fields
         try:

@@ -6,10 +6,9 @@ LeRobot ignores both files, and the dataset reads without them.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from dlimp._base import annotations
+from dlimp._base import annotations, storage
 
 VERSION = 1
 NAME = "meta/dlimp.json"
@@ -41,7 +40,7 @@ _KEYS = ("fields", "about", "skipped", "identities", "histograms")
 
 
 def read(root: str) -> Manifest | None:
-    if not (path := Path(root, NAME)).exists():
+    if not storage.exists(path := storage.under(root, NAME)):
         return None
     stored = annotations.read_json(path, dict)
     if stored.get("version") != VERSION:
@@ -57,7 +56,7 @@ def read(root: str) -> Manifest | None:
 def split_ranges(root: str, info: Mapping[str, Any]) -> dict[str, list[range]]:
     """The episodes of each split. Only dlimp's are trusted, since LeRobot never reads its own."""
     splits = info.get("splits")
-    if not (Path(root, NAME).exists() and isinstance(splits, dict)):
+    if not (storage.exists(storage.under(root, NAME)) and isinstance(splits, dict)):
         return {}
     return {
         name: [range(int(a), int(b)) for a, b in re.findall(r"(\d+):(\d+)", str(text))]

@@ -4,14 +4,13 @@ import base64
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlimp._base import storage
 from dlimp._base.keys import INSTRUCTION, Key, joined
 from dlimp._base.notices import notice, warn_once
 from dlimp._base.schema import Schema
@@ -30,7 +29,7 @@ def find(root: str, options: Options) -> Splits:
     parquet.forget()
     _described.cache_clear()
     _additions.cache_clear()
-    listed = meta.list_episodes(Path(root), skip_missing=skip)
+    listed = meta.list_episodes(root, skip_missing=skip)
     handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
     if not options.defers_missing:
         handles = present(handles, "parquet files of episodes", skip=skip)
@@ -42,9 +41,9 @@ def find(root: str, options: Options) -> Splits:
         if not options.wants(_key(camera, features)):
             continue
         paths = list(dict.fromkeys(handle.details.videos[camera].path for handle in handles))
-        absent = [path for path in paths if not os.path.exists(path)]
+        absent = [path for path in paths if not storage.exists(path)]
         if len(absent) < len(paths):
-            cameras[camera] = list(itertools.islice(filter(os.path.exists, paths), 2))
+            cameras[camera] = list(itertools.islice(filter(storage.exists, paths), 2))
             if not options.defers_missing:
                 report_missing(f"videos of {camera}", absent, 'give "" for their frames', skip=skip)
                 blank.update(absent)
@@ -55,9 +54,9 @@ def find(root: str, options: Options) -> Splits:
                 f"videos of {camera}", absent, "leave out that camera", skip=not is_asked
             )
     # Listed among each episode's files, so that a change to one of them is noticed.
-    shared = tuple(map(str, (Path(root, "meta/info.json"), *meta.text_files(Path(root)).values())))
+    shared = (storage.under(root, "meta/info.json"), *meta.text_files(root).values())
     if _additions(root).metadata:
-        shared += (os.path.join(root, manifest.METADATA_NAME),)
+        shared += (storage.under(root, manifest.METADATA_NAME),)
 
     def completed(handle: Handle) -> Handle:
         videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
@@ -90,7 +89,7 @@ def describe(root: str, handles: Sequence[Handle]) -> Schema:
         if feature.get("dtype") not in ("image", "video")
         and (found := _names(feature.get("names")))
     }
-    robot_type = meta.read_info(Path(root)).values.get("robot_type")
+    robot_type = meta.read_info(root).values.get("robot_type")
     return dataclasses.replace(_additions(root).about, fps=fps, robot_type=robot_type, names=names)
 
 
@@ -228,7 +227,7 @@ def _names(stored: Any) -> list[str]:
 @functools.lru_cache(maxsize=64)
 def _described(root: str) -> tuple[dict[str, Any], float, Callable[[str], dict[int, str] | None]]:
     """The features, the rate, and the texts of a kind. There may be as many tasks as episodes."""
-    info, files = meta.read_info(Path(root)), meta.text_files(Path(root))
+    info, files = meta.read_info(root), meta.text_files(root)
     texts = functools.cache(
         lambda kind: meta.read_texts(files[kind], kind) if kind in files else None
     )
@@ -251,9 +250,9 @@ def _additions(root: str) -> _Additions:
     kept = manifest.read(root) or manifest.Manifest()
     singles = {key.replace("/", ".") for key, field in kept.fields.items() if field["shape"] == [1]}
     metadata = {}
-    if os.path.exists(path := os.path.join(root, manifest.METADATA_NAME)):
+    if storage.exists(path := storage.under(root, manifest.METADATA_NAME)):
         table = parquet.read(path)
-        if len(table) >= meta.read_info(Path(root)).integer("total_episodes"):
+        if len(table) >= meta.read_info(root).integer("total_episodes"):
             metadata = {key: parquet.to_numpy(table[key], key) for key in table.column_names}
         else:
             warn_once(f"{path} lacks the episodes that were added later, so it is not read.")
@@ -261,7 +260,7 @@ def _additions(root: str) -> _Additions:
 
 
 def _split_ranges(root: str) -> dict[str, list[range]]:
-    return manifest.split_ranges(root, meta.read_info(Path(root)).values)
+    return manifest.split_ranges(root, meta.read_info(root).values)
 
 
 def _key(name: str, names: Collection[str]) -> Key:
@@ -277,7 +276,7 @@ def _image(cell: dict[str, Any] | None, root: str, name: str, feature: dict[str,
     """JPEGs and PNGs stay as they are, and other formats become PNGs."""
     if not cell or not (cell.get("bytes") or cell.get("path")):
         return b""
-    stored = cell.get("bytes") or Path(root, cell["path"]).read_bytes()
+    stored = cell.get("bytes") or storage.read(storage.under(root, cell["path"]))
     if format_of(stored):
         return stored
     try:
