@@ -6,6 +6,7 @@ python benchmarks/recipes.py
 import functools
 import os
 import time
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -17,13 +18,13 @@ from dlimp._cli.measuring import _peak_megabytes, frames_per_second
 
 BATCH, EPISODE = 1024, 500
 KEYS = ["action", "state"]
-JOINTS = {"to": {"action": "state"}, "mask": [True] * 6}
-POSE = {"to": {"action": "state"}, "poses": {0: "rotvec"}}
+JOINTS: dict[str, Any] = {"to": {"action": "state"}, "mask": [True] * 6}
+POSE: dict[str, Any] = {"to": {"action": "state"}, "poses": {0: "rotvec"}}
 
 
 def table_of(frames: int, width: int) -> dl.FrameTable:
     walks = np.random.default_rng(0).normal(0, 0.01, (frames // EPISODE, EPISODE + 1, width))
-    episodes = [{"state": w[:-1], "action": w[1:]} for w in np.float32(walks.cumsum(1))]
+    episodes = [{"state": w[:-1], "action": w[1:]} for w in walks.cumsum(1, np.float32)]
     return dl.DLataset.from_episodes(episodes, seed=0).to_table()
 
 

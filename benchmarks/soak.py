@@ -85,8 +85,8 @@ def mixture(path: str, folders: list[str]) -> Any:
     window = {"action": range(8)}
     if path not in ("stream", "lazy"):
         options: Any = {"resize": 224, "image_format": "raw"} if path == "raw" else {}
-        load = functools.partial(dl.DLataset.from_path, shuffle=False, seed=0, lazy=True, **options)
-        tables = [load(folder).to_table() for folder in folders]
+        load = functools.partial(dl.DLataset.from_path, shuffle=False, seed=0, lazy=True)
+        tables = [load(folder, **options).to_table() for folder in folders]
         return dl.DLataset.from_tables(tables, WEIGHTS, seed=0, window=window)
     parts = [
         dl.DLataset.from_rlds(folder, seed=0, lazy=path == "lazy")

@@ -3,6 +3,8 @@ import os
 os.environ["NO_GCE_CHECK"] = "true"
 # gcsfs reads this when it is imported, and would otherwise ask Google about each bucket's type.
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+# Its telemetry would ask the metadata server what machine this is.
+os.environ["GCSFS_NO_TELEMETRY"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"

@@ -401,6 +401,20 @@ def test_writing_moves_each_shard_once(front, tmp_path):
     assert front.files(url) == local_files(tmp_path / "out")
 
 
+@only_gs
+def test_lerobot_goes_from_bucket_to_bucket(front, tmp_path):
+    source = write_sample("v3.0", tmp_path / "data").path
+    url, output, flags = put(front, source), new_url(front), ("--format", "lerobot")
+    assert convert("lerobot", url, output, *flags, "--lerobot-version", "2.1") == 0
+    assert convert("lerobot", url, output, *flags, "--overwrite") == 0
+    assert convert("lerobot", source, tmp_path / "out", *flags) == 0
+    written, expected = front.files(output), local_files(tmp_path / "out")
+    assert written.keys() == expected.keys()
+    assert all(written[name] == expected[name] for name in expected if name.endswith(".mp4"))
+    assert firsts(load(output), "action") == firsts(load(source), "action")
+    assert convert("lerobot", url, output, *flags, "--append") == 1
+
+
 def test_a_resumed_conversion_notices_changed_inputs(front, tmp_path):
     source = write_npz_episodes(tmp_path / "in", 4)
     url, output = put(front, source), new_url(front)

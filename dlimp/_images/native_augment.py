@@ -55,9 +55,13 @@ class NativeAugment:
         return _native.op("dlimp_augment")(
             images,
             seeds=np.zeros(0, np.int64) if seed is None else tf.cast(seed, tf.int64),
-            settings=np.int32([*(self.size or (0, 0)), self.sampler, FITS.index(self.fit), *salt]),
-            steps=np.int32([[kind, *own] for kind, own in zip(kinds, salts, strict=True)]),
-            ranges=np.float32([_ranges(step.draw) for step in self.steps]),
+            settings=np.array(
+                [*(self.size or (0, 0)), self.sampler, FITS.index(self.fit), *salt], np.int32
+            ),
+            steps=np.array(
+                [[kind, *own] for kind, own in zip(kinds, salts, strict=True)], np.int32
+            ),
+            ranges=np.array([_ranges(step.draw) for step in self.steps], np.float32),
         )
 
     @without_autograph

@@ -107,7 +107,7 @@ def _radians(max_degrees: float) -> float:
 
 def _cropped(image: jax.Array, box: jax.Array, method: str | None) -> jax.Array:
     """With no method as `crop_and_resize`, which puts the box's edges on the centres of pixels."""
-    sides, scale = np.float32(image.shape[:2]), 1 / (box[2:] - box[:2])
+    sides, scale = np.array(image.shape[:2], np.float32), 1 / (box[2:] - box[:2])
     start = box[:2] * sides if method else box[:2] * (sides - 1) + 0.5 - 0.5 / scale
     return jax.image.scale_and_translate(
         image, image.shape, (0, 1), scale, -start * scale, method or "linear"
@@ -115,7 +115,7 @@ def _cropped(image: jax.Array, box: jax.Array, method: str | None) -> jax.Array:
 
 
 def _rotated(image: jax.Array, angle: jax.Array) -> jax.Array:
-    centre = (np.float32(image.shape[:2]) - 1) / 2
+    centre = (np.array(image.shape[:2], np.float32) - 1) / 2
     y, x = jnp.indices(image.shape[:2]) - centre[:, None, None]
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     places = [sin * x + cos * y + centre[0], cos * x - sin * y + centre[1]]
@@ -142,25 +142,25 @@ def _adjusted(image: jax.Array, adjustment: Adjustment, amount: jax.Array) -> ja
         hue = jnp.where((r < g) | (r < b), not_red, g - b)
         sixths = hue / jnp.maximum(spread, 1e-20) + 6 * amount
         # A channel is full within a sixth of a turn of its own hue, and fades over the next sixth.
-        distance = jnp.abs((sixths - np.float32([0, 2, 4]) + 3) % 6 - 3)
+        distance = jnp.abs((sixths - np.array([0, 2, 4], np.float32) + 3) % 6 - 3)
         colours = high - spread * jnp.clip(distance - 1, 0, 1)
     return jnp.concatenate([colours, image[..., count:]], 2)
 
 
 def _salted(seed: jax.Array, salt: str) -> jax.Array:
-    return seed ^ np.int32(words_of(salt))
+    return seed ^ np.array(words_of(salt), np.int32)
 
 
 def _bits(seed: jax.Array) -> jax.Array:
     """The first four words of TensorFlow's stateless generator, as in csrc/draws.c."""
     low, high = seed.astype(jnp.uint32), (seed >> 31).astype(jnp.uint32)
-    key = np.uint32([0x3EC8F720, 0x02461E29])
+    key = np.array([0x3EC8F720, 0x02461E29], np.uint32)
     mixed = _philox(jnp.stack([low, high], 1).ravel(), key)
     return _philox(mixed.at[:2].set(0), mixed[:2])
 
 
 def _philox(block: jax.Array, key: Any) -> jax.Array:
-    factors, increments = np.uint32([[0xD2511F53, 0xCD9E8D57], [0x9E3779B9, 0xBB67AE85]])
+    factors, increments = np.array([[0xD2511F53, 0xCD9E8D57], [0x9E3779B9, 0xBB67AE85]], np.uint32)
 
     def mix(number: Any, block: jax.Array) -> jax.Array:
         high, low = _high_word(block[::2], factors), block[::2] * factors

@@ -82,7 +82,7 @@ def _run(index: PacketIndex, kind: Any, first: int, last: int) -> Any:
             stream.container.seek(int(index.packets["stamp"][first]), stream=stream)
             yield from in_sequence(stream)
         return
-    with _packets_file(index, first, last) as file, _decoder(index.path, kind) as decoder:
+    with index.file(first, last) as file, _decoder(index.path, kind) as decoder:
         try:
             for number in range(first, last + 1):
                 packet = index.read(file, number)
@@ -90,15 +90,6 @@ def _run(index: PacketIndex, kind: Any, first: int, last: int) -> Any:
             yield from decoder.decode(None)
         except av.FFmpegError:
             raise index.fault(packet.pts, "is damaged") from None
-
-
-def _packets_file(index: PacketIndex, first: int, last: int) -> Any:
-    if not storage.is_bucket(index.path):
-        return open(index.path, "rb", buffering=0)
-    # All in one request, and nothing else.
-    file, (start, end) = storage.open_binary(index.path), index.packets[[first, last]]
-    file.hold(int(start["offset"]), int(end["offset"]) + int(end["size"]))
-    return file
 
 
 @contextlib.contextmanager

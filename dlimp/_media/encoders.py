@@ -104,7 +104,7 @@ def cut(index: PacketIndex, stamps: Sequence[int], fps: int) -> Clip | None:
     keyframes, file = set(frames["first"][start:last_shown].tolist()), io.BytesIO()
     with (
         packets.opened(index.path) as template,
-        open(index.path, "rb", buffering=0) as source,
+        index.file(first, stop - 1) as source,
         av.open(file, "w", format="mp4") as container,
     ):
         stream = _stream_like(template, container, fps)

@@ -74,6 +74,14 @@ class PacketIndex:
         packets, spans = self.packets["checksum"], map(self.find, stamps)
         return [zlib.crc32(packets[first : last + 1].tobytes()) for first, last in spans]
 
+    def file(self, first: int, last: int) -> Any:
+        """Opened to read these packets. A bucket sends them all in one reply."""
+        if not storage.is_bucket(self.path):
+            return open(self.path, "rb", buffering=0)
+        file, (start, end) = storage.open_binary(self.path), self.packets[[first, last]]
+        file.hold(int(start["offset"]), int(end["offset"]) + int(end["size"]))
+        return file
+
     def read(self, file: io.FileIO, number: int) -> Any:
         """A packet, with its time, from the open file."""
         offset, stamp, size, checksum = self.packets[number].item()

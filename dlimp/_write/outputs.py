@@ -173,6 +173,6 @@ def _codecs(picks: Sequence[Pick], edits: Edits) -> dict[str, str]:
     # A bad episode is reported when it is converted.
     with contextlib.suppress(ValueError), contextlib.ExitStack() as opened, notices.collecting():
         for key, value in reader_of("lerobot").read(pick.handle, opened) if pick else ():
-            if isinstance(value, Frames) and os.path.exists(value.path):
+            if isinstance(value, Frames) and storage.exists(value.path):
                 codecs[".".join(edits.renamed(key))] = codec_of(value.path)
     return codecs

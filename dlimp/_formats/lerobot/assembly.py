@@ -68,15 +68,15 @@ class Start:
     @staticmethod
     def read(root: str) -> "Start":
         """Of a dataset that dlimp wrote."""
-        info = dict(meta.read_info(Path(root)).values)
-        tasks = meta.read_texts(meta.text_files(Path(root))["task"], "task")
+        info = dict(meta.read_info(root).values)
+        tasks = meta.read_texts(meta.text_files(root)["task"], "task")
         numbers: dict[str, int] = {}
         for prefix in ("data", _EPISODES, *(f"videos/{name}" for name in info["features"])):
             for path in Path(root, prefix).glob("chunk-*/file-*"):
                 chunk, file = map(int, re.findall(r"\d+", f"{path.parent.name} {path.stem}")[:2])
                 following = chunk * info["chunks_size"] + file + 1
                 numbers[prefix] = max(numbers.get(prefix, 0), following)
-        listed = meta.list_episodes(Path(root), skip_missing=False)
+        listed = meta.list_episodes(root, skip_missing=False)
         return Start(
             info,
             manifest.read(root) or Manifest(),

@@ -1,13 +1,10 @@
 """The folder that `write_lerobot` fills."""
 
 import contextlib
-import glob
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from dlimp._base import schema, storage
@@ -15,6 +12,7 @@ from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import Key
 from dlimp._base.schema import Field, Fields, Schema
 from dlimp._base.sources import Drafted, Frames
+from dlimp._formats.finding import matching
 from dlimp._formats.lerobot import assembly, cameras, depth, features, manifest, meta, records
 from dlimp._formats.lerobot.assembly import INFO, Assembly, Start
 from dlimp._formats.lerobot.cameras import Camera, Video
@@ -72,7 +70,7 @@ class LerobotSink:
         return cameras.encode(path, frames, options, self.video)
 
     def copied(self, path: Key, frames: Frames, options: images.ImageOptions) -> Column | None:
-        return self.video and cameras.copy(path, frames, options, self.video)
+        return cameras.copy(path, frames, options, self.video) if self.video else None
 
     def encode(self, episode: Episode) -> bytes:
         return records.encode(episode)
@@ -139,7 +137,7 @@ class LerobotSink:
         if storage.is_remote(self.root):
             raise ValueError(f"{self.root} is a URL. Append to a local copy, and upload that.")
         self._finish_append()
-        info, kept = meta.read_info(Path(self.root)), manifest.read(self.root)
+        info, kept = meta.read_info(self.root), manifest.read(self.root)
         if not kept or len(kept.identities) != info.integer("total_episodes"):
             raise cannot_extend(self.root, "lerobot")
         own = Schema(fps=info.get("fps"), robot_type=info.values.get("robot_type"))
@@ -234,14 +232,8 @@ class LerobotSink:
             yield folder, files.names
 
     def _withdraw(self) -> None:
-        files = storage.system(self.root)
         for pattern in _OWN_FILES:
-            if storage.is_remote(self.root):
-                paths = files.glob(self._path(pattern))
-            else:
-                paths = glob.glob(os.path.join(glob.escape(self.root), pattern))
-            for path in paths:
-                files.remove(path)
+            storage.remove_all(paths := matching(self._path(pattern)))
             for folder in {os.path.dirname(path) for path in paths}:
                 while folder != self.root and _remove_if_empty(folder):
                     folder = os.path.dirname(folder)
@@ -252,7 +244,7 @@ class LerobotSink:
 
 def settings_in(root: str) -> tuple[str, dict[str, str]]:
     """The version of a dataset, and the codec of each camera that is video."""
-    info = meta.read_info(Path(root))
+    info = meta.read_info(root)
     codecs = {name: depth.settings_of(f).get("codec") for name, f in info.get("features").items()}
     return info.text("codebase_version")[1:], {name: c for name, c in codecs.items() if c}
 
@@ -298,7 +290,7 @@ def _require_alike(name: str, ours: Feature, theirs: Feature) -> None:
         settings = depth.settings_of(feature)
         scale = depth.scale_of(settings)
         parts = [settings.get("codec"), settings.get("encoding"), feature["dtype"]]
-        return " ".join(filter(None, [*parts, scale and f"of depth with {scale}"]))
+        return " ".join(filter(None, [*parts, f"of depth with {scale}" if scale else ""]))
 
     if way(ours) != way(theirs):
         raise ValueError(
@@ -315,7 +307,4 @@ def _remove_if_empty(folder: str) -> bool:
 
 def _bring(local: str, path: str) -> None:
     storage.system(path).makedirs(os.path.dirname(path))
-    if not storage.is_remote(path):
-        return storage.move(local, path)
-    with open(local, "rb") as source, storage.creating(path) as file:
-        shutil.copyfileobj(source, file)
+    (storage.copy if storage.is_remote(path) else storage.move)(local, path)

@@ -84,7 +84,7 @@ def load(
         ordered = ordered.apply(tf.data.experimental.assert_cardinality(length))
     dataset = ordered.map(trajectory, tf.data.AUTOTUNE)
     dataset = lineage.as_loaded(
-        dataset.with_options(stream.distribution_options(options)),
+        dataset.with_options(stream.loader_options(options, waits=False)),
         lambda: None,
         is_shuffled=options.shuffle,
         shard=None if options.shard is None else (index, count),
