@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_native/csrc/*)
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-quick test-all test-oldest lint bench
+.PHONY: demo test test-quick test-all test-oldest lint docs bench
 
 demo: .venv/ready
 	$(BIN)/dlimp demo $(DATASET)
@@ -31,6 +31,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/ready
+	$(BIN)/mkdocs build
 
 bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"

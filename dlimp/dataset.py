@@ -70,7 +70,11 @@ class DLataset(tf.data.Dataset):
 
     @property
     def is_flattened(self) -> bool:
-        """Whether the elements are frames, or batches of them, rather than trajectories."""
+        """Whether the elements are frames, or batches of them, rather than trajectories.
+
+        Assign it after flattening in your own way. `unbatch` of trajectories sets it, though
+        `flatten` and `traj_map` then still take any leading axis for time.
+        """
         return self._info.is_flattened
 
     @is_flattened.setter
@@ -181,7 +185,10 @@ class DLataset(tf.data.Dataset):
             decode_tensors: Whether to decode tensors that are stored as zlib or raw bytes.
             on_error: `"raise"` on a damaged episode, or `"skip"` it with a warning and a count.
             shuffle_seed: Another name for `seed`.
-            read_config: A `tfds.ReadConfig`.
+            read_config: A `tfds.ReadConfig`. Its `shuffle_seed`, `input_context`, `options`,
+                `shuffle_reshuffle_each_iteration`, `interleave_cycle_length` and `repeat_filenames`
+                apply. `add_tfds_id` and `experimental_interleave_sort_fn` are refused, and the
+                rest is ignored.
             lazy: Whether to give short references in place of images, for `fetch` or `to_table`.
             index_dir: Where `lazy` keeps its index. By default in `~/.cache/dlimp`.
         """
@@ -280,7 +287,7 @@ class DLataset(tf.data.Dataset):
     def batch(
         self, batch_size: Any, drop_remainder: Any = False, *args: Any, **kwargs: Any
     ) -> DLataset:
-        """As in tf.data. Straight after `from_tables`, each batch is gathered in one step."""
+        """As in tf.data. Batches from `from_tables` are gathered in one step where possible."""
         batches = _table_frames.batched(plain(self), batch_size, drop_remainder)
         if batches is None:
             batches = tf.data.Dataset.batch(
@@ -329,6 +336,7 @@ class DLataset(tf.data.Dataset):
         """Applies `fn` to each frame, in parallel and in order, before or after `flatten`.
 
         With `batch_size`, `fn` gets up to that many frames at once, and returns a row for each.
+        After `batch`, it gets the whole batch.
         """
         if batch_size is None:
             for _ in range(0 if self.is_flattened else self._info.leading_axes):
@@ -433,8 +441,8 @@ class DLataset(tf.data.Dataset):
     ) -> DLataset:
         """Prints the dtype, shape and range of `keys` as elements pass, and changes nothing.
 
-        It does so for the `first` few of each pass, and for every `every`-th. `file` is a stream or
-        a path, and defaults to standard output.
+        It does so for the `first` few of each epoch, and for every `every`-th. `file` is a stream
+        or a path, and defaults to standard output.
         """
         return _holding(tap(plain(self), keys, first, every, file), self._info)
 
@@ -475,7 +483,7 @@ class DLataset(tf.data.Dataset):
         return _holding(result, replace(self._info, encodings=encodings.in_dataset(result)))
 
     def concatenate(self, dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> DLataset:
-        """As in tf.data. Both must hold trajectories, or both frames."""
+        """As in tf.data, for two of trajectories or two of frames. Both get `_seed` if one has."""
         first, second = _mixable([self, dataset])
         held = subclass.mixed([first, second], "concatenate")
         joined = tf.data.Dataset.concatenate(plain(first), plain(second), *args, **kwargs)
@@ -485,7 +493,7 @@ class DLataset(tf.data.Dataset):
     def sample_from_datasets(
         datasets: Sequence[tf.data.Dataset], weights: Any = None, *args: Any, **kwargs: Any
     ) -> DLataset:
-        """As in tf.data. All must hold trajectories, or all frames."""
+        """As in tf.data. All must hold trajectories, or all frames. All get `_seed` if any has."""
         datasets = _mixable(datasets)
         held = subclass.mixed(datasets, "sample_from_datasets")
         mixing.require_alike([dataset.element_spec for dataset in datasets], shapes=False)
@@ -500,7 +508,7 @@ class DLataset(tf.data.Dataset):
     def choose_from_datasets(
         datasets: Sequence[tf.data.Dataset], choice_dataset: Any, *args: Any, **kwargs: Any
     ) -> DLataset:
-        """As in tf.data. All must hold trajectories, or all frames."""
+        """As in tf.data. All must hold trajectories, or all frames. All get `_seed` if any has."""
         datasets = _mixable(datasets)
         held = subclass.mixed(datasets, "choose_from_datasets")
         parts = [plain(dataset) for dataset in datasets]

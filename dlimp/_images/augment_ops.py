@@ -71,6 +71,7 @@ AUGMENT_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "random_rot90": random_rot90,
     "random_rotation": random_rotation,
 }
+"""The ops by name. Each is called as `op(image, *args, seed=seed, **kwargs)`."""
 
 # Keyed by function rather than name, so that an entry which a user replaces runs as written.
 _DRAWS: list[tuple[Any, Callable[..., Any]]] = [

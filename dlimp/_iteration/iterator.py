@@ -148,6 +148,7 @@ class Iterator(private.Resumable):
         return self._saved()
 
     def restore(self, state: Any) -> None:
+        """Goes back to a position from `save`."""
         self._restored(state)
 
     @functools.cached_property

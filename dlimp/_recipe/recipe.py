@@ -147,6 +147,7 @@ class Recipe:
 
     @staticmethod
     def load(path: Any) -> Recipe:
+        """Reads the file that `save` wrote."""
         content = storage.read_json(path := storage.as_path(path))
         try:
             arguments, layout = files.parse(content, path)

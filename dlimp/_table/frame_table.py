@@ -67,9 +67,11 @@ class FrameTable:
         return FrameTable(store, shards)
 
     def __len__(self) -> int:
+        """The number of frames."""
         return int(self._starts[-1])
 
     def __getitem__(self, index: Any) -> Tree:
+        """One frame, or for a slice or an array of numbers, a batch."""
         rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.array(index)
         if rows.size and rows.dtype.kind not in "iu":
             raise TypeError(f"A table's frames are numbered by integers. Got {index!r}.")
@@ -86,6 +88,7 @@ class FrameTable:
 
     @property
     def num_episodes(self) -> int:
+        """The number of trajectories."""
         return len(self._starts) - 1
 
     def episode(self, number: int) -> Tree:

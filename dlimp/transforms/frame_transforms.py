@@ -75,7 +75,7 @@ def augment(
     Args:
         x: A frame, a batch of frames or a trajectory.
         match: As for `selective_tree_map`.
-        traj_identical: Give all frames of a trajectory the same draw, and another on each pass.
+        traj_identical: Give all frames of a trajectory the same draw, and another in each epoch.
         keys_identical: Give all keys the same draw.
         augment_kwargs: The keyword arguments of `augment_image`.
     """
