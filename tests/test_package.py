@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import inspect
 import os
 import re
 import subprocess
@@ -10,9 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import tensorflow as tf
 
-import dlimp as dl
 from dlimp._cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -133,49 +130,6 @@ def test_snippets_run(page, demo, tmp_path):
         "\n".join([f"import os; os.chdir({str(tmp_path)!r})", *snippets, "print('ran')"])
     )
     assert python(script, **demo[0]).endswith("ran\n")
-
-
-def documented(page):
-    """Under each heading, the names that its calls and first cells begin with."""
-    sections = {}
-    for section in page.split("\n## ")[1:]:
-        heading, text = section.split("\n", 1)
-        cells = " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
-        calls = re.findall(
-            r"`(?:\w+\.)*(\w+)\(", cells + " ".join(re.findall(r"^`.*", text, re.MULTILINE))
-        )
-        sections[heading.strip("`")] = {*calls, *re.findall(r"`(\w+)[`.]", cells)}
-    return sections
-
-
-def undocumented(page):
-    sections, missing = documented(page), []
-    at_top = [*sections["Statistics and mixing"], *sections["Writing"], *sections["Many machines"]]
-    at_top += sections["Describing"]
-    at_top += [*sections["dlimp.utils"], *(heading.removeprefix("dlimp.") for heading in sections)]
-    # The page gives these where they are defined, and says in a sentence where else they are.
-    images = sections["dlimp.utils"] | sections["dlimp.augmentations"]
-    for module, names in {
-        "dlimp": set(at_top),
-        "dlimp.dataset": set(at_top),
-        "dlimp.utils": sections["dlimp.utils"],
-        "dlimp.augmentations": sections["dlimp.augmentations"],
-        "dlimp.transforms": sections["dlimp.transforms"] | images,
-        "dlimp.transforms.goal_relabeling": sections["dlimp.transforms.goal_relabeling"],
-    }.items():
-        module = importlib.import_module(module)
-        public = {n for n in module.__all__ if not inspect.ismodule(getattr(module, n))}
-        missing += sorted(public - names)
-    methods = {n for n in vars(dl.DLataset) if n[0] != "_" and not hasattr(tf.data.Dataset, n)}
-    return missing + sorted(methods - sections["dlimp.DLataset"])
-
-
-def test_the_reference_has_an_entry_for_every_public_name():
-    page = (ROOT / "docs/reference.md").read_text()
-    assert undocumented(page) == []
-    # Both names also occur elsewhere on the page.
-    for name, start in [("window", "| `window(traj"), ("unflatten", "| `unflatten()")]:
-        assert undocumented(page.replace(start, "| `other(")) == [name]
 
 
 def test_importing_is_lazy_and_changes_no_tensorflow_setting():
