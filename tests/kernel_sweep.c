@@ -62,6 +62,14 @@ int main(int argc, char **argv) {
     other.target.pixels = allocate(&job.target);
     size_t size = size_of(&job.target);
     if (!render(&job) || (writes && !fwrite(job.target.pixels, size, 1, stdout))) return 2;
+#ifdef __x86_64__
+    /* Hosts of both kinds may share a run, so these must agree exactly. */
+    if (__builtin_cpu_supports("avx512bw") &&
+        (!render_avx2(&other) || memcmp(job.target.pixels, other.target.pixels, size))) {
+      fprintf(stderr, "job %d differs between AVX-512 and AVX2\n", n);
+      return 1;
+    }
+#endif
     if (reads ? !fread(other.target.pixels, size, 1, stdin) : !render_portable(&other)) return 2;
     for (int64_t i = 0; i < values(&job.target); i++, compared++) {
       float difference = fabsf(level(&job.target, i) - level(&other.target, i));

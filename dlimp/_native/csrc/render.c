@@ -42,6 +42,9 @@ const char *job_fault(const Job *job) {
 
 bool render(const Job *job) {
 #ifdef __x86_64__
+  /* The values left over after a row's last vector are summed with another rounding. */
+  bool is_whole = job->source.width * job->source.channels % 16 == 0;
+  if (is_whole && __builtin_cpu_supports("avx512bw")) return render_avx512(job);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return render_avx2(job);
 #elif defined(__AARCH64EL__)
   return render_neon(job);

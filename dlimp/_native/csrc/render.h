@@ -61,6 +61,7 @@ bool render(const Job *job);
 bool render_portable(const Job *job);
 #ifdef __x86_64__
 bool render_avx2(const Job *job);
+bool render_avx512(const Job *job);
 #elif defined(__AARCH64EL__)
 bool render_neon(const Job *job);
 #endif
