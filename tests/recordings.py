@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import pickle
 
 import av
@@ -15,10 +14,8 @@ from PIL import Image
 
 import dlimp as dl
 from dlimp._cli import main
+from dlimp._media.encoders import start_encoder
 from dlimp.transforms import flatten_dict
-
-# The AV1 encoder otherwise prints its settings.
-os.environ.setdefault("SVT_LOG", "1")
 
 FPS = 10
 CAMERA = "observation.images.top"
@@ -78,6 +75,7 @@ def write_clip(path, frames, codec="libx264", rotation=0, **container_options):
         stream.pix_fmt = "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
+        start_encoder(stream)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

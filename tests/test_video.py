@@ -17,7 +17,7 @@ from recordings import write_numbered_clip as write_numbered
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._media import clips, decoders, packets
+from dlimp._media import clips, decoders, encoders, packets
 
 X265 = "log-level=none:keyint=9:bframes=3"
 CODECS = {
@@ -44,6 +44,7 @@ def write_moving(path, codec, pix_fmt, options, seed=0, sound=False, **tags):
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None
+        encoders.start_encoder(stream)
         for step in range(COUNT):
             pixels = np.ascontiguousarray(texture[:, 3 * step : 3 * step + 128])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))

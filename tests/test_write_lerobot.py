@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -36,6 +37,7 @@ from toy_episodes import calls, files_in, logged, picture, recording
 import dlimp as dl
 from dlimp._base import storage
 from dlimp._cli import main
+from dlimp._media import encoders
 from dlimp.transforms import flatten_dict
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -139,6 +141,7 @@ def test_pixels_reach_the_encoder_as_they_are(tmp_path):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libsvtav1", 10, {"g": "2", "crf": "30", "preset": "12"})
         stream.height, stream.width, stream.pix_fmt = 64, 96, "yuv420p"
+        encoders.start_encoder(stream)
         for frame in [*(av.VideoFrame.from_ndarray(one, "rgb24") for one in pixels), None]:
             container.mux(stream.encode(frame))
     episode = labelled(array=pixels, pngs=list(map(encode, pixels)))
@@ -554,3 +557,17 @@ def test_the_sample_comes_out_with_its_values_and_description(tmp_path, real_dat
     for name in ("mean", "min", "max"):
         for key, ours in meta(out, "stats").items():
             np.testing.assert_allclose(ours[name], meta(source, "stats")[key][name], 1e-5, 0.02)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getscheduler"), reason="needs Linux")
+def test_encoding_makes_no_thread_real_time():
+    policies = set()
+
+    def frames():
+        for _ in range(3):
+            yield np.zeros((64, 64, 3), np.uint8)
+            policies.update(os.sched_getscheduler(int(t)) for t in os.listdir("/proc/self/task"))
+
+    before = os.sched_getscheduler(0)
+    encoders.encode(frames(), (64, 64), 10, "av1", 30)
+    assert os.SCHED_FIFO not in policies and os.sched_getscheduler(0) == before

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import os
+import sys
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -68,6 +70,7 @@ def encode(frames: Iterable[np.ndarray], size: images.Size, fps: int, codec: str
             options = {"g": str(KEYFRAME_INTERVAL), "crf": str(crf), **options}
             stream = container.add_stream(name, fps, options=options)
             (stream.height, stream.width), stream.pix_fmt = size, PIXEL_FORMAT
+            start_encoder(stream)
             for number, pixels in enumerate(frames):
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
                 frame = frame.reformat(format=PIXEL_FORMAT, **clips.ONE_THREAD)
@@ -80,6 +83,25 @@ def encode(frames: Iterable[np.ndarray], size: images.Size, fps: int, codec: str
             "even sides of at least 64, or choose the image format png."
         ) from None
     return _described(file.getvalue(), 0, fps)
+
+
+def start_encoder(stream: Any) -> None:
+    """Opens it at the caller's priority.
+
+    Run as root, as in a container, SVT-AV1 gives its threads and the calling one the highest
+    real-time priority. They, and all that they start later, would starve every other process.
+    """
+    if sys.platform != "linux":
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+    try:
+        stream.container.start_encoding()
+    finally:
+        for thread in map(int, set(os.listdir("/proc/self/task")) - others):
+            with contextlib.suppress(ProcessLookupError):
+                if os.sched_getscheduler(thread) == os.SCHED_FIFO:
+                    os.sched_setscheduler(thread, policy, priority)
 
 
 def cut(index: PacketIndex, stamps: Sequence[int], fps: int) -> Clip | None:
