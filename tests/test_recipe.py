@@ -145,11 +145,13 @@ def test_given_statistics_tell_the_widths(tables):
     frame = next(frames_of(tables, [1, 0], window=None).map(recipe.eval).iterator())
     episode, now = RECORDINGS[0][frame["_traj_index"]], frame["_frame_index"]
     raw = {"obs/state": episode["obs"]["state"][now]}
-    assert_allclose(recipe.observation(raw)["obs/state"], frame["obs"]["state"], atol=1e-6)
-    commands = recipe.action({"action": frame["action"]}, raw)
+    assert_allclose(
+        recipe.observation(raw, dataset=0)["obs/state"], frame["obs"]["state"], atol=1e-6
+    )
+    commands = recipe.action({"action": frame["action"]}, raw, dataset=0)
     assert_allclose(commands["action"], episode["action"][now], atol=1e-5)
     with pytest.warns(UserWarning, match="taken for padding"):
-        assert recipe.action(np.zeros((5, 32)), raw).shape == (5, 3)
+        assert recipe.action(np.zeros((5, 32)), raw, dataset=0).shape == (5, 3)
 
 
 @pytest.mark.parametrize("method", ["lanczos3", "bilinear", "bicubic", "lanczos5"])
@@ -213,6 +215,11 @@ def test_mistakes_in_training(tables):
     for steps, message in [
         ({"images": {"sizes": 3}}, "images must be a dict of some of"),
         ({"images": {"fit": "letterbox"}}, "fit must be"),
+        ({"images": {"size": 8}}, r"size is \(height, width\)"),
+        ({"images": {"size": {"image": [8.0, 8.0]}}}, "whole numbers"),
+        ({"images": {"augment": {"random_brightness": [0.1]}}}, "needs augment_order"),
+        ({"images": {"augment": {"augment_order": ["random_resized_crop"]}}}, "scale and a ratio"),
+        ({"normalize": {"clip": "false"}}, "clip is true or false"),
         ({"relative": {"mask": [True]}}, "needs `to`"),
         ({"normalize": {"mode": "q99"}}, "mode is one of"),
         ({"relative": RELATIVE, "normalize": [{}]}, "one entry for each dataset"),
@@ -225,6 +232,7 @@ def test_mistakes_on_the_robot(tables, tmp_path):
     recipe, image = fitted(tables), noise(30, 50, 3)
     good = {"obs/state": np.zeros((3, 3)), "obs/image": image}
     for raw, dataset, message in [
+        (good, None, "for 2 robots"),
         (good, 2, "from 0 to 1"),
         (good, 1, r"'obs/state' has shape \(3, 3\), but in dataset 1 it ends in \(8,\)"),
         (good | {"obs/state": np.zeros((2, 3))}, 0, r"offsets \[-1, 0, 1\]"),
@@ -237,19 +245,25 @@ def test_mistakes_on_the_robot(tables, tmp_path):
         with pytest.raises(ValueError, match=message):
             recipe.observation(raw, dataset=dataset)
     with pytest.warns(UserWarning, match=r"normalises \['obs/state'\], but raw has only"):
-        recipe.observation({"state": np.zeros(3), "obs/image": image})
+        recipe.observation({"state": np.zeros(3), "obs/image": image}, dataset=0)
+    with pytest.raises(ValueError, match="not its result"):
+        recipe.action(np.zeros((4, 8)), recipe.observation(good, dataset=0), dataset=0)
     with pytest.raises(ValueError, match=r"relative to 'obs/state'\. Add that to raw"):
-        recipe.action(np.zeros((4, 8)), {})
+        recipe.action(np.zeros((4, 8)), {}, dataset=0)
     with pytest.raises(ValueError, match=r"'action' has shape \(4, 2\)"):
-        recipe.action(np.zeros((4, 2)), good)
+        recipe.action(np.zeros((4, 2)), good, dataset=0)
     with pytest.raises(ValueError, match="another robot or horizon"):
-        fitted(tables, per_offset=True).action(np.zeros((5, 8)), good)
+        fitted(tables, per_offset=True).action(np.zeros((5, 8)), good, dataset=0)
     with pytest.raises(ValueError, match="images cannot be saved"):
         dl.Recipe(images={"match": lambda *_: True}).save(tmp_path / "r.json")
 
     stored = json.loads(FIXTURE.read_text())
     for content, message in [
         (stored | {"format_version": 2}, "Upgrade"),
+        ({key: stored[key] for key in stored if key != "images"}, "set it to null"),
+        (stored | {"normalize": {"mask": ["false"]}}, "not text"),
+        (stored | {"statistics": {"state": {"mean": [0], "std": [-1]}}}, "negative std"),
+        (stored | {"frames": stored["frames"] | {"padded": {"state": [2.0]}}}, "whole numbers"),
         (stored | {"frames": None}, "is damaged"),
         (stored["statistics"][0], "no recipe"),
     ]:
@@ -269,8 +283,8 @@ def test_version_1_loads_with_numpy_and_pillow_alone():
 import json, numpy as np, dlimp as dl
 recipe = dl.Recipe.load(sys.argv[1])
 raw = {"state": [[0.0], [3.0]], "image": np.full((2, 8, 3), 200, np.uint8)}
-seen = recipe.observation(raw)
-commands = recipe.action([[-1, 0], [1, 0]], raw)
+seen = recipe.observation(raw, dataset=0)
+commands = recipe.action([[-1, 0], [1, 0]], raw, dataset=0)
 print(json.dumps([seen["state"].tolist(), seen["image"][:, 0, 0].tolist(), commands.tolist()]))
 """
     state, column, commands = json.loads(bare_python(script, FIXTURE))

@@ -19,12 +19,33 @@ from dlimp._numeric import boxes
 _CROP = "random_resized_crop"
 
 
+def check(settings: Mapping[str, Any]) -> None:
+    """A robot never runs `process_images`, which would refuse these."""
+    sizes, configs = _by_glob(settings)
+    for size in sizes.values():
+        is_pair = isinstance(size, list) and len(size) == 2
+        if size is not None and not (is_pair and all(type(s) is int and s > 0 for s in size)):
+            raise ValueError(f"A recipe's size is (height, width), in whole numbers. Got {size!r}.")
+    for config in filter(None, configs.values()):
+        order = config.get("augment_order") if isinstance(config, Mapping) else None
+        if not isinstance(order, list):
+            raise ValueError(
+                f"augment needs augment_order, a list of its ops. Got {settings['augment']!r}."
+            )
+        if _CROP in order and len(config.get(_CROP) or ()) != 2:
+            raise ValueError(f"{_CROP} is in augment_order, so give it a scale and a ratio.")
+
+
+def _by_glob(settings: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    size, augment = settings.get("size"), settings.get("augment") or {}
+    sizes = size if isinstance(size, Mapping) else {"*": size}
+    return sizes, {"*": augment} if "augment_order" in augment else augment
+
+
 def among(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The size and the augmentation of each image. `settings` are those of `process_images`."""
     match, found = selection.by_glob(settings.get("match", "*image*")), {}
-    size, augment = settings.get("size"), settings.get("augment") or {}
-    sizes = size if isinstance(size, Mapping) else {"*": size}
-    configs = {"*": augment} if "augment_order" in augment else augment
+    sizes, configs = _by_glob(settings)
     for key, value in values.items():
         is_pixels = value.dtype in ("uint8", "uint16", "float32", "float64") and value.ndim >= 3
         if (is_pixels or value.dtype == object) and match(key, value):

@@ -55,7 +55,11 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
     if not isinstance(content, dict) or content.get("kind") != _KIND:
         raise ValueError("it is no recipe. Statistics alone open with Statistics.load.")
     if (version := content.get("format_version")) != _VERSION:
-        raise ValueError(f"it has format_version {version!r}, not {_VERSION}. Upgrade dlimp.")
+        raise ValueError(
+            f"it has format_version {version!r}, not {_VERSION}. Upgrade dlimp, or correct it."
+        )
+    if missing := [name for name in STEPS if name not in content]:
+        raise ValueError(f"it lacks {missing}. To leave a step out, set it to null.")
 
     def statistics(stored: Any) -> Any:
         if isinstance(stored, list):
@@ -66,12 +70,12 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
     layout = Layout(
         {key: np.dtype(name).name for key, name in frames["dtypes"].items()},
         {
-            key: Offsets(tuple(np.ravel(steps).tolist()), isinstance(steps, list))
+            key: Offsets(_whole(np.ravel(steps).tolist()), isinstance(steps, list))
             for key, steps in frames["offsets"].items()
         },
-        {key: tuple(shape) for key, shape in frames["padded"].items()},
+        {key: _whole(shape) for key, shape in frames["padded"].items()},
         [
-            {key: None if shape is None else tuple(shape) for key, shape in own.items()}
+            {key: None if shape is None else _whole(shape) for key, shape in own.items()}
             for own in frames["shapes"]
         ],
         [
@@ -81,3 +85,9 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
     )
     steps = {name: content[name] for name in STEPS}
     return {**steps, "statistics": statistics(content["statistics"])}, layout
+
+
+def _whole(numbers: Any) -> tuple[Any, ...]:
+    if not all(number is None or type(number) is int for number in numbers):
+        raise ValueError(f"the shapes and offsets under frames are whole numbers. Got {numbers}.")
+    return tuple(numbers)

@@ -121,23 +121,23 @@ class Recipe:
         results = augmented_keys(values, configs, images)
         return trees.map_leaves(batch, lambda path, value: results.get(trees.join(path), value))
 
-    def observation(self, raw: Mapping[str, Any], *, dataset: int = 0) -> Tree:
+    def observation(self, raw: Mapping[str, Any], *, dataset: int | None = None) -> Tree:
         """What `eval` gives for a frame with these values, as NumPy arrays.
 
         Args:
             raw: The robot's readings, under the keys of the frames. Images are RGB arrays or bytes.
-            dataset: Which robot of the mixture this is.
+            dataset: Which robot this is. A recipe for several requires it.
         """
         return Robot(self._numbers, dataset).observation(raw, self._steps["images"])
 
-    def action(self, predicted: Any, raw: Mapping[str, Any], *, dataset: int = 0) -> Any:
+    def action(self, predicted: Any, raw: Mapping[str, Any], *, dataset: int | None = None) -> Any:
         """The robot's commands: `predicted` without padding, normalisation and the relative step.
 
         Args:
             predicted: A dict of the model's outputs. A bare array stands for the key `action`, or
                 else for the only relative key, and gives an array.
             raw: The readings that `observation` was given for this prediction.
-            dataset: Which robot of the mixture this is.
+            dataset: Which robot this is. A recipe for several requires it.
         """
         return Robot(self._numbers, dataset).action(predicted, raw)
 
@@ -175,6 +175,11 @@ def _read_step(name: str, step: Any) -> Any:
     if name == "relative" and "to" not in step:
         raise ValueError("relative needs `to`, such as {'action': 'observation/state'}.")
     read_fit(step.get("fit", "stretch"))
+    if name == "images":
+        cameras.check(step)
+    for flag in ("clip", "keys_identical"):
+        if step.get(flag, False) not in (True, False):
+            raise ValueError(f"A recipe's {flag} is true or false. Got {step[flag]!r}.")
     for argument, choices in {"method": list(FILTERS), "mode": list(MODES)}.items():
         if step.get(argument, choices[0]) not in choices:
             raise ValueError(f"A recipe's {argument} is one of {choices}. Got {step[argument]!r}.")

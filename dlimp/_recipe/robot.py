@@ -1,5 +1,6 @@
 """A recipe on one robot, with NumPy values: from its readings to the model, and back."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,18 @@ from dlimp._recipe import cameras
 from dlimp._recipe.numbers import Numbers
 from dlimp._statistics.scaling import require_finite
 
+# The arrays that `observation` has normalised, by id. They look just like readings.
+_normalised: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
 
 class Robot:
     """It works in the dataset's own widths, under flat keys, and pads last."""
 
-    def __init__(self, numbers: Numbers, dataset: int) -> None:
+    def __init__(self, numbers: Numbers, dataset: int | None) -> None:
+        count = max(numbers.datasets or 1, len(numbers.layout.shapes))
+        if dataset is None and count > 1:
+            raise ValueError(f"This recipe is for {count} robots. Say which this is with dataset=.")
+        dataset = 0 if dataset is None else dataset
         self._scalings, self._rules = numbers.scalings(dataset), numbers.own_rules(dataset)
         self._layout, self._dataset = numbers.layout, dataset
         self._shapes = numbers.layout.shapes_of(dataset)
@@ -50,6 +58,8 @@ class Robot:
         rest = {key: value for key, value in rest.items() if key != MASK}
         if padded:
             rest[PRESENT] = {key: layout.presence(key, self._dataset) for key in padded}
+        scaled = [values[key] for key in self._scalings.keys() & values.keys()]
+        _normalised.update({id(one): one for one in scaled if isinstance(one, np.ndarray)})
         return _nested_like(raw, values) | rest | {k: raw[k] for k in (MASK, PRESENT) if k in raw}
 
     def action(self, predicted: Any, raw: Mapping[str, Any]) -> Any:
@@ -79,6 +89,11 @@ class Robot:
                 raise ValueError(
                     f"Key {rule.key!r} is relative to {rule.reference!r}. Add that to raw, which "
                     f"has {list(readings)}."
+                )
+            if id(_data_of(raw)[rule.reference]) in _normalised:
+                raise ValueError(
+                    f"Key {rule.reference!r} of raw is normalised. Give action the readings that "
+                    "observation was given, not its result."
                 )
             # Under a name of its own, since a key may be relative to its own present value.
             name = f"predicted {rule.key}"

@@ -98,4 +98,6 @@ def _figures(value: Any, key: str, path: str) -> dict[str, np.ndarray]:
         raise ValueError(
             f"Key {key!r} in {path} must map some of {_FIGURES} to finite numbers of one shape."
         )
+    if np.any(figures.get("std", 0) < 0):
+        raise ValueError(f"Key {key!r} in {path} has a negative std. Compute it again.")
     return {name: figure != 0 if name == "mask" else figure for name, figure in figures.items()}

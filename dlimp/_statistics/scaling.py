@@ -44,6 +44,8 @@ class Scaling:
             )
         a, b = (np.asarray(figures[name], np.float64) for name in MODES[mode])
         mask = figures.get("mask", np.ones(a.shape)) if mask is None else mask
+        if np.asarray(mask).dtype.kind in "SU":
+            raise ValueError(f"The mask of {key!r} needs true or false, not text. Got {mask!r}.")
         mask = np.asarray(mask).astype(bool)
         if mask.shape not in (a.shape, a.shape[-1:]):
             raise ValueError(
