@@ -82,7 +82,7 @@ def stripper(random, folder):
     def tensor():
         return feature(tf.constant(strings(), tf.string)).bytes_list.value[0]
 
-    own_reference = references.to_range(ID.encode(), 0, b"\n")
+    own_reference = references.to_range(ID, 0, b"\n")
     kinds = [
         lambda: raw(*strings()),
         lambda: raw(*(tensor() for _ in range(random.randint(1, 2)))),
@@ -102,7 +102,7 @@ def stripper(random, folder):
         if not references.parse(string):
             return string
         offset, length = int(string[24:36], 16), int(string[36:44], 16)
-        assert string == references.to_range(ID.encode(), offset, record[offset : offset + length])
+        assert string == references.to_range(ID, offset, record[offset : offset + length])
         return record[offset : offset + length]
 
     try:
@@ -133,7 +133,7 @@ def fetch_op(random, folder):
         shards[f"{number:016x}"] = fetching.Shard(f"{path}{'x' * is_missing}", len(contents))
 
     def string():
-        start, shard_id = random.randint(0, 201), b"%016x" % random.randrange(4)
+        start, shard_id = random.randint(0, 201), f"{random.randrange(4):016x}"
         reference = references.to_range(shard_id, start, contents[start:][: random.randrange(60)])
         odd = [b"", b"\0", reference + b"\0", reference.upper(), reference[:24] + b"f" * 28]
         return random.choices([reference, mutated(reference, random), *odd], [60, 2, *[2] * 5])[0]

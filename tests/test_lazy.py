@@ -55,9 +55,9 @@ def scans(monkeypatch):
     """The names of the shards that get indexed."""
     names, build = [], index.Index._build
 
-    def counted(self, path, stem):
+    def counted(self, path, *arguments):
         names.append(os.path.basename(path))
-        build(self, path, stem)
+        build(self, path, *arguments)
 
     monkeypatch.setattr(index.Index, "_build", counted)
     return names

@@ -122,7 +122,7 @@ def test_files_share_decoders_only_if_they_may(tmp_path):
 @pytest.fixture
 def counts(monkeypatch):
     """How many packets are read, and how often a container is opened."""
-    counts = {"_read": 0, "opened": 0}
+    counts = {"read": 0, "opened": 0}
 
     def counting(name, function):
         def counted(*arguments):
@@ -131,8 +131,8 @@ def counts(monkeypatch):
 
         return counted
 
-    for name in counts:
-        monkeypatch.setattr(decoders, name, counting(name, getattr(decoders, name)))
+    for owner, name in [(packets.PacketIndex, "read"), (decoders, "opened")]:
+        monkeypatch.setattr(owner, name, counting(name, getattr(owner, name)))
     return counts
 
 
@@ -143,11 +143,11 @@ def table_of(root, path=None):
 def test_indexing_decodes_nothing_and_a_window_each_packet_once(tmp_path, counts):
     root = write_lerobot(tmp_path / "data", "v3.0", [20] * 6, "libsvtav1")
     episodes = dl.DLataset.from_path(root, shuffle=False, seed=0, lazy=True)
-    counts["_read"] = 0
+    counts["read"] = 0
     table = episodes.to_table()
-    assert counts["_read"] == 0
+    assert counts["read"] == 0
     assert frame_numbers(table[24:32]["observation"]["images"]["top"]) == list(range(24, 32))
-    assert counts["_read"] == 8
+    assert counts["read"] == 8
 
     opened, files = counts["opened"], psutil.Process().num_fds()
     for row in range(120):

@@ -333,7 +333,7 @@ def test_skipped_episodes_are_listed_and_recorded(tmp_path):
         ({"jpeg_quality": 0.9}, "jpeg_quality must be"),
         ({"workers": -1}, "workers must be"),
         ({"shard_episodes": 0}, "shard_episodes must be"),
-        ({"resize": 224}, r"resize takes \(height, width\)"),
+        ({"resize": (224, 224, 3)}, r"resize takes a side, \(height, width\)"),
         ({"resize": {"imgae": (8, 8)}}, r"'imgae' matches no image. The images are \['image'\]"),
         ({"runner": "DirectRunner"}, "Pass handles and load="),
         ({"pipeline_options": ["--x"]}, "Pass a runner"),

@@ -24,6 +24,10 @@ def narrowed(
 ) -> tf.data.Dataset:
     """Elements with at least `wanted`, in batches if asked. Other pipelines run as they are."""
     *stages, source = lineage.stages(dataset)
+    # `unbatch` puts two stages of its own before it, which only repack the elements.
+    names = ["", "", *map(lineage.kind, stages)]
+    repacking = ["Unbatch", "Restructured", "Map"]
+    stages = [stage for n, stage in enumerate(stages) if names[n : n + 3] != repacking]
     origin, kinds = lineage.origin_of(source), set(map(lineage.kind, stages))
     is_cut = not kinds.isdisjoint(_CUTTING)
     is_plain = all(map(_is_plain, stages)) and kinds <= set(_REBUILT)

@@ -49,6 +49,8 @@ function rememberPlace() {
 }
 // A phone may discard a hidden tab without `pagehide`.
 window.onpagehide = document.onvisibilitychange = rememberPlace;
+// On a busy machine, what is stored that late may miss the reloaded page.
+for (const kind of ["click", "input", "keyup", "scrollend"]) addEventListener(kind, rememberPlace);
 
 // Another tab has changed the marks.
 window.onstorage = () => {
