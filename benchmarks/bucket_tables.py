@@ -59,6 +59,8 @@ def serve(scheme: str, folders: dict[str, Path], ports: Any, sent: Any) -> None:
         with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
             while head := await reader.readuntil(b"\r\n\r\n"):
                 await asyncio.sleep(DELAY)
+                if b"\r\nExpect: 100-continue" in head:
+                    writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 writer.write(await answer(head, reader))
 
     async def listen() -> None:

@@ -6,6 +6,7 @@ python benchmarks/recipes.py
 import functools
 import os
 import time
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,7 +15,7 @@ from frame_tables import in_new_process, seconds
 from throughput import SECONDS, alternated, ratio
 
 import dlimp as dl
-from dlimp._cli.measuring import _peak_megabytes, frames_per_second
+from dlimp._cli.measuring import frames_per_second
 
 BATCH, EPISODE = 1024, 500
 KEYS = ["action", "state"]
@@ -48,13 +49,21 @@ def report_training(rounds: int) -> None:
         print(f"| {name} | {np.median(own):,.0f} | {ratio(own, rates['The table alone'], '.2f')} |")
 
 
+def peak_megabytes() -> float:
+    """Since the last call. `getrusage` would give the peak of the process that started this one."""
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
 def chunk_statistics(per_offset: bool) -> tuple[float, float]:
     frames = dl.DLataset.from_tables(table_of(10**6, 14), epochs=1, window={"action": range(50)})
-    recipe, before = dl.Recipe(relative={"to": JOINTS["to"]}), _peak_megabytes()
+    peak_megabytes()
+    recipe, before = dl.Recipe(relative={"to": JOINTS["to"]}), peak_megabytes()
     took = seconds(
         lambda: recipe.with_statistics(frames, KEYS, progress=False, per_offset=per_offset)
     )
-    return took, _peak_megabytes() - before
+    return took, peak_megabytes() - before
 
 
 def milliseconds_on_the_robot(method: str) -> float:

@@ -70,7 +70,7 @@ def floor_rate(root: Path, way: str, work: str) -> float:
     cameras = sum(feature["dtype"] == "video" for feature in features.values())
     pixels = clips.as_pixels(next(decoders.decoded(videos[0], [videos[0].frames["stamp"][0]])))
     pixels = pixels if way == "in place" else T.resize_image(pixels, (SIDE, SIDE))
-    jpeg, batch = tf.io.encode_jpeg(pixels, quality=95), tf.stack([pixels] * 16)
+    jpeg, batch = tf.io.encode_jpeg(pixels, quality=95), tf.constant(np.stack([pixels] * 16))
     jitter = tuple((kind, tf.constant(0.05 + (kind in (1, 2)))) for kind in Adjustment)
     box = tf.constant([0.02, 0.02, 0.97, 0.97])
     plan = Plan(Sampler.LANCZOS3, (SIDE, SIDE), *([box, jitter] if WORK[work] else []))
