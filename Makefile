@@ -42,12 +42,13 @@ bench: .venv/ready
 	$(if $(LEROBOT),$(BIN)/python benchmarks/video.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/lerobot_writing.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 
+# An older pip searches without end for a botocore that suits both s3fs and moto.
 .venv/ready: $(BUILD_INPUTS)
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
 .venv-oldest/ready: $(BUILD_INPUTS)
-	$(OLDEST_PYTHON) -m venv .venv-oldest
+	$(OLDEST_PYTHON) -m venv --upgrade-deps .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable ".[dev]" $(OLDEST)
 	touch $@
