@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # TensorFlow 2.15 needs Python 3.10 or 3.11.
 OLDEST_PYTHON ?= $(PYTHON)
-OLDEST := "tensorflow==2.15.*" "tensorflow-datasets==4.9.2"
+OLDEST := "tensorflow==2.15.*" "tensorflow-datasets==4.9.2" "pyarrow<26"
 
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_native/csrc/*)

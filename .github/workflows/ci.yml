@@ -59,7 +59,7 @@ jobs:
         include:
           - tensorflow: oldest
             python: "3.11"
-            packages: tensorflow~=2.15.0 tensorflow-datasets==4.9.2
+            packages: tensorflow~=2.15.0 tensorflow-datasets==4.9.2 pyarrow~=25.0
           - tensorflow: newest
             python: "3.12"
             packages: tensorflow
