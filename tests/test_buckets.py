@@ -1,6 +1,7 @@
 """Reading and writing `gs://` and `s3://`, against emulators on loopback."""
 
 import asyncio
+import gc
 import gzip
 import io
 import itertools
@@ -37,8 +38,13 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="module", params=["gs", "s3"])
 def served(request):
-    with emulators.bucket(request.param) as front:
-        yield front
+    # An iterator waits for its requests as it is freed, so no thread of the server may free one.
+    gc.disable()
+    try:
+        with emulators.bucket(request.param) as front:
+            yield front
+    finally:
+        gc.enable()
 
 
 @pytest.fixture
@@ -50,6 +56,7 @@ def front(served, monkeypatch, tmp_path):
     served.reset()
     as_new_host(monkeypatch, tmp_path)
     yield served
+    gc.collect(0)
     buckets.caches.clear()
 
 
