@@ -48,9 +48,13 @@ SIDES = {
 }
 
 
+def status_megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1000
+
+
 def private_megabytes() -> float:
     """Not mapped files, which the system can drop and processes share."""
-    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) / 1000
+    return status_megabytes("RssAnon")
 
 
 def run_side(make: Callable[[Path], dl.DLataset], folder: Path) -> tuple[float, float, float]:

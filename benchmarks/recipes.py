@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from frame_tables import in_new_process, seconds
+from frame_tables import in_new_process, seconds, status_megabytes
 from throughput import SECONDS, alternated, ratio
 
 import dlimp as dl
@@ -49,21 +49,15 @@ def report_training(rounds: int) -> None:
         print(f"| {name} | {np.median(own):,.0f} | {ratio(own, rates['The table alone'], '.2f')} |")
 
 
-def peak_megabytes() -> float:
-    """Since the last call. `getrusage` would give the peak of the process that started this one."""
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak
-
-
 def chunk_statistics(per_offset: bool) -> tuple[float, float]:
     frames = dl.DLataset.from_tables(table_of(10**6, 14), epochs=1, window={"action": range(50)})
-    peak_megabytes()
-    recipe, before = dl.Recipe(relative={"to": JOINTS["to"]}), peak_megabytes()
+    # Resets the peak. `getrusage` would give that of the process that started this one.
+    Path("/proc/self/clear_refs").write_text("5")
+    recipe, before = dl.Recipe(relative={"to": JOINTS["to"]}), status_megabytes("VmHWM")
     took = seconds(
         lambda: recipe.with_statistics(frames, KEYS, progress=False, per_offset=per_offset)
     )
-    return took, peak_megabytes() - before
+    return took, status_megabytes("VmHWM") - before
 
 
 def milliseconds_on_the_robot(method: str) -> float:

@@ -24,7 +24,7 @@ def narrowed(
 ) -> tf.data.Dataset:
     """Elements with at least `wanted`, in batches if asked. Other pipelines run as they are."""
     *stages, source = lineage.stages(dataset)
-    # `unbatch` puts two stages of its own before it, which only repack the elements.
+    # Drops the map that `unbatch` puts two stages before itself, which only repacks the elements.
     names = ["", "", *map(lineage.kind, stages)]
     repacking = ["Unbatch", "Restructured", "Map"]
     stages = [stage for n, stage in enumerate(stages) if names[n : n + 3] != repacking]
