@@ -9,6 +9,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import hypothesis
@@ -31,6 +32,21 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Gives the mark `exhaustive` to the cases of a test that `exhaustive_but` does not name."""
+    cases = yield
+    if isinstance(cases, list) and (mark := cases[0].get_closest_marker("exhaustive_but")):
+        for glob in mark.args:
+            if not any(fnmatchcase(case.callspec.id, glob) for case in cases):
+                ids = [case.callspec.id for case in cases]
+                raise ValueError(f"{cases[0].originalname} has no case {glob!r}, but {ids}.")
+        for case in cases:
+            if not any(fnmatchcase(case.callspec.id, glob) for glob in mark.args):
+                case.add_marker(pytest.mark.exhaustive)
+    return cases
 
 
 @pytest.fixture(autouse=True)

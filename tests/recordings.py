@@ -10,10 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from factories import encode
+from forms import IS_LONG
 from PIL import Image
 
 import dlimp as dl
 from dlimp._cli import main
+from dlimp._formats.opening import open_dataset
 from dlimp._media.encoders import start_encoder
 from dlimp.transforms import flatten_dict
 
@@ -38,6 +40,22 @@ def converted(kind, source, output, *flags):
 
 def read_back(output, split="train"):
     """Each episode of either format as a flat dict, without the keys that loaders add."""
+    return (read_by_loader if IS_LONG else read_by_parser)(output, split)
+
+
+def read_by_parser(output, split="train"):
+    """The loaders' own parser, without the pipeline around it, which takes a second to build."""
+    source = open_dataset(output, "tfrecord" if (output / split).exists() else "rlds").source(split)
+
+    def rows(column, length):
+        assert not column.is_ragged, "Use read_by_loader for ragged values."
+        return column.rows.repeat(length, 0) if column.is_constant else column.rows
+
+    episodes = map(source.read, range(len(source)))
+    return [{c.key: rows(c, e.length) for c in e.columns if c.key[0] != "_"} for e in episodes]
+
+
+def read_by_loader(output, split="train"):
     if (output / split).exists():
         dataset = dl.DLataset.from_tfrecords(output / split, shuffle=False)
     else:

@@ -8,11 +8,11 @@ import itertools
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 import time
 
 import emulators
+import forks
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -447,8 +447,8 @@ batches = dl.DLataset.from_tables(table, seed=0).batch(2).iterator()
 print(len(next(batches)["action"]))
 """
     front.fault = lambda request: time.sleep(0.5 * ("/images/" in request.name))
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
-    assert (ran.returncode, ran.stdout) == (0, b"2\n"), ran.stderr.decode()
+    ran = forks.run("-c", script, timeout=300)
+    assert (ran.returncode, ran.stdout) == (0, "2\n"), ran.stderr
 
 
 def test_who_reads_a_stream(monkeypatch):

@@ -1,5 +1,7 @@
 import inspect
+import itertools
 import threading
+import typing
 
 import numpy as np
 import pytest
@@ -10,7 +12,26 @@ import dlimp as dl
 from dlimp import DLataset
 
 
-def test_every_public_method_and_constructor_keeps_the_class_and_the_level(tmp_path):
+def first_elements(dataset):
+    """As plain values, also if they are datasets, or sparse or ragged."""
+
+    def plain(value):
+        if isinstance(value, tf.data.Dataset):
+            return first_elements(value)
+        parts = tf.nest.flatten(value, expand_composites=True)
+        return [np.asarray(part).tolist() for part in parts]
+
+    return [plain(element) for element in itertools.islice(dataset, 8)]
+
+
+def declared_result(name):
+    """What editors and type checkers take a method of `DLataset` to return."""
+    if attribute := typing.get_type_hints(DLataset).get(name):
+        return typing.get_args(attribute)[-1]
+    return typing.get_type_hints(inspect.unwrap(getattr(DLataset, name))).get("return")
+
+
+def test_every_public_method_and_constructor_acts_as_in_tf_data_and_keeps_the_class(tmp_path):
     plain = tf.data.Dataset.range(4)
     plain.save(str(tmp_path / "saved"))
     arguments = {
@@ -48,19 +69,22 @@ def test_every_public_method_and_constructor_keeps_the_class_and_the_level(tmp_p
         "sample_from_datasets": ([plain, plain],),
         "zip": (plain, plain),
     }
-    declared = inspect.getsource(DLataset)
+    drawing = {"list_files", "random", "rejection_resample", "sample_from_datasets", "shuffle"}
     no_dataset = "as_numpy_iterator cardinality element_spec fingerprint get_single_element"
     names = {name for name in dir(tf.data.Dataset) if not name.startswith("_")}
     for name in names - {*no_dataset.split(), "options", "reduce", "save"}:
         is_constructor = isinstance(inspect.getattr_static(tf.data.Dataset, name), staticmethod)
-        source = DLataset(plain, is_flattened=True)
+        source, stock = DLataset(plain, is_flattened=True), plain
         if name in ("rebatch", "sparse_batch", "unbatch"):
-            source = source.batch(2)
-        result = getattr(DLataset if is_constructor else source, name)(*arguments.get(name, ()))
+            source, stock = source.batch(2), stock.batch(2)
+        result, expected = (
+            getattr(owner, name)(*arguments.get(name, ()), **{"seed": 1} if name in drawing else {})
+            for owner in ((DLataset, tf.data.Dataset) if is_constructor else (source, stock))
+        )
         assert type(result) is DLataset, name
         assert result.is_flattened != is_constructor, name
-        assert next(iter(result)) is not None, name
-        assert f"    {name}: Callable" in declared or f"    def {name}(" in declared, name
+        assert first_elements(result) == first_elements(expected) != [], name
+        assert declared_result(name) is DLataset, name
     assert DLataset(plain).reduce(np.int64(0), lambda a, b: a + b) == 6
 
 

@@ -37,7 +37,7 @@ def test_the_site_has_the_readme_and_the_examples(site):
 def test_the_reference_has_an_entry_for_every_public_name(site):
     entries = re.findall(r'<h\d id="(dlimp\.[\w.]+)"', (site / "reference.html").read_text())
     # Some are offered in two modules, and have their entry in one.
-    documented = [pkgutil.resolve_name(entry) for entry in entries]
+    documented = [pkgutil.resolve_name(e) for e in entries if not e.startswith("dlimp.torch")]
     for module in (importlib.import_module(f"dlimp{name}") for name in MODULES):
         for name in module.__all__:
             assert inspect.ismodule(value := getattr(module, name)) or value in documented, name
@@ -45,7 +45,12 @@ def test_the_reference_has_an_entry_for_every_public_name(site):
         for name in vars(kind):
             if name[0] != "_" and not hasattr(tf.data.Dataset, name):
                 assert f"dlimp.{kind.__name__}.{name}" in entries
-    assert "dlimp.torch.IterableDataset" in entries
+    # This module is read as text, since importing it needs PyTorch.
+    (listed,) = re.findall(
+        r"^__all__ = (\[.*?\])", (ROOT / "dlimp/torch.py").read_text(), re.M | re.S
+    )
+    offered = {f"dlimp.torch.{name}" for name in ast.literal_eval(listed)}
+    assert "dlimp.torch.IterableDataset" in offered and offered <= set(entries)
 
 
 def test_released_calls_keep_their_arguments():

@@ -118,7 +118,6 @@ def test_tap(builder, tmp_path, capsys):
 def test_what_tf_data_already_offers(tmp_path):
     episodes = counting(1, 2, 3)
     assert xs(episodes.filter(lambda t: t["_len"][0] > 2)) == [[20, 21, 22]]
-    assert xs(episodes.flatten().shuffle(6, seed=0)) == xs(episodes.flatten().shuffle(6, seed=0))
     assert xs(episodes.padded_batch(2))[0] == [[0, 0], [10, 11]]
     for cached in (episodes.cache(), episodes.cache(str(tmp_path / "cache"))):
         assert xs(cached) == xs(cached) == xs(episodes) and len(cached) == 3
@@ -127,6 +126,15 @@ def test_what_tf_data_already_offers(tmp_path):
     assert xs(failing.ignore_errors()) == [[0, 0], [10, 11]]
     on_device = episodes.apply(tf.data.experimental.prefetch_to_device("/CPU:0"))
     assert [t["x"].numpy().tolist() for t in on_device] == xs(episodes)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_seeded_shuffle_gives_the_order_that_tf_data_does(seed):
+    stored = [0, 10, 11, 20, 21, 22, 30, 31, 32, 33]
+    stock = tf.data.Dataset.from_tensor_slices(stored).shuffle(6, seed=seed)
+    shuffled = xs(counting(1, 2, 3, 4).flatten(num_parallel_calls=1).shuffle(6, seed=seed))
+    assert shuffled == list(stock.as_numpy_iterator())
+    assert shuffled != stored and sorted(shuffled) == stored
 
 
 @pytest.mark.parametrize("seed", [None, 0])

@@ -2,12 +2,11 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import filelock
+import forks
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -221,7 +220,7 @@ def fatal(*arguments):
 index.ImageStripper.strip = fatal
 dl.DLataset.from_tfrecords(sys.argv[1], lazy=True)
 """
-    assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -signal.SIGKILL
+    assert forks.run("-c", script, folder).returncode == -signal.SIGKILL
     lazy = dl.DLataset.from_tfrecords(folder, seed=0, lazy=True)
     assert sorted(scans) == ["2.tfrecord", "3.tfrecord"]
     assert_same(everything(lazy.fetch()), everything(dl.DLataset.from_tfrecords(folder, seed=0)))

@@ -3,13 +3,12 @@
 import json
 import re
 import struct
-import subprocess
-import sys
 import zlib
 from pathlib import Path
 from random import Random
 
 import damages
+import forks
 import fuzzing
 import numpy as np
 import pytest
@@ -36,7 +35,7 @@ QUIET = {"workers": 0, "progress": False}
 def test_a_short_damage_campaign():
     script = Path(__file__).with_name("damage_campaign.py")
     flags = ["--rounds", "1", "--only", "flip|length|json_number"]
-    run = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
+    run = forks.run(script, *flags)
     assert run.returncode == 0, run.stdout + run.stderr
     assert {"named", "right", "skipped"} <= set(run.stdout.split())
 

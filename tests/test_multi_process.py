@@ -5,10 +5,9 @@ import json
 import os
 import pickle
 import socket
-import subprocess
-import sys
 from types import SimpleNamespace
 
+import forks
 import hosts
 import jax
 import numpy as np
@@ -35,10 +34,7 @@ def results(folder):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    processes = [
-        subprocess.Popen([sys.executable, hosts.__file__, folder, host, str(port)], env=environment)
-        for host in "01"
-    ]
+    processes = [forks.start(hosts.__file__, folder, host, port, env=environment) for host in "01"]
     try:
         assert [process.wait(timeout=240) for process in processes] == [0, 0]
     finally:

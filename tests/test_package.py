@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import pytest
 
 from dlimp._cli import main
@@ -43,8 +44,7 @@ LAYERS = [
 
 
 def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    result = forks.run(*arguments, env=os.environ | environment)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -83,8 +83,7 @@ def assert_learns(*arguments, **environment):
 def test_the_example_learns_the_demo_task_and_survives_a_kill(demo, tmp_path):
     expected = assert_learns(**demo[0]).splitlines()
     arguments = [ROOT / "examples/train_jax.py", "--steps", "150", "--checkpoints", tmp_path]
-    command, environment = [sys.executable, *arguments], os.environ | demo[0]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as run:
+    with forks.start(*arguments, env=os.environ | demo[0], stdout=subprocess.PIPE) as run:
         assert [run.stdout.readline().rstrip() for _ in range(4)] == expected[:4]
         run.kill()
     resumed = python(*arguments, **demo[0]).splitlines()[1:]
@@ -146,7 +145,8 @@ assert dict(os.environ) == environment and tf.compat.v1.random.get_seed(None) ==
 tf.config.threading.set_intra_op_parallelism_threads(3)
 print(tf.config.threading.get_inter_op_parallelism_threads())
 """
-    assert python("-c", script) == "0\n"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "0\n"), result.stderr
 
 
 def imported_layers(source, package):

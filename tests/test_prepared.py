@@ -4,11 +4,10 @@ import collections
 import gzip
 import os
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
+import forks
 import h5py
 import numpy as np
 import pytest
@@ -285,14 +284,14 @@ def test_ranks_share_the_work_and_go_on_after_a_kill(tmp_path, cache):
     script = (
         f"import dlimp as dl; dl.DLataset.from_path({str(root)!r}, resize=900, image_format='png')"
     )
-    command, environment = [sys.executable, "-c", script], os.environ | {"LOKY_MAX_CPU_COUNT": "2"}
-    with subprocess.Popen(command, env=environment) as killed:
+    environment = os.environ | {"LOKY_MAX_CPU_COUNT": "2"}
+    with forks.start("-c", script, env=environment) as killed:
         while len(files(cache)) < 2 and killed.poll() is None:
             time.sleep(0.01)
         killed.kill()
     kept = files(cache)
     assert 2 <= len(kept) < 40
-    ranks = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    ranks = [forks.start("-c", script, env=environment) for _ in range(2)]
     assert [rank.wait() for rank in ranks] == [0, 0]
     assert len(files(cache)) == 40 and files(cache).items() > kept.items()
     assert not list(cache.rglob("*.partial"))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -294,8 +295,7 @@ print(json.dumps([seen["state"].tolist(), seen["image"][:, 0, 0].tolist(), comma
 
 def test_cotraining_on_real_data_and_the_way_back(real_data, tmp_path):
     datasets = [real_data / "raw" / name for name in ("lerobot_v21", "lerobot_v3")]
-    command = [sys.executable, ROOT / "examples/cotrain.py", *datasets, "--output", tmp_path]
-    result = subprocess.run([*command, "--steps", "60"], capture_output=True, text=True)
+    result = forks.run(ROOT / "examples/cotrain.py", *datasets, "--output", tmp_path, "--steps", 60)
     assert result.returncode == 0, result.stderr
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
     assert losses[-1] < 0.8 * losses[0]

@@ -1,12 +1,17 @@
-"""Any pipeline of documented stages resumes as if it had never stopped, or is refused."""
+"""Any pipeline of documented stages resumes as if it had never stopped.
+
+Only one that repeats after other stages may be refused instead, as docs/tables.md says.
+"""
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from factories import assert_same, counting, table_of
+from forms import IS_LONG
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +21,7 @@ from dlimp import transforms as T
 pytestmark = pytest.mark.filterwarnings("ignore:dlimp")
 
 from_tables = dl.DLataset.from_tables
-EXAMPLES = int(os.environ.get("DLIMP_TEST_EXAMPLES", 30))
+EXAMPLES = int(os.environ.get("DLIMP_TEST_EXAMPLES", 30 if IS_LONG else 6))
 MOST_STEPS = 14
 
 
@@ -85,8 +90,9 @@ def stages_of(extra, most):
 
 
 def built(dataset, names):
+    stages = {**ANY_LEVEL, **OF_FRAMES, **OF_TRAJECTORIES, "flatten": dl.DLataset.flatten}
     for name in names:
-        dataset = {**ANY_LEVEL, **OF_FRAMES, **OF_TRAJECTORIES}[name](dataset)
+        dataset = stages[name](dataset)
     return dataset
 
 
@@ -94,16 +100,24 @@ def through_json(iterator):
     return json.loads(json.dumps(iterator.state_dict()))
 
 
-def assert_resumes_or_is_refused(make, stops, prefetches):
-    """Each stop resumes in a pipeline that is built anew, as another process would build it."""
+def repeats_late(stages):
+    return bool({"repeat", "sample"} & set(stages[1:]))
+
+
+def assert_resumes(make, stops, prefetches, may_be_refused=False):
+    """Each stop resumes in a pipeline that is built anew, as another process would build it.
+
+    Returns how many elements were compared.
+    """
     with make().iterator() as whole:
         expected = [element for _, element in zip(range(MOST_STEPS), whole, strict=False)]
     iterator = make().iterator(prefetch=prefetches[0])
     try:
         iterator.state_dict()
     except ValueError as error:
-        assert "cannot be resumed exactly" in str(error)
-        return
+        assert may_be_refused, error
+        assert re.search("cannot be resumed exactly: .* stage before repeat", str(error))
+        return 0
     found = []
     for stop, prefetch in zip(sorted(stops), prefetches[1:], strict=True):
         found += [next(iterator) for _ in range(min(stop, len(expected)) - len(found))]
@@ -111,6 +125,7 @@ def assert_resumes_or_is_refused(make, stops, prefetches):
         iterator.load_state_dict(state)
     found += [element for _, element in zip(range(MOST_STEPS - len(found)), iterator, strict=False)]
     assert_same(found, expected)
+    return len(found)
 
 
 @pytest.fixture(scope="module")
@@ -137,9 +152,10 @@ def test_any_stages_after_tables(table, stages, stops, prefetches):
     def make():
         return built(from_tables(table, seed=0, epochs=1), stages)
 
-    assert_resumes_or_is_refused(make, stops, prefetches)
+    assert_resumes(make, stops, prefetches, may_be_refused=repeats_late(stages))
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=EXAMPLES // 4)
 @given(
     before=stages_of(OF_TRAJECTORIES, 2).filter(lambda names: "unflatten" not in names[1:]),
@@ -152,9 +168,48 @@ def test_any_stages_of_a_stream(folder, before, after, stops, prefetches):
     def make():
         return built(built(dl.DLataset.from_tfrecords(folder, seed=0), before).flatten(), after)
 
-    assert_resumes_or_is_refused(make, stops, prefetches)
+    assert_resumes(make, stops, prefetches, may_be_refused=repeats_late([*before, *after]))
 
 
+# Between them these have every stage, so that a short run does not leave one to chance.
+CHAINS = {
+    "of a stream": "repeat, unflatten, traj_map, batched frame_map, segment, flatten, shuffle",
+    "by length": "repeat, batch_by_length, flatten, padded_batch, cache",
+    "that count": "map, frame_map, prefetch, take, batch",
+    "that drop": "skip, filter, subsample, seeded subsample, tap, batch and unbatch",
+    "that buffer": "fetch, ignore_errors, with_ram_budget, interleave, group_by_window, rebatch",
+    "that join": "enumerate, zip, concatenate, shard, take_while",
+    "that mix": "sample, choose",
+}
+
+
+def test_the_chains_have_every_stage():
+    chained = {name for chain in CHAINS.values() for name in chain.split(", ")}
+    assert chained == {*ANY_LEVEL, *OF_FRAMES, *OF_TRAJECTORIES, "flatten"}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_every_stage_resumes(table, folder, name):
+    def make():
+        if name == "of a stream":
+            source = dl.DLataset.from_tfrecords(folder, seed=0)
+        elif name == "by length":
+            source = counting(2, 4, 1, 3)
+        else:
+            source = from_tables(table, seed=0, epochs=1)
+        return built(source, CHAINS[name].split(", "))
+
+    stops = [11] if name == "of a stream" else [1, 4]
+    assert assert_resumes(make, stops, [4, 0, 1][: len(stops) + 1]) > stops[-1]
+
+
+@pytest.mark.parametrize("name", ["filter", "shuffle", "batch", "take", "segment", "cache"])
+def test_a_stream_that_repeats_too_late_is_refused(name):
+    with pytest.raises(ValueError, match=r"cannot be resumed exactly: .* stage before repeat"):
+        built(counting(3, 3), [name, "repeat"]).iterator().state_dict()
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*ANY_LEVEL, *OF_FRAMES, *OF_TRAJECTORIES])
 def test_no_documented_stage_is_refused(name):
     episodes = counting(3, 2)
@@ -166,6 +221,7 @@ def frames_in(iterator):
     return [x for element in iterator for x in np.ravel(element["x"]).tolist()]
 
 
+@pytest.mark.exhaustive_but("16", "7")
 @pytest.mark.parametrize("size", [4, 8, 16, 7])
 def test_take_ends_at_the_same_frame_with_any_batch_size(size):
     frames = from_tables(table_of(300, 450), seed=0).take(800)
@@ -185,19 +241,25 @@ COUNTABLE = st.lists(
 )
 
 
+@pytest.fixture(scope="module")
+def two_epochs(table):
+    batches = from_tables(table, seed=0, epochs=2).batch(5)
+    return batches, frames_in(batches.iterator())
+
+
 @settings(max_examples=EXAMPLES)
 @given(stages=COUNTABLE, last=st.integers(1, 4), drops=st.booleans(), steps=st.integers(0, 9))
 @example(stages=[("take", 5)], last=4, drops=False, steps=2)
-def test_a_position_is_the_count_of_delivered_frames(table, stages, last, drops, steps):
+def test_a_position_is_the_count_of_delivered_frames(table, two_epochs, stages, last, drops, steps):
     dataset = from_tables(table, seed=0, epochs=1)
     for name, *arguments in [*stages, ("batch", last, drops)]:
         dataset = getattr(dataset, name)(*arguments)
     saved = dataset.iterator()
     seen = frames_in(element for _, element in zip(range(steps), saved, strict=False))
-    longer = from_tables(table, seed=0, epochs=2)
-    resumed = longer.batch(5).iterator()
+    longer, expected = two_epochs
+    resumed = longer.iterator()
     resumed.load_state_dict(through_json(saved))
-    assert seen + frames_in(resumed) == frames_in(longer.batch(5).iterator())
+    assert seen + frames_in(resumed) == expected
 
 
 def test_take_on_another_number_of_hosts():

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -47,12 +48,11 @@ class Service:
         """A pipeline learns which worker runs it from the file `name` in its working folder."""
         (self.folder / name).mkdir(exist_ok=True)
         (self.folder / name / "name").write_text(name)
-        self.processes[name] = subprocess.Popen(
-            [sys.executable, "-m", "dlimp", "serve", *arguments],
+        self.processes[name] = forks.start(
+            *["-m", "dlimp", "serve", *arguments],
             cwd=self.folder / name,
             env=os.environ | {"PYTHONPATH": str(Path(dl.__file__).parents[1])},
             stdout=subprocess.PIPE,
-            text=True,
         )
 
     def start_worker(self, name, port=0):
