@@ -22,7 +22,7 @@ test-quick: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadfile @tests/quick.txt
 
 test-all: .venv/ready
-	$(BIN)/pytest -n 2 --dist loadfile -m ""
+	DLIMP_TEST_LONG=1 $(BIN)/pytest -n 2 --dist loadfile -m ""
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2 --dist loadfile
@@ -43,9 +43,11 @@ bench: .venv/ready
 	$(if $(LEROBOT),$(BIN)/python benchmarks/lerobot_writing.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 
 # An older pip searches without end for a botocore that suits both s3fs and moto.
+# One test runs on the PyAV that LeRobot pins.
 .venv/ready: $(BUILD_INPUTS)
 	$(PYTHON) -m venv --upgrade-deps .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/pyav15 "av==15.*"
 	touch $@
 
 .venv-oldest/ready: $(BUILD_INPUTS)

@@ -13,7 +13,7 @@ theme:
   features: [content.code.copy, navigation.sections, navigation.footer]
 
 hooks: [scripts/site_pages.py]
-watch: [README.md, CONTRIBUTING.md, dlimp, examples]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, dlimp, examples]
 not_in_nav: examples/*
 
 markdown_extensions:
@@ -65,6 +65,7 @@ nav:
       - formats.md
       - limits.md
       - performance.md
+      - changelog.md
   - Develop:
       - contributing.md
       - architecture.md

@@ -12,7 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base import downloads
+from dlimp._base.corrections import Corrections
+from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
+from dlimp._base.schema import Member, Mixture
 from dlimp._base.sources import Options
 from dlimp._base.storage import as_path, cache_folder, is_bucket
 from dlimp._core import element_info, encodings, seeds, subclass, trajectories
@@ -112,12 +115,18 @@ class DLataset(tf.data.Dataset):
         reference: str | None = None,
         rate: float | None = None,
         max_age: float | None = None,
+        name: str | None = None,
+        bgr: bool | str | Iterable[str] | None = None,
+        rotate: int | Mapping[str, int] | None = None,
+        flip: str | Mapping[str, str] | None = None,
+        last_action: str | None = None,
     ) -> DLataset:
         """Reads a dataset of any format where it lies, with nested keys. Images are strings.
 
         Args:
             path: RLDS, TFRecords, LeRobot, HDF5, NumPy, Zarr, ROS bags or a folder of clips.
-            split: A format without splits is all `train`. It can be sliced, as in `train[:95%]`.
+            split: A dataset without splits is all `train`, and `all` is every episode. It can be
+                sliced, as in `train[:95%]`.
             format: The format's name, if the files leave it open.
             episodes: The numbers in the split of the episodes to read. By default all.
             resize: A side, `(height, width)` or `{glob: size}`. Each image is then prepared once.
@@ -132,16 +141,35 @@ class DLataset(tf.data.Dataset):
             reference: For bags, the topic whose messages each make a step.
             rate: For bags, steps per second, in place of `reference`.
             max_age: For bags, how many seconds old a message may be. By default 0.1.
+            name: Which robot or dataset this is, for a recipe. By default the folder's name.
+            bgr: Globs on the cameras that were stored with red and blue swapped, or True for all.
+                False swaps none, not even those of compressed ALOHA and RoboTwin.
+            rotate: 90, 180 or 270 degrees clockwise for every camera, or `{glob: degrees}`.
+            flip: `"vertical"` or `"horizontal"` for every camera, or `{glob: way}`.
+            last_action: For a last observation without an action: `"drop"` it, which is the
+                default, give it `"zero"`, or `"repeat"` the action before.
 
         The other arguments are those of `from_rlds`.
         """
-        bags = Options(topics=dict(topics or {}), reference=reference, rate=rate, max_age=max_age)
+        reading = Options(
+            topics=dict(topics or {}),
+            reference=reference,
+            rate=rate,
+            max_age=max_age,
+            last_action=last_action,
+            corrections=Corrections.read(bgr, rotate, flip),
+        )
         chosen = list(episodes) if isinstance(episodes, Iterable) else episodes
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, episodes=chosen)
         index_dir = None if cache_dir is None else os.path.join(cache_folder(cache_dir), "index")
         if keeps := cache_dir is not None and is_bucket(path := as_path(path)):
             downloads.keep([path], cache_dir, cache_bytes)
-        stored = open_dataset(path, format, bags)
+        stored = open_dataset(path, format, reading)
+        options = replace(options, name=DatasetName.of(stored.path, name))
+        is_corrected = any(reading.corrections.globs().values())
+        if is_corrected and stored.stated_splits and resize is None and image_format is None:
+            # References into records name their bytes, so corrected images need files of their own.
+            image_format = "png"
         if resize is None and image_format is None:
             if (None if keeps else cache_dir, jpeg_quality, fit) != (None, 95, "stretch"):
                 warn_once("fit, cache_dir and jpeg_quality do nothing without resize=.")
@@ -271,14 +299,15 @@ class DLataset(tf.data.Dataset):
         )
         return _by_key(frames, ElementInfo(is_flattened=True), known)
 
-    def to_table(self, path: Any = None) -> FrameTable:
+    def to_table(self, path: Any = None, *, name: str | None = None) -> FrameTable:
         """Runs the pipeline once, and stores its frames in the folder `path` for `from_tables`.
 
         A table that is there already is replaced. Without a path, the table is a temporary file.
         A folder in a bucket also gets the table's prepared images, so that any host can open it.
+        `name` takes the place of the loader's.
         """
         episodes = self._single_trajectories("to_table")
-        return _build_table(plain(episodes), subclass.encodings_by_key(self), path)
+        return _build_table(plain(episodes), subclass.encodings_by_key(self), path, name)
 
     def fetch(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
         """Replaces the references of `lazy=True` by encoded images, and keeps all other strings."""
@@ -630,7 +659,9 @@ def _indexing(lazy: bool, index_dir: Any) -> Callable[..., Any] | None:
 
 
 def _loaded(dataset: tf.data.Dataset, by_key: Mapping[str, Any]) -> DLataset:
-    return _by_key(dataset, ElementInfo(), by_key)
+    names = dict.fromkeys(origin.name for origin in lineage.origins(dataset))
+    mixture = Mixture((tuple(map(Member, names)),))
+    return _by_key(dataset, ElementInfo(), {**by_key, "_traj_index": mixture})
 
 
 def _by_key(dataset: tf.data.Dataset, held: ElementInfo, by_key: Mapping[str, Any]) -> DLataset:

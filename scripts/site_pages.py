@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring the README, CONTRIBUTING.md and the examples into the site.
+"""MkDocs hooks that bring the pages at the root and the examples into the site.
 
 The pages link to each other as files of the repository, so that they also read well there.
 """
@@ -12,9 +12,11 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
 # Each file's path in the repository, and in the site.
-OUTSIDE = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"} | {
-    f"examples/{path.name}": f"examples/{path.stem}.md" for path in ROOT.glob("examples/*.py")
-}
+OUTSIDE = {
+    "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+} | {f"examples/{path.name}": f"examples/{path.stem}.md" for path in ROOT.glob("examples/*.py")}
 
 
 def on_files(files: Any, config: Any) -> Any:

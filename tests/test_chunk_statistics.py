@@ -9,7 +9,7 @@ from factories import encode, noise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from test_statistics import assert_equals_numpy, episodes_of, statistics_of
+from test_statistics import assert_equals_numpy, episodes_of
 
 import dlimp as dl
 from dlimp import transforms as T
@@ -151,13 +151,3 @@ def test_openpis_formulas_and_file(tmp_path):
         statistics.save(tmp_path / "other.json", layout="octo")
     with pytest.raises(ValueError, match="eps must be"):
         statistics.normalize({"action": VALUES}, eps=-1)
-
-
-def test_rare_motion_warns_once():
-    statistics = statistics_of(VALUES)
-    with pytest.warns(UserWarning, match=r"dimensions \[2\] of 'action' move") as caught:
-        statistics.normalize(VALUES, "quantile", mask=[True, True, False])
-        assert not caught
-        assert statistics.normalize(VALUES, "quantile")[7, 2] == 100
-        statistics.normalize(VALUES, "quantile", eps=1e-6)
-    assert len(caught) == 1

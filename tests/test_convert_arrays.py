@@ -9,7 +9,15 @@ from factories import encode, noise
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from recordings import convert, converted, decoded, numbered_frame, psnr, write_numbered_clip
+from recordings import (
+    convert,
+    converted,
+    decoded,
+    numbered_frame,
+    psnr,
+    read_back,
+    write_numbered_clip,
+)
 
 from dlimp._formats.opening import open_dataset
 
@@ -39,6 +47,8 @@ def assert_exact(actual, expected):
 def test_real_robomimic(real_data, tmp_path, name, flags):
     path = real_data / f"raw/hdf5/{name}.hdf5"
     episodes = converted("hdf5", path, tmp_path, *flags)
+    # The first demo of that file is held out.
+    episodes = read_back(tmp_path, "valid") + episodes if name == "lift_low_dim" else episodes
     with h5py.File(path) as file:
         for episode, demo in zip(episodes, file["data"].values(), strict=True):
             for key, expected in datasets(demo).items():
@@ -146,6 +156,7 @@ def test_numpy_with_one_fewer_action(tmp_path, output_format):
     }
     np.savez(tmp_path / "one.npz", **arrays)
     flags = ["--format", output_format, "--image-format", "png", "--metadata", "intrinsics"]
+    flags += ["--last-action", "zero"]
     (episode,) = converted("numpy", tmp_path / "one.npz", tmp_path / "out", *flags)
     assert_exact(decoded(episode["observation/image"]), arrays["observation/image"])
     assert_exact(episode["observation/time"], arrays["observation/time"])
@@ -183,7 +194,7 @@ def test_numpy_objects_are_not_unpickled(tmp_path, capsys):
 @pytest.mark.parametrize(
     "choice, actions, rewards",
     [
-        (None, [5, 6, 0], [1, 2, 0]),
+        (None, [5, 6], [1, 2]),
         ("zero", [5, 6, 0], [1, 2, 0]),
         ("repeat", [5, 6, 6], [1, 2, 0]),
         ("drop", [5, 6], [1, 2]),
@@ -204,13 +215,13 @@ def test_the_last_action(tmp_path, capsys, kind, choice, actions, rewards):
     episode, _ = converted(kind, tmp_path / "in", tmp_path / "out", *flags)
     assert episode["action"].tolist() == actions and episode["reward"].tolist() == rewards
     assert episode["state"].tolist() == [0, 1, 2][: len(actions)]
-    assert capsys.readouterr().err.count("--last-action") == (choice is None)
+    assert not capsys.readouterr().err
 
 
 def test_a_notice_comes_back_from_a_worker(tmp_path, capsys):
-    np.savez(tmp_path / "one.npz", state=np.arange(3), action=[5, 6])
+    np.savez(tmp_path / "one.npz", reward=[1, 1, 1], action=[5, 6])
     assert convert("numpy", tmp_path / "one.npz", tmp_path / "out", "--workers", 1) == 0
-    assert "no row in ['action'], and gets zeros" in capsys.readouterr().err
+    assert "To keep both, pass --last-action zero or" in capsys.readouterr().err
 
 
 PIXELS = noise(2, 8, 10, 3)

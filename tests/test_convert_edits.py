@@ -32,12 +32,12 @@ from recordings import (
 
 import dlimp as dl
 from dlimp._base import episode_lists
+from dlimp._base.corrections import Turn
 from dlimp._base.sources import Handle
 from dlimp._cli import main
 from dlimp._formats import numpy as numpy_source
 from dlimp._media import images
 from dlimp._write import tasks
-from dlimp._write.frame_edits import Turn
 
 TOP = "observation/images/top"
 RANDOM = np.random.default_rng(0)

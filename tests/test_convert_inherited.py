@@ -59,21 +59,25 @@ def test_real_bridge_trajectory(real_data, tmp_path):
     (episode,) = converted("bridgedata", folder, tmp_path)
     state = pickle.loads((folder / "obs_dict.pkl").read_bytes())["full_state"]
     actions = [step["actions"] for step in pickle.loads((folder / "policy_out.pkl").read_bytes())]
-    assert_array_equal(episode.pop("obs/state"), state, strict=True)
-    assert_array_equal(episode.pop("actions"), np.array([*actions, np.zeros(7)]), strict=True)
+    assert_array_equal(episode.pop("obs/state"), state[:-1], strict=True)
+    assert_array_equal(episode.pop("actions"), np.array(actions), strict=True)
     assert set(episode.pop("lang")) == {b"it has opened the drawer"}
     assert set(episode) == {"obs/images0", "obs/images1", "obs/images2"}
     for key, images in episode.items():
-        for step in (0, 2, 10, 34):
+        for step in (0, 2, 10, 33):
             source = decoded([(folder / key[4:] / f"im_{step}.jpg").read_bytes()])
             expected = tf.image.resize(source, (256, 256), "lanczos3", antialias=True)
             assert psnr(decoded(images[[step]]), expected.numpy()) > 33
 
 
-@pytest.mark.parametrize("choice, actions", [("repeat", [0.5, 1.5, 1.5]), ("drop", [0.5, 1.5])])
+@pytest.mark.parametrize(
+    "choice, actions", [(None, [0.5, 1.5, 0]), ("repeat", [0.5, 1.5, 1.5]), ("drop", [0.5, 1.5])]
+)
 def test_bridge_text_and_last_action(tmp_path, script, choice, actions):
     folder = write_bridge_trajectory(tmp_path / "in", 3, lang="\r\n \nopen it\nconfidence: 1")
-    assert script(BRIDGE, folder, tmp_path / "out", f"--last_action={choice}") == 0
+    assert (
+        script(BRIDGE, folder, tmp_path / "out", *[f"--last_action={choice}"] * bool(choice)) == 0
+    )
     (episode,) = read_back(tmp_path / "out")
     assert episode["actions"][:, 0].tolist() == actions
     assert frame_numbers(episode["obs/images0"]) == [0, 1, 2][: len(actions)]
@@ -89,6 +93,7 @@ def test_bridge_tree(tmp_path, capsys):
     write_bridge_trajectory(scene / "lmdb/raw/traj_group0/traj0")
 
     arguments = ("bridgedata", tmp_path / "in", tmp_path / "out", "--train-proportion", 1)
+    arguments += ("--last-action", "zero")
     lagging, two_cameras, labelled = converted(*arguments)
     assert frame_numbers(lagging["obs/images0"]) == list(range(1, 12))
     assert lagging["obs/state"][:, 0].tolist() == list(range(1, 12))

@@ -29,6 +29,7 @@ from recordings import (
     write_numbered_clip,
 )
 
+import dlimp as dl
 from dlimp._media import clips
 
 IMAGES = CAMERA.replace(".", "/")
@@ -107,7 +108,10 @@ def test_missing_files(tmp_path, capsys):
     (root / "rows/0/00.parquet").unlink()
     (root / f"films/0/{CAMERA}/1.mp4").unlink()
     assert convert("lerobot", root, tmp_path / "out") == 1
-    assert "00.parquet (episode 0). Pass --skip-missing" in capsys.readouterr().err
+    assert (
+        "(episode 0). Restore what is missing, or go on with --skip-missing"
+        in capsys.readouterr().err
+    )
 
     blind, whole = converted("lerobot", root, tmp_path / "out", "--skip-missing")
     assert blind[IMAGES].tolist() == [b""] * 3
@@ -186,12 +190,13 @@ def test_the_rows_outweigh_the_metadata(tmp_path, change):
     assert_frames_fit_rows(converted("lerobot", root, tmp_path / "out"), FOURS)
 
 
-def test_rows_out_of_order_or_missing(tmp_path, capsys):
+def test_rows_out_of_order_or_missing(tmp_path):
     root = write_lerobot(tmp_path / "in", "v3.0", [4, 4])
     edit_table(root / "rows/0/0.parquet", lambda rows: [rows[n] for n in (7, 0, 4, 3, 2, 1, 5)])
     edit_entries(root, lambda e: {"length": 4 - e["episode_index"], TO: e[TO] - 1 / FPS})
     assert_frames_fit_rows(converted("lerobot", root, tmp_path / "out"), [[0, 1, 2, 3], [4, 5, 7]])
-    assert "frame_index has gaps" in capsys.readouterr().err
+    _, gapped = dl.DLataset.from_tfrecords(tmp_path / "out/train", False, keys="action").iterator()
+    assert gapped["_frame_index"].tolist() == [0, 1, 3]
 
 
 @pytest.mark.parametrize(

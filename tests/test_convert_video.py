@@ -40,7 +40,7 @@ def test_captions_find_their_clips(tmp_path, capsys):
     write(source / "._2.mp4", "macOS leaves these")
     table = write(source / "captions.csv", 'file,caption\n10,"ten, größer"\na\\2.MP4,two\n7.mp4,x')
     assert convert("video", source, tmp_path / "out") == 1
-    assert "7.mp4. Pass --skip-missing" in capsys.readouterr().err
+    assert "7.mp4. Restore what is missing, or go on with --skip-missing" in capsys.readouterr().err
 
     episodes = converted("video", source, tmp_path / "out", "--skip-missing", "--resize", "32x48")
     assert [frame_numbers(e["observation/image"]) for e in episodes] == [[0, 9], [1, 9], [2, 9]]

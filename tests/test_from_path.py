@@ -282,9 +282,3 @@ def test_the_folders_of_an_rlds_template_are_splits(tmp_path):
             assert firsts(from_path(root, split, False), "id") == ids
     assert convert("auto", root, tmp_path / "out") == 0
     assert firsts(from_path(tmp_path / "out", "val"), "id") == [2]
-
-
-def test_other_folders_of_splits_are_not_joined_in_silence(tmp_path):
-    write_npz_episodes(tmp_path / "train", 2), write_npz_episodes(tmp_path / "val", 1)
-    with pytest.warns(UserWarning, match="are read as one split"):
-        assert len(from_path(tmp_path)) == 3

@@ -187,7 +187,7 @@ def test_the_robot_repeats_how_images_were_prepared(tmp_path):
 
 
 def test_mistakes_in_training(tables):
-    recipe = fitted(tables)
+    recipe, absolute = fitted(tables), fitted(tables, per_offset=True, relative=None)
     without_index = frames_of(tables).map(lambda f: {k: f[k] for k in f if k != "_dataset_index"})
     for frames, fn, message in [
         (frames_of(tables).map(recipe.eval), recipe.train, "'action' is relative already"),
@@ -196,7 +196,7 @@ def test_mistakes_in_training(tables):
         (frames_of(tables), dl.Recipe(normalize={}).train, "has no statistics"),
         (
             frames_of(tables).map(lambda f: {**f, "action": tf.pad(f["action"], [[0, 0], [0, 1]])}),
-            dl.Recipe(normalize={}, statistics=fitted(tables, per_offset=True).statistics[1]).train,
+            dl.Recipe(normalize={}, statistics=absolute.statistics[1]).train,
             r"'action' has shape \(4, 9\)",
         ),
     ]:
@@ -245,8 +245,6 @@ def test_mistakes_on_the_robot(tables, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             recipe.observation(raw, dataset=dataset)
-    with pytest.warns(UserWarning, match=r"normalises \['obs/state'\], but raw has only"):
-        recipe.observation({"state": np.zeros(3), "obs/image": image}, dataset=0)
     with pytest.raises(ValueError, match="not its result"):
         recipe.action(np.zeros((4, 8)), recipe.observation(good, dataset=0), dataset=0)
     with pytest.raises(ValueError, match=r"relative to 'obs/state'\. Add that to raw"):
@@ -260,7 +258,7 @@ def test_mistakes_on_the_robot(tables, tmp_path):
 
     stored = json.loads(FIXTURE.read_text())
     for content, message in [
-        (stored | {"format_version": 2}, "Upgrade"),
+        (stored | {"format_version": 3}, "Upgrade"),
         ({key: stored[key] for key in stored if key != "images"}, "set it to null"),
         (stored | {"normalize": {"mask": ["false"]}}, "not text"),
         (stored | {"statistics": {"state": {"mean": [0], "std": [-1]}}}, "negative std"),

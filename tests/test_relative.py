@@ -278,3 +278,25 @@ def test_non_idle_is_droids_filter(stretches, limits, library):
     else:
         result = run(library, lambda v: T.non_idle(v, **options), values)
     assert result.dtype == bool and result.tolist() == kept_by_loops(values, *limits)
+
+
+@pytest.mark.parametrize("library", ["numpy", "jit", "graph"])
+def test_dimensions_can_be_paired(library):
+    """The state is a position, a speed, a position and a speed."""
+    x = {"state": np.float32([[1, 10, 2, 20]]), "action": np.float32([[[4, 7, 1], [5, 9, 0]]])}
+    pairs = {0: 0, 1: 2}
+    relative = run(library, lambda x: T.relative(x, TO, pairs=pairs), x)
+    assert relative["action"].tolist() == [[[3, 5, 1], [4, 7, 0]]]
+    assert T.absolute(relative, TO, pairs=pairs)["action"].tolist() == x["action"].tolist()
+
+
+def test_a_pose_is_paired_by_its_first_dimension_and_a_recipe_keeps_the_pairs(tmp_path):
+    state, action = np.random.default_rng(0).normal(size=(2, 6))
+    x, options = {"state": np.r_[9, 9, state], "action": action}, {"poses": {0: "rotvec"}}
+    expected = T.relative({"state": state, "action": action}, TO, **options)["action"]
+    assert_allclose(T.relative(x, TO, pairs={0: 2}, **options)["action"], expected)
+    dl.Recipe(relative={"to": TO, "pairs": {0: 2}, **options}).save(tmp_path / "r.json")
+    assert_allclose(dl.Recipe.load(tmp_path / "r.json").action(expected, x), action)
+    for pairs, message in [({0: 8}, "do not fit"), ({0: -1}, "must be {its dimension")]:
+        with pytest.raises(ValueError, match=message):
+            T.relative(x, TO, pairs=pairs)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 from pathlib import Path
@@ -157,7 +158,7 @@ def test_files_of_octo_and_openvla(tmp_path):
         ({"a": octo, "b": octo}, r"\['a', 'b'\]"),
         ({"action": {"mean": [0], "std": [1, 1]}}, "one shape"),
         ({"action": {"mean": ["x"]}}, "finite numbers"),
-        ({**octo, "format_version": 2}, "Upgrade"),
+        ({**octo, "format_version": 3}, "Upgrade"),
         ([], "no statistics"),
     ]:
         path.write_text(json.dumps(content))
@@ -202,3 +203,88 @@ def test_normalising_an_encoded_tensor_names_the_fix(packed):
     statistics = dl.Statistics({"action": {"mean": np.zeros(1), "std": np.ones(1)}})
     with pytest.raises(ValueError, match=r"'action' holds strings.*decode_tensors"):
         statistics.normalize({"action": packed})
+
+
+def rarely_moving(seed, frames, moving, sensor_noise, reach=100.0):
+    """Column 0 is ordinary, and column 1 rests at 5 but for a few frames."""
+    random = np.random.default_rng(seed)
+    rows = random.normal([0, 5], [1, sensor_noise], (frames, 2))
+    rows[random.choice(frames, moving, replace=False), 1] += reach * random.uniform(0.5, 1, moving)
+    return rows
+
+
+@pytest.fixture(scope="module")
+def rare_motion():
+    """A column for each kind of rest and motion, beside an ordinary one."""
+    cases = itertools.product([2, 5, 40], [0, 1e-6, 1e-3, 0.1], [100, -30])
+    columns = [rarely_moving(n, 5000, *case) for n, case in enumerate(cases)]
+    rows = np.stack([columns[0][:, 0], *(one[:, 1] for one in columns)], 1)
+    return rows, statistics_of(*np.split(rows, 5))
+
+
+@pytest.mark.parametrize(("mode", "limit"), [("quantile", 1), ("bounds", 1), ("normal", 10)])
+def test_a_column_that_rarely_moves_stays_in_range(rare_motion, mode, limit, tmp_path):
+    rows, statistics = rare_motion
+    statistics.save(tmp_path / "s.json")
+    for one in (statistics, dl.Statistics.load(tmp_path / "s.json")):
+        normalised = one.normalize({"action": rows}, mode)["action"]
+        assert abs(normalised[:, 1:]).max() <= limit + 1e-6
+        assert (np.ptp(normalised, axis=0) >= 2 - 1e-6).all()
+        assert_allclose(one.unnormalize({"action": normalised}, mode)["action"], rows, atol=1e-9)
+    assert_equals_numpy(statistics["action"], rows)
+
+
+def test_other_columns_and_eps_keep_their_numbers(rare_motion):
+    rows, statistics = rare_motion
+    q01, q99 = np.quantile(rows, [0.01, 0.99], axis=0)
+    ordinary = statistics.normalize({"action": rows}, "quantile")["action"][:, 0]
+    assert_allclose(ordinary, (rows[:, 0] - q01[0]) / (q99 - q01)[0] * 2 - 1, atol=1e-9)
+    with pytest.warns(UserWarning, match="in so few frames"):
+        normalised = statistics.normalize({"action": rows}, "quantile", eps=1e-6)["action"]
+    assert_allclose(normalised, (rows - q01) / (q99 - q01 + 1e-6) * 2 - 1, rtol=1e-6, atol=1e-6)
+
+
+def test_quantiles_still_pass_over_one_glitch():
+    rows = rarely_moving(0, 500, 1, 1)
+    assert "low" not in statistics_of(rows)["action"]
+
+
+def test_a_stored_file_of_version_2_has_its_range_and_an_older_one_keeps_its_numbers(tmp_path):
+    stored = json.loads((path := FIXTURE.with_name("statistics-v2.json")).read_text())
+    x = {"action": np.array([[0.0], [100]])}
+    assert stored["format_version"] == 2
+    assert dl.Statistics.load(path).normalize(x, "quantile")["action"].tolist() == [[-1], [1]]
+    del stored["action"]["low"], stored["action"]["high"]
+    (tmp_path / "s.json").write_text(json.dumps(stored | {"format_version": 1}))
+    with pytest.warns(UserWarning, match="Compute the statistics again"):
+        older = dl.Statistics.load(tmp_path / "s.json").normalize(x, "quantile")
+    assert older["action"].tolist() == [[0], [100]]
+
+
+def test_the_statistics_of_openpi_are_padded_to_32(tmp_path):
+    def padded(*values):
+        return [*values, *[0] * 30]
+
+    figures = {"mean": padded(1, 2), "std": padded(2, 4), "q01": padded(-1, 0), "q99": padded(3, 8)}
+    content = {"norm_stats": {"state": figures, "actions": figures}}
+    (tmp_path / "norm_stats.json").write_text(json.dumps(content))
+    statistics = dl.Statistics.load(tmp_path / "norm_stats.json")
+    x = {"state": np.float32([3, 6]), "actions": np.float32([padded(3, 6)])}
+    normalised = statistics.normalize(x, "quantile")
+    assert (normalised["state"].tolist(), normalised["actions"].tolist()) == (
+        [1, 0.5],
+        [padded(1, 0.5)],
+    )
+    with pytest.raises(ValueError, match="'state' has shape"):
+        statistics.normalize({"state": np.float32([3])})
+    recipe, raw = dl.Recipe(normalize={}, statistics=statistics), {"state": x["state"]}
+    assert recipe.observation(raw)["state"].tolist() == [1, 1]
+    assert recipe.action(np.ones((1, 32)), raw).tolist() == [[3, 6]]
+
+
+@pytest.mark.parametrize("key", ["observation/joint_state", "observations/qpos", "obs/state"])
+def test_openpi_gets_the_state_under_its_own_name(tmp_path, key):
+    episodes = dl.DLataset.from_episodes([{"action": ACTIONS, key: ACTIONS[:, :2]}])
+    dl.compute_statistics(episodes, ["action", key]).save(tmp_path / "s.json", "openpi")
+    stored = json.loads((tmp_path / "s.json").read_text())["norm_stats"]
+    assert {name: len(one["mean"]) for name, one in stored.items()} == {"actions": 3, "state": 2}

@@ -144,16 +144,12 @@ WINDOWS = {
 
 
 @pytest.mark.parametrize("way", WINDOWS)
-def test_a_window_over_a_gap_warns_once_and_keeps_its_values(way, recwarn):
-    def warnings_of(episodes, offsets):
-        windows = [frame["x"].tolist() for frame in WINDOWS[way](episodes, offsets)]
-        return windows, sum("spans a gap" in str(warning.message) for warning in recwarn)
+def test_a_window_ends_at_a_gap_but_not_at_an_even_stride(way):
+    def windows(episodes):
+        return [frame["x"].tolist() for frame in WINDOWS[way](episodes, range(3))]
 
-    gapped = kept(lambda step: (step < 3) | (step > 7))
-    assert warnings_of(kept(lambda step: step % 3 == 1), range(3))[1] == 0
-    assert warnings_of(gapped, [0])[1] == 0
-    windows, count = warnings_of(gapped.repeat(2), range(3))
-    assert windows[1] == [1, 2, 8] and count == 1
+    assert windows(kept(lambda step: step % 3 == 1))[0] == [1, 4, 7]
+    assert windows(kept(lambda step: (step < 3) | (step > 7)))[1] == [1, 2, 2]
 
 
 def test_the_next_observation_over_a_gap_warns_and_resumes():

@@ -104,8 +104,10 @@ def first_line(path: Path | str) -> str:
 
 
 def read_text(path: Path | str) -> str:
+    if (contents := storage.read(str(path))).startswith(storage.GIT_LFS):
+        storage.refuse_pointer(str(path))
     try:
-        return storage.read(str(path)).decode("utf-8-sig")
+        return contents.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 

@@ -47,6 +47,8 @@ class Episode:
     is_copy: bool = False
     # In a conversion, what tells its recording from any other.
     identity: str = ""
+    # The number that the recorder gave each step, if it is known. Lost steps leave gaps in these.
+    steps: np.ndarray | None = None
 
 
 def leaves(node: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:

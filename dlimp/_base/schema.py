@@ -1,10 +1,13 @@
 """What a dataset holds: its fields, and what is known of the robot that recorded them."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dlimp._base.corrections import Turn
 from dlimp._base.keys import Key
+from dlimp._base.names import DatasetName
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,27 @@ class Encoding:
     is_padding: bool = False
     # Whether `channels` is what a caller asks for, at any loss, and not what the images hold.
     is_forced: bool = False
-    # For prepared images, how the recorded ones were fitted to this size.
+    # What the loader did to the recorded images, and a robot must repeat: how it turned them, how
+    # it fitted them to this size, and the quality at which it stored them as 4:4:4 JPEGs.
+    turn: Turn = field(default_factory=Turn)
     fit: str | None = None
+    jpeg_quality: int | None = None
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         return (self.height, self.width, self.channels)
+
+    def preparation(self) -> dict[str, Any]:
+        """As tables and recipes store it. What was not done is left out."""
+        turn = self.turn and self.turn.to_json()
+        done = {"fit": self.fit, "jpeg_quality": self.jpeg_quality, "turn": turn}
+        return {name: value for name, value in done.items() if value}
+
+    def with_preparation(self, stored: Mapping[str, Any]) -> "Encoding":
+        turn = Turn.from_json(stored.get("turn"))
+        return replace(
+            self, turn=turn, fit=stored.get("fit"), jpeg_quality=stored.get("jpeg_quality")
+        )
 
     def __str__(self) -> str:
         return f"{self.dtype} images of shape {list(self.shape)}"
@@ -38,6 +56,27 @@ class Offsets:
 
     steps: tuple[int, ...]
     has_axis: bool = True
+
+
+@dataclass(frozen=True)
+class Member:
+    """A dataset that frames come from."""
+
+    name: DatasetName | None
+    # For a table: its digest, and the images under its keys, which a mixture blurs.
+    digest: str | None = None
+    cameras: tuple[tuple[str, Encoding], ...] = ()
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """For each value of `_dataset_index`, the datasets that its frames may come from."""
+
+    members: tuple[tuple[Member, ...], ...]
+
+
+# Those of this process's pipelines of tables, by id, for frames that have left their pipeline.
+MIXTURES: weakref.WeakValueDictionary[int, Mixture] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dlimp._base.corrections import Corrections
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA, Key, is_selected
 from dlimp._base.schema import Field, Fields, Schema
@@ -28,6 +29,13 @@ class Handle:
     root: str = ""
     # Any files besides `path` that it is read from.
     files: tuple[str, ...] = ()
+    # Its split, if that is another than `find` lists it under. References count episodes in the
+    # order of that listing, so it must never change.
+    split: str = field(default="", repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An unfinished write holds a digest of its pickle, and a worker needs no split."""
+        return {name: value for name, value in vars(self).items() if name != "split"}
 
     def __str__(self) -> str:
         return f"{self.path} ({self.part})" if self.part else self.path
@@ -72,6 +80,10 @@ class Frames:
     checksums: Callable[[Sequence[int]], Sequence[int] | None] = lambda _: None
     # LeRobot's settings of video that may be copied, whose positions are its packets' times.
     video_settings: Mapping[str, Any] | None = None
+    # Whether its layout is known to hold red and blue swapped.
+    is_bgr: bool = False
+    # How many of them the episode keeps, if its last observation is dropped.
+    kept: int | None = None
 
     def __iter__(self) -> Iterator[np.ndarray | bytes]:
         return self.read(self.positions())
@@ -102,6 +114,8 @@ class Options:
     reference: str | None = None
     rate: float | None = None
     max_age: float | None = None
+    # For reading in place. A conversion makes its own, since it knows keys by their new names too.
+    corrections: Corrections = field(default_factory=Corrections)
 
     def alignment(self) -> dict[str, Any]:
         """Those that decide which steps a bag has, as JSON holds them."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -21,6 +22,8 @@ INFO_FILE, FEATURES_FILE = "dataset_info.json", "features.json"
 TABLE_FILE = "frames.table"
 # How the shards of prepared images end.
 PREPARED_SUFFIX = ".images"
+# How a file begins that a clone without Git LFS has in place of the real one.
+GIT_LFS = b"version https://git-lfs"
 # How many frames of sources are fetched at once. Each may hold a decoder, which is then kept.
 FRAMES_AT_ONCE = max(32, 4 * (os.cpu_count() or 1))
 
@@ -63,6 +66,12 @@ def as_path(path: Any) -> str:
 def under(root: Any, name: str) -> str:
     """As `Path(root, name)`, which would take a slash out of a URL."""
     return f"{root}/{PurePosixPath(name)}" if is_remote(str(root)) else str(Path(root, name))
+
+
+def common_folder(paths: Sequence[str]) -> str:
+    """The deepest that holds these files. `os.path.commonpath` would take a slash from a URL."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
 
 
 def resolved(path: str) -> str:
@@ -239,7 +248,19 @@ def read_json(*path_parts: str) -> Any:
     try:
         return json.loads(read(path))
     except (ValueError, RecursionError) as error:
+        refuse_pointer(path)
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def refuse_pointer(path: str) -> None:
+    """For a file that does not read: raises if that is because it was never downloaded."""
+    start = b""
+    with contextlib.suppress(buckets.BucketError, OSError), open_binary(path) as file:
+        start = file.read(len(GIT_LFS))
+    if start == GIT_LFS:
+        raise ValueError(
+            f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`."
+        ) from None
 
 
 @contextlib.contextmanager

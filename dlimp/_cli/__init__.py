@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     tf = messages.import_tensorflow_quietly()
     notices.forget()
+    messages.own_flags = arguments.flags
     try:
         with messages.one_line_warnings():
             status = int(arguments.run(arguments))
@@ -56,5 +57,5 @@ def _parser() -> argparse.ArgumentParser:
         summary = command.__doc__
         subparser = subparsers.add_parser(found.name, help=summary, description=summary)
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, flags={*subparser._option_string_actions})
     return parser

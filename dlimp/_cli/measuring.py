@@ -11,6 +11,7 @@ import loky
 from dlimp import _native, transforms
 from dlimp._base.extras import require_unix
 from dlimp._base.keys import METADATA
+from dlimp._base.schema import Encoding
 from dlimp._core import subclass
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.spans import ReadOptions
@@ -118,7 +119,8 @@ def _decodes_frames(stored: StoredDataset) -> bool:
 
 
 def _cameras(episodes: DLataset) -> list[str]:
-    return [key for key, known in subclass.encodings_by_key(episodes).items() if known]
+    known = subclass.encodings_by_key(episodes)
+    return [key for key in known if isinstance(known[key], Encoding)]
 
 
 def _augmented(frames: DLataset, cameras: list[str], side: int) -> DLataset:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,21 @@ _QUIET = {
     "CUDA_VISIBLE_DEVICES": "-1",
 }
 _STDERR = 2
+# The flag for each argument of `from_path`. The values of `_CHOICES` need no quotation marks.
+_CHOICES = ("last_action", "on_error")
+_OTHERS = ("bgr", "flip", "format", "max_age", "rate", "reference", "rotate")
+_OF_ONE_KIND = ("aspect_ratio", "captions", "depth", "label_path")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*_CHOICES, *_OTHERS, *_OF_ONE_KIND)}
+_FLAGS["topics"] = "--topic"
+# Fixes for which a command has another way: what to say in their place, and its flag.
+_PHRASES = {
+    r"(?<=eave it out )with keys=": ("with", "--drop"),
+    r"store it under traj_metadata": ("name it with", "--metadata"),
+    r"name it captions\.csv": ("pass it as", "--captions"),
+    r"Restore what is missing[^.]*": ("Restore what is missing, or go on with", "--skip-missing"),
+}
+# Those of the command that is running.
+own_flags: set[str] = set()
 
 
 def import_tensorflow_quietly() -> Any:
@@ -34,6 +50,23 @@ def import_tensorflow_quietly() -> Any:
     return tf
 
 
+def _with_flags(text: str) -> str:
+    """The library's messages name the arguments of Python, for which a command has flags."""
+
+    def flag(name: str, value: str = "") -> str:
+        both = f"{name} {value}".strip()
+        return both if name in own_flags else f"`dlimp convert {both}`"
+
+    def of_argument(match: re.Match[str]) -> str:
+        value = match[2] or ""
+        value = value.strip("'") if match[1] in _CHOICES else value
+        return flag(_FLAGS[match[1]], value)
+
+    for phrase, (words, name) in _PHRASES.items():
+        text = re.sub(phrase, f"{words} {flag(name)}", text)
+    return re.sub(rf"(?<![\w/'-])({'|'.join(_FLAGS)})=('[^']*'|\w+)?", of_argument, text)
+
+
 def say(problem: Exception | str, prefix: str = "") -> None:
     # These are slow to import.
     from tqdm import tqdm
@@ -41,7 +74,8 @@ def say(problem: Exception | str, prefix: str = "") -> None:
     from dlimp._base.wording import one_line
 
     # Through tqdm, which keeps the line clear of a progress bar.
-    tqdm.write(f"dlimp: {prefix}{one_line(problem).removeprefix('dlimp: ')}", sys.stderr)
+    text = _with_flags(one_line(problem).removeprefix("dlimp: "))
+    tqdm.write(f"dlimp: {prefix}{text}", sys.stderr)
 
 
 @contextlib.contextmanager

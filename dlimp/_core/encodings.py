@@ -2,9 +2,11 @@
 
 A graph must fix a decoded image's dtype before it sees any bytes. Loaders know it, so `DLataset`
 tags the strings that it hands to a function, and `encoding_of` follows a tensor back to its tag
-through renames, gathers, padding and branches. A window's mask carries its `Offsets` in this way.
+through renames, gathers, padding and branches. A window's mask carries its `Offsets` in this way,
+and `_dataset_index`, or else `_traj_index`, the `Mixture` that the frames come from.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.schema import Encoding, Offsets
+from dlimp._base.schema import Encoding, Member, Mixture, Offsets
 from dlimp._core.graph import without_autograph
 from dlimp._tf import lineage
 
@@ -148,6 +150,10 @@ def common(encodings: Iterable[Any]) -> Any:
     encodings = list(encodings)
     if encodings and isinstance(encodings[0], Offsets):
         return encodings[0] if len(set(encodings)) == 1 else None
+    if mixtures := [one.members for one in encodings if isinstance(one, Mixture)]:
+        mixtures += [((Member(None),),)] * (len(mixtures) < len(encodings))
+        by_index = itertools.zip_longest(*mixtures, fillvalue=())
+        return Mixture(tuple(tuple(dict.fromkeys(sum(members, ()))) for members in by_index))
     known = [encoding for encoding in encodings if isinstance(encoding, Encoding)]
     if not known or len(known) < len(encodings):
         return None
@@ -156,8 +162,9 @@ def common(encodings: Iterable[Any]) -> Any:
         return None
     axes = zip(*(encoding.shape for encoding in real), strict=True)
     height, width, channels = (sides[0] if len(set(sides)) == 1 else None for sides in axes)
-    fit = real[0].fit if len({encoding.fit for encoding in real}) == 1 else None
-    return replace(real[0], height=height, width=width, channels=channels, fit=fit)
+    first, *others = (encoding.preparation() for encoding in real)
+    shared = {name: one for name, one in first.items() if all(o.get(name) == one for o in others)}
+    return replace(real[0], height=height, width=width, channels=channels).with_preparation(shared)
 
 
 def _is_padding(tensor: tf.Tensor) -> bool:

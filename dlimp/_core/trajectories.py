@@ -5,17 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.keys import METADATA, VALID
+from dlimp._base.keys import FRAME_INDEX, METADATA, RECORDED_INDEX, VALID
 from dlimp._core import trees
 from dlimp._core.graph import checked, warn_once_if, without_autograph
 from dlimp._core.trees import Tree
 from dlimp._tf import private
 
-GAP_WARNING = (
-    "spans a gap in `_frame_index`, and so joins steps that were not neighbours. To keep "
-    "windows within the recording, make them before dropping frames. If closing gaps is what you "
-    "want, renumber `_frame_index`."
-)
 _TOO_LATE = "Call it before flatten() and to_table(), or give from_tables a window= or a goal=."
 
 
@@ -80,20 +75,30 @@ def in_one_episode(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str
     )
 
 
-def warning_of_gaps(length: tf.Tensor, trajectory: Mapping[str, Any], caller: str) -> tf.Tensor:
-    """Returns `length`, and warns once if the real steps are not evenly spaced."""
-    index = tf.convert_to_tensor(trajectory.get("_frame_index", 0))
-    if index.shape.rank != 1 or not index.dtype.is_integer or not private.can_call_python():
-        return length
+def gaps_in(trajectory: Mapping[str, Any], length: tf.Tensor) -> tf.Tensor | None:
+    """For each step but the first, whether steps are missing before it. None if nothing tells.
+
+    The shortest stride of `_frame_index` is a step, so an evenly thinned episode has no gaps.
+    """
+    index = tf.convert_to_tensor(trajectory.get(FRAME_INDEX, 0))
+    if index.shape.rank != 1 or not index.dtype.is_integer:
+        return None
     is_real = tf.ones_like(index[:length], tf.bool)
     for key in ("_len", VALID):
         if key in trajectory and tf.convert_to_tensor(trajectory[key]).shape.rank == 1:
             flags = tf.cast(trajectory[key], tf.bool)[: tf.size(is_real)]
             is_real = is_real[: tf.size(flags)] & flags
-    steps = tf.gather(index, tf.where(is_real)[:, 0])
-    strides = steps[1:] - steps[:-1]
-    has_gap = tf.reduce_any(strides != strides[:1])
-    return checked(length, warn_once_if(has_gap, f"{caller} {GAP_WARNING}"), "")
+    steps = tf.cast(index[: tf.size(is_real)], tf.int64)
+    strides = tf.abs(steps[1:] - steps[:-1]) * tf.cast(is_real[1:] & is_real[:-1], tf.int64)
+    return strides > tf.reduce_min(tf.where(strides > 0, strides, tf.int64.max))
+
+
+def warning_of_gaps(length: tf.Tensor, trajectory: Mapping[str, Any], message: str) -> tf.Tensor:
+    """Returns `length`, and warns once if steps are missing."""
+    gaps = gaps_in(trajectory, length) if private.can_call_python() else None
+    if gaps is None:
+        return length
+    return checked(length, warn_once_if(tf.reduce_any(gaps), message), "")
 
 
 def with_len(trajectory: Tree) -> Tree:
@@ -132,14 +137,29 @@ def stretched(value: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
 def with_reserved_keys(
     trajectory: Tree, length: tf.Tensor, traj_index: tf.Tensor, episode_seed: tf.Tensor
 ) -> Tree:
+    """`trajectory` may hold the recorder's numbers of the steps as `_frame_index`."""
     frames = tf.range(length)
+    recorded = trajectory.get(FRAME_INDEX, trajectory.get(RECORDED_INDEX))
     return {
         **trajectory,
         "_len": tf.fill([length], length),
         "_traj_index": tf.fill([length], tf.cast(traj_index, tf.int64)),
-        "_frame_index": frames,
+        FRAME_INDEX: _with_recorded_gaps(frames, recorded),
         "_seed": tf.stack([tf.fill([length], episode_seed), frames], axis=1),
     }
+
+
+def _with_recorded_gaps(frames: tf.Tensor, recorded: Any) -> tf.Tensor:
+    """`frames`, unless the recorder's numbers rise unevenly. Then those, counted from 0."""
+    if not isinstance(recorded, tf.Tensor) or not recorded.dtype.is_integer:
+        return frames
+    if recorded.shape.rank is not None and recorded.shape[1:].num_elements() != 1:
+        return frames
+    steps = tf.cast(tf.reshape(recorded, [-1]), tf.int64)
+    steps, strides = steps - first_step(steps), steps[1:] - steps[:-1]
+    has_gaps = tf.reduce_all(strides > 0) & tf.reduce_any(strides != strides[:1])
+    is_usable = has_gaps & tf.reduce_all(steps <= tf.int32.max)
+    return tf.reshape(tf.where(is_usable, tf.cast(steps, tf.int32), frames), tf.shape(frames))
 
 
 def from_rlds_episode(

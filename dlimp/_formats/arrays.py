@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base.episodes import Column
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, joined
 from dlimp._base.notices import notice
 from dlimp._base.sources import Deferred, Frames
@@ -62,12 +63,13 @@ class TimeAxis:
         self._short = [
             key
             for key, length in self._lengths.items()
-            if length == self._steps - 1
-            and (_ACTION.search(joined(key)) or _OUTCOME.search(joined(key)))
+            if length == self._steps - 1 and _is_per_action(key)
         ]
-        self.length = self._steps - bool(self._short and last_action == "drop")
+        # An array without rows, such as that of a sensor which was off, holds nothing to read.
+        self.empty = {k for k, n in self._lengths.items() if self._steps and not n} - {*self._short}
+        self.length = self._steps - bool(self._short and last_action in (None, "drop"))
         if last_action and not self._short:
-            notice("--last-action does nothing, since every observation has an action.")
+            notice("last_action= does nothing, since every observation has an action.")
 
     def place(self, key: Key) -> Key:
         return (METADATA, *key) if self._is_constant(key) and key != (INSTRUCTION,) else key
@@ -88,12 +90,19 @@ class TimeAxis:
             witness = next(joined(k) for k in self._lengths if self._lengths[k] == self._steps)
             raise ValueError(
                 f"Key {joined(key)!r} has {length} rows, but key {witness!r} has {self._steps}. "
-                "If one describes the whole episode, name it with --metadata. Or leave it out, "
-                "with --drop or keys=."
+                "If one describes the whole episode, store it under traj_metadata. Or leave it "
+                "out with keys=."
             )
-        if length > self.length and _OUTCOME.search(joined(key)) and np.any(value[-1]):
-            notice(f"--last-action drop loses the last value of {joined(key)!r}, which is not 0.")
-        if length == self.length:
+        if length > self.length and _OUTCOME.search(joined(key)) and _is_set(value, -1):
+            if self._last_action is None and not _is_set(value, slice(-1)):
+                # The episode's only reward or flag is what its last action led to.
+                return value[1:]
+            notice(
+                f"Dropping the last observation loses the last value of {joined(key)!r}, which is "
+                "not 0. To keep both, pass last_action='zero' or last_action='repeat'."
+            )
+        # A column is a camera that was encoded as it was read, up to `Frames.kept`.
+        if length == self.length or isinstance(value, Column):
             return value
         return value[: self.length] if length > self.length else self._one_longer(key, value)
 
@@ -103,16 +112,10 @@ class TimeAxis:
         return self._is_loose and key[0] != METADATA and length in (None, 1) and not has_steps
 
     def _one_longer(self, key: Key, rows: Any) -> Any:
-        if self._last_action is None:
-            notice(
-                f"The last observation has no row in {list(map(joined, self._short))}, and gets "
-                "zeros. Where actions are absolute, that is a command, such as to close the "
-                "gripper. `dlimp convert --last-action` chooses zero, repeat or drop."
-            )
         # A reward or a flag that is repeated would count twice.
         repeats = self._last_action == "repeat" and _ACTION.search(joined(key))
         if repeats and not len(rows):
-            raise ValueError("It has no action to repeat. Pass --last-action zero, or skip it.")
+            raise ValueError("It has no action to repeat. Pass last_action='zero', or skip it.")
         if isinstance(rows, list) or rows.dtype == object:
             return [*rows, rows[-1] if repeats else b""]
         return np.concatenate(
@@ -120,12 +123,17 @@ class TimeAxis:
         )
 
 
-def may_be_fitted(key: Key, frames: Frames, last_action: str | None) -> bool:
-    """Whether `TimeAxis.fit` might add a frame to them or take one, and so needs a list."""
-    is_outcome = _ACTION.search(joined(key)) or _OUTCOME.search(joined(key))
-    return frames.length is not None and bool(
-        frames.length == 1 or last_action == "drop" or is_outcome
-    )
+def may_be_fitted(key: Key, frames: Frames) -> bool:
+    """Whether `TimeAxis.fit` might add a frame to them or take them for a constant."""
+    return frames.length is not None and (frames.length == 1 or _is_per_action(key))
+
+
+def _is_per_action(key: Key) -> bool:
+    return bool(_ACTION.search(joined(key)) or _OUTCOME.search(joined(key)))
+
+
+def _is_set(value: Any, rows: int | slice) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and bool(value[rows].any())
 
 
 def _length(value: Any) -> int | None:
@@ -140,5 +148,5 @@ def _count_steps(lengths: dict[Key, int]) -> int:
     actions = [length for key, length in lengths.items() if _ACTION.search(joined(key))]
     if actions:
         return max(actions) + (max(actions) + 1 in lengths.values())
-    counts = Counter(length for length in lengths.values() if length != 1)
-    return max(counts, key=lambda length: (counts[length], length), default=1)
+    counts = Counter(length for length in lengths.values() if length > 1)
+    return max(counts, key=lambda length: (counts[length], length), default=max(lengths.values()))

@@ -23,7 +23,7 @@ _PARTLY_DOWNLOADED = re.compile(
 # What is found that belongs to no format.
 _PARTS, _TABLES, _ARRAYS = "unfinished files", "parquet files", ".npy files"
 _FINISH = "Finish the download, repair a stopped recording, or delete them."
-_NAME_IT = "Pass a folder with only one of them, or name it with format= or --format."
+_NAME_IT = "Pass a folder with only one of them, or name it with format=."
 
 
 def detect(path: str, *, prefers_records: bool = False) -> str:
@@ -94,7 +94,7 @@ def _of_file(path: str) -> str:
         return TFRECORD
     raise ValueError(
         f"{path} is of no format that dlimp knows by its name. Pass the dataset's folder, or name "
-        f"one of {', '.join(IN_PLACE)} with format= or --format."
+        f"one of {', '.join(IN_PLACE)} with format=."
     )
 
 

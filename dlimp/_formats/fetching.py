@@ -97,7 +97,7 @@ def _read_local(ranges: list[_Range]) -> list[bytes]:
     with contextlib.ExitStack() as opened:
         for path, offset, length, _ in ranges:
             if path not in files:
-                files[path] = opened.enter_context(open(path, "rb", buffering=0))
+                files[path] = opened.enter_context(_opened(path))
             # Announcing every range first lets the disk work on all of them at once.
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(files[path].fileno(), offset, length, os.POSIX_FADV_WILLNEED)
@@ -106,6 +106,16 @@ def _read_local(ranges: list[_Range]) -> list[bytes]:
             files[path].seek(offset)
             contents.append(files[path].read(length))
         return contents
+
+
+def _opened(path: str) -> Any:
+    try:
+        return open(path, "rb", buffering=0)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{path} is gone, as after `dlimp cache --clear` or a move. Load the dataset again, "
+            "and build any table again."
+        ) from None
 
 
 def _verified(contents: bytes, part: _Range) -> bytes:

@@ -8,25 +8,31 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dlimp._base import storage
+from dlimp._base.names import TRAIN, split_called
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Handle
 from dlimp._base.storage import natural_key
 
 Name = TypeVar("Name", str, Path)
-# The usual names of folders that each hold a split.
-SPLITS = {"train", "val", "validation", "test", "eval"}
+SKIP_EPISODES = "leave out those episodes with episodes= or on_error='skip'"
 
 
-def report_missing(what: str, missing: Sequence[Any], remedy: str, *, skip: bool) -> None:
+def report_missing(
+    what: str, missing: Sequence[Any], remedy: str, *, skip: bool, instead: str = ""
+) -> None:
     if missing:
         examples = ", ".join(map(str, missing[:2])) + (" and more" if missing[2:] else "")
-        stop_or_warn(f"Missing {what} ({len(missing)}): {examples}.", remedy, skip=skip)
+        problem = f"Missing {what} ({len(missing)}): {examples}."
+        stop_or_warn(problem, remedy, skip=skip, instead=instead)
 
 
-def stop_or_warn(problem: str, remedy: str, *, skip: bool) -> None:
-    """Raises, or with `skip` warns that it goes on to `remedy`."""
+def stop_or_warn(problem: str, remedy: str, *, skip: bool, instead: str = "") -> None:
+    """Raises, or with `skip` warns that it goes on to `remedy`.
+
+    `instead` is what a caller of `from_path` can do. The commands offer --skip-missing.
+    """
     if not skip:
-        raise FileNotFoundError(f"{problem} Pass --skip-missing to `dlimp convert` to {remedy}.")
+        raise FileNotFoundError(f"{problem} Restore what is missing{instead and ', or '}{instead}.")
     warn_once(f"{problem} Going on to {remedy}.")
 
 
@@ -36,7 +42,7 @@ def present(handles: Iterable[Handle], what: str, *, skip: bool) -> list[Handle]
     missing: list[Handle] = []
     for handle in handles:
         (found if storage.exists(handle.path) else missing).append(handle)
-    report_missing(what, missing, "leave out those episodes", skip=skip)
+    report_missing(what, missing, "leave out those episodes", skip=skip, instead=SKIP_EPISODES)
     return found
 
 
@@ -99,9 +105,15 @@ def matching(pattern: str) -> list[str]:
     ]
 
 
-def warn_of_joined_splits(root: str, handles: Sequence[Handle]) -> None:
-    """For the episodes of one split, so that nobody trains on held-out ones unawares."""
-    prefix = os.path.join(root, "")
-    folders = {handle.path.removeprefix(prefix).partition(os.sep)[0] for handle in handles}
-    if len(joined := sorted(folders & SPLITS)) > 1:
-        warn_once(f"The folders {joined} of {root} are read as one split. To part them, pass each.")
+def splits_by_path(root: str, handles: Sequence[Handle]) -> list[str]:
+    """For each episode, the split that its folder or file is named after, at any depth."""
+    parts = [handle.path.removeprefix(root).split(os.sep)[1:] or [""] for handle in handles]
+    stems = [split_called(names[-1].partition(".")[0]) for names in parts]
+    # A lone `test.npz` is more likely a trial than a held-out split.
+    has_files_for_splits = TRAIN in stems
+
+    def split(folders: list[str], stem: str | None) -> str:
+        named = [*map(split_called, folders), stem if has_files_for_splits else None]
+        return next((name for name in named if name not in (None, TRAIN)), None) or TRAIN
+
+    return [split(names[:-1], stem) for names, stem in zip(parts, stems, strict=True)]

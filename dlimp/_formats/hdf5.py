@@ -6,16 +6,17 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dlimp._base import storage
+from dlimp._base import faults, storage
 from dlimp._base.extras import require
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, joined
+from dlimp._base.names import TRAIN, split_called
 from dlimp._base.notices import notice
 from dlimp._base.schema import Schema
 from dlimp._base.sources import ORIGIN, Deferred, Handle, Options, Splits, Values
@@ -31,9 +32,14 @@ _CHECKED_WIDTH = 1024
 CONVENTION = (METADATA, "macros_image_convention")
 UPSIDE_DOWN = (
     "The frames of LIBERO and robosuite are upside down where macros_image_convention is 'opengl', "
-    "as here. `dlimp convert --flip vertical` sets them upright. `--rotate 180` also mirrors them, "
-    "which is how OpenVLA and openpi train."
+    "as here. flip='vertical' sets them upright. rotate=180 also mirrors them, which is how "
+    "OpenVLA and openpi train."
 )
+_EPISODE_NAME = re.compile(
+    r"((demo|demonstration|episode|ep|traj|trajectory|rollout|trial)[_ -]?)?\d+", re.IGNORECASE
+)
+# The split of the demos that are in none of a file's lists, if it has one for training.
+_UNLISTED = "unlisted"
 
 
 def find(root: str, options: Options) -> Splits:
@@ -43,13 +49,17 @@ def find(root: str, options: Options) -> Splits:
 
 def read(handle: Handle, opened: ExitStack) -> Values:
     file = opened.enter_context(_opened(handle.path))
+    # These recorders give RGB to OpenCV's encoder, which takes it for BGR.
+    is_robotwin = all(isinstance(file.get(n), h5py.Group) for n in ("joint_action", "observation"))
+    swaps = is_robotwin or np.array_equal(file.attrs.get("compress"), True)
     if handle.details is not None:
         yield from _read_rows(file, handle.details)
     elif handle.part:
         yield from _read_demo(file[handle.part])
     else:
         # The lengths of ALOHA's padded JPEGs mean nothing once the padding is gone.
-        yield from ((k, _value(k, d)) for k, d in _datasets(file) if k != ("compress_len",))
+        datasets = (pair for pair in _datasets(file) if pair[0] != ("compress_len",))
+        yield from ((key, _value(key, dataset, is_bgr=swaps)) for key, dataset in datasets)
         yield from _attributes(file)
     yield ORIGIN, handle.origin
 
@@ -78,31 +88,64 @@ def _episodes_in(path: str) -> list[Handle]:
     try:
         with _opened(path) as file:
             if demos := _demo_names(file):
-                return [Handle(path, f"data/{name}") for name in demos]
+                split_of = _split_reader(file)
+                return [Handle(path, name, split=split_of(name)) for name in demos]
             if isinstance(file.get("terminals"), h5py.Dataset):
                 return [Handle(path, f"rows {r.start}-{r.stop - 1}", r) for r in _cuts(file)]
-    except OSError:
-        # Reading it fails in the same way, where --on-error decides what follows.
-        pass
+    except OSError as error:
+        # For damage, reading it fails in the same way, where on_error decides what follows.
+        if not faults.is_damage(error):
+            raise
     return [Handle(path)]
 
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Any]:
     try:
-        # Network and read-only file systems often have no locks.
-        with storage.for_library(path) as opened, h5py.File(opened, "r", locking=False) as file:
+        with storage.for_library(path) as opened, _open(opened) as file:
             yield file
     except OSError as error:
         raise OSError(f"{path} cannot be read as HDF5: {error}") from None
 
 
+def _open(source: Any) -> Any:
+    """HDF5 opens a file twice in one process only with the same choice of locking."""
+    try:
+        # Network and read-only file systems often have no locks.
+        return h5py.File(source, "r", locking=False)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+    return h5py.File(source, "r")
+
+
 def _demo_names(file: Any) -> list[str]:
+    """The paths of the groups that each hold an episode, under `data` or at the root."""
     data = file.get("data")
     names = list(data) if isinstance(data, h5py.Group) else []
-    if not any(re.fullmatch(r"(demo|episode|traj)_?\d+", name) for name in names):
-        return []
-    return in_natural_order(name for name in names if not isinstance(data.get(name), h5py.Dataset))
+    names = [name for name in names if not isinstance(data.get(name), h5py.Dataset)]
+    if any(map(_EPISODE_NAME.fullmatch, names)):
+        return [f"data/{name}" for name in in_natural_order(names)]
+    names = list(filter(_EPISODE_NAME.fullmatch, file))
+    return in_natural_order(name for name in names if not isinstance(file.get(name), h5py.Dataset))
+
+
+def _split_reader(file: Any) -> Callable[[str], str]:
+    """robomimic lists the demos of each split under `mask`, beside lists for other uses."""
+    masks = file.get("mask")
+    lists = {
+        split: set(np.ravel(masks[name][()]).astype(bytes).tolist())
+        for name in (masks if isinstance(masks, h5py.Group) else ())
+        if (split := split_called(name)) and isinstance(masks[name], h5py.Dataset)
+    }
+    held_out_first = sorted(lists, key=TRAIN.__eq__)
+
+    def split_of(demo: str) -> str:
+        name = demo.removeprefix("data/").encode()
+        owners = (split for split in held_out_first if name in lists[split])
+        return next(owners, _UNLISTED if TRAIN in lists else TRAIN)
+
+    return split_of
 
 
 def _cuts(file: Any) -> list[range]:
@@ -122,7 +165,7 @@ def _read_rows(file: Any, rows: range) -> Values:
             yield (METADATA, *key[1:]), arrays.deferred((METADATA,), dataset)
         elif dataset.shape[:1] == (total,):
             yield key, _value(key, dataset, rows)
-        elif dataset.shape[:1] in ((), (1,)) or len(rows) == total:
+        elif dataset.shape[:1] in ((), (0,), (1,)) or len(rows) == total:
             yield key, _value(key, dataset)
         else:
             yield key, Deferred.refusing(_uncut(joined(key), len(dataset), total), len(rows))
@@ -135,7 +178,7 @@ def _read_rows(file: Any, rows: range) -> Values:
 def _uncut(name: str, length: int, total: int) -> str:
     return (
         f"Key {name!r} has {length} rows and 'terminals' has {total}, so it cannot be cut into "
-        f"episodes. Pass --drop '{name}', or leave it out with keys=."
+        "episodes. Leave it out with keys=."
     )
 
 
@@ -176,13 +219,19 @@ def _attributes(group: Any) -> Values:
             yield (METADATA, name), value
 
 
-def _value(key: Key, dataset: Any, rows: range | None = None) -> Any:
+def _value(key: Key, dataset: Any, rows: range | None = None, *, is_bgr: bool = False) -> Any:
+    """Encoded frames come as rows of bytes that are padded or ragged, or as padded strings."""
     is_padded = dataset.dtype == np.uint8 and dataset.ndim == 2
     is_ragged = h5py.check_vlen_dtype(dataset.dtype) == np.uint8 and dataset.ndim == 1
-    if (is_padded or is_ragged) and dataset.size:
+    is_strings = dataset.dtype.kind in "SV" and not dataset.dtype.names and dataset.ndim == 1
+    if (is_padded or is_ragged or is_strings) and dataset.size:
         rows = range(len(dataset)) if rows is None else rows
-        first = next((row for number in rows if (row := dataset[number]).any()), np.zeros(0))
-        if format_of(first.tobytes()):
-            # Neither a JPEG nor a PNG ends in a zero.
-            return arrays.frames_in(dataset, rows, lambda row: row.tobytes().rstrip(b"\0"))
+        first = next(filter(None, (_unpadded(dataset[number]) for number in rows)), b"")
+        if format_of(first):
+            return replace(arrays.frames_in(dataset, rows, _unpadded), is_bgr=is_bgr)
     return arrays.deferred(key, dataset, rows)
+
+
+def _unpadded(row: Any) -> bytes:
+    """Neither a JPEG nor a PNG ends in a zero."""
+    return bytes(row.tobytes().rstrip(b"\0"))

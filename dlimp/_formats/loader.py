@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base import exiting, storage
-from dlimp._base.keys import METADATA, read_globs
+from dlimp._base.keys import FRAME_INDEX, METADATA, read_globs
+from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._core import epochs, seeds, trajectories, trees
@@ -19,6 +20,8 @@ from dlimp._core.graph import checked, without_autograph
 from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
 from dlimp._formats import fetching
+from dlimp._formats.changes import DatasetFiles
+from dlimp._formats.finding import SKIP_EPISODES, report_missing
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records import stream
 from dlimp._formats.records.entries import FILES_AT_ONCE
@@ -63,6 +66,9 @@ def chosen(
     if options.episodes is not None:
         numbers = require_episodes(options.episodes, len(source))
         source = replace(source, numbers=[source.numbers[n] for n in numbers])
+    if source.options.defers_missing and not options.skips:
+        absent = [path for path in source.paths_of(range(len(source))) if not storage.exists(path)]
+        report_missing("files of episodes", absent, "", skip=False, instead=SKIP_EPISODES)
     return source, _own_indices(source, options)
 
 
@@ -99,8 +105,9 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
 
     @without_autograph
     def trajectory(index: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, Tree]:
-        dtypes = [tf.string, tf.int32, *(field.dtype for field in fields.values())]
-        fault, length, *columns = tf.numpy_function(read, [index, label], dtypes, stateful=False)
+        dtypes = [tf.string, tf.int32, tf.int64, *(field.dtype for field in fields.values())]
+        results = tf.numpy_function(read, [index, label], dtypes, stateful=False)
+        fault, length, steps, *columns = results
         fault, length = tf.reshape(fault, []), tf.reshape(length, [])
         length = length if options.skips else checked(length, fault == "", fault)
         values = []
@@ -110,7 +117,9 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
         tree = trees.nest(values)
         tree = {METADATA: {}, **tree} if source.options.keys is None else tree
         seed = seeds.for_episode(key + salt, index)
-        return fault, trajectories.with_reserved_keys(tree, length, index, seed)
+        return fault, trajectories.with_reserved_keys(
+            {**tree, FRAME_INDEX: steps}, length, index, seed
+        )
 
     def read_keys(keys: list[str]) -> Iterator[dict[str, np.ndarray]]:
         for index in indices:
@@ -142,6 +151,8 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
         python_use=f"the format {source.format}. Convert it with `dlimp convert`, or give "
         "each host a shard=",
         data_digest=source.current_id,
+        name=options.name or DatasetName.of(source.root),
+        files=lambda: DatasetFiles(source.root, source.format, source.files),
         # With skipping, other keys decide which episodes there are.
         read_keys=None if options.skips else read_keys,
     )
@@ -162,7 +173,10 @@ def _shuffled(source: Source, indices: list[int], key: tf.Tensor) -> tf.Tensor:
 
 
 class _Reading:
-    """Gives a fault or `""`, the length, and the columns. `total` is set if faults are skipped."""
+    """Gives a fault or `""`, the length, the recorder's numbers of the steps, and the columns.
+
+    `total` is set if faults are skipped.
+    """
 
     def __init__(self, source: Source, is_lazy: bool, total: int | None) -> None:
         self._source, self._is_lazy, self._total = source, is_lazy, total
@@ -178,8 +192,9 @@ class _Reading:
             self._report(int(index), error)
             kinds = [([0, *f.shape], tf.as_dtype(f.dtype).as_numpy_dtype) for f in fields.values()]
             empty = list(itertools.starmap(np.zeros, kinds))
+            # TensorFlow would print quotation marks with backslashes.
             fault = f"{error} Restore it, or pass on_error=skip."
-            return [fault.encode(errors="replace"), np.int32(0), *empty]
+            return [fault.encode(errors="replace"), np.int32(0), np.zeros(0, np.int64), *empty]
         rows = {column.key: column.rows for column in episode.columns}
         cameras = [rows[key] for key, field in fields.items() if field.encoding]
         if sum(len(string) for camera in cameras for string in camera) > _LARGE_EPISODE_BYTES:
@@ -187,7 +202,8 @@ class _Reading:
                 f"The frames of one episode of {self._source.root} take over 1 GB of memory. "
                 "Load it with lazy=True, and call fetch() or to_table()."
             )
-        return [b"", np.int32(episode.length), *(rows[key] for key in fields)]
+        steps = np.arange(episode.length) if episode.steps is None else episode.steps
+        return [b"", np.int32(episode.length), steps, *(rows[key] for key in fields)]
 
     def _report(self, index: int, error: EpisodeError) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-import os
+import threading
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -16,8 +16,10 @@ from dlimp._base.keys import joined
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import ORIGIN, Deferred, Handle, Options, Splits, Values
 from dlimp._formats import arrays
-from dlimp._formats.finding import SPLITS, files_under, suffix_of
+from dlimp._formats.finding import files_under, suffix_of
 from dlimp._formats.registry import FORMATS
+
+_parsing = threading.Lock()
 
 
 def find(root: str, options: Options) -> Splits:
@@ -32,13 +34,7 @@ def find(root: str, options: Options) -> Splits:
             f"{len(rest)} file(s) such as {rest[0]} are not read, "
             f"beside {suffix_of(paths[0])} episodes."
         )
-    splits: dict[str, list[Handle]] = {}
-    # RLDS builder templates keep a folder of `.npy` files for each split.
-    folders = [os.path.relpath(path, root).split(os.sep)[0] for path in paths]
-    is_split = suffix_of(paths[0]) == ".npy" and "train" in folders and {*folders} <= SPLITS
-    for path, folder in zip(paths, folders, strict=True):
-        splits.setdefault(folder if is_split else "train", []).append(Handle(path, root=root))
-    return dict(splits)
+    return {"train": [Handle(path, root=root) for path in paths]}
 
 
 def _is_pickled(path: str) -> bool:
@@ -77,7 +73,8 @@ class _Member:
     def __getitem__(self, rows: Any) -> Any:
         with self._archive.open(self._name) as file:
             if not self.shape or self._is_by_column:
-                return npy.read_array(file, allow_pickle=False)[rows]
+                file.seek(self._start)
+                return np.ndarray(self.shape, self.dtype, file.read(), order="F")[rows]
             size = self.dtype.itemsize * math.prod(self.shape[1:])
             file.seek(self._start + rows.start * size)
             shape = (rows.stop - rows.start, *self.shape[1:])
@@ -85,14 +82,22 @@ class _Member:
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    is_first_version = npy.read_magic(file) == (1, 0)
-    return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    read = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    start = file.tell()
+    # NumPy parses it with `ast`, which on Python 3.11 fails if another thread does so meanwhile.
+    with _parsing:
+        with suppress(SystemError):
+            return read(file)
+        file.seek(start)
+        return read(file)
 
 
 def _pickled(name: str) -> str:
     return (
         f"Key {name!r} holds pickled objects, and loading those could run code. Save plain arrays, "
-        f"under names such as '{name}/state', or pass --drop '{name}', or leave it out with keys=."
+        f"under names such as '{name}/state', or leave it out with keys=."
     )
 
 

@@ -6,6 +6,8 @@ stored.source("val").read(0)
 """
 
 import contextlib
+import functools
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from dlimp._base import buckets, storage
+from dlimp._base.names import TRAIN, stored_name
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Options
 from dlimp._base.storage import INFO_FILE, as_path, is_remote
@@ -21,11 +24,12 @@ from dlimp._formats.records import manifest
 from dlimp._formats.records.spans import episode_count
 from dlimp._formats.registry import FORMATS, IN_BUCKETS, IN_PLACE, RLDS, TFRECORD, reader_of
 from dlimp._formats.rlds.folders import find_version_folder, is_version_folder, read_info
-from dlimp._formats.source import Source
+from dlimp._formats.source import Source, find
 from dlimp._formats.tfrecords.files import list_spans, split_folders
 
 # Every split together, as in TFDS. Also the name of the one split of undivided TFRecords.
 ALL = "all"
+_LAST_ACTIONS = ("drop", "zero", "repeat")
 _SLICE = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
@@ -34,12 +38,18 @@ class StoredDataset:
     format: str
     # For RLDS, the version folder.
     path: str
-    splits: tuple[str, ...]
     options: Options = field(default_factory=Options)
+    # Those of RLDS and TFRecords. For the others, it takes a listing of the episodes to tell.
+    stated_splits: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def splits(self) -> tuple[str, ...]:
+        options = replace(self.options, defers_missing=True)
+        return self.stated_splits or tuple(find(self.format, self.path, options)) or (TRAIN,)
 
     @property
     def default_split(self) -> str:
-        return "train" if "train" in self.splits else self.splits[0]
+        return TRAIN if TRAIN in self.splits else self.splits[0]
 
     def source(self, split: str | None = None, **changes: Any) -> Source:
         """The episodes of a split. `changes` are to `options`."""
@@ -51,38 +61,44 @@ class StoredDataset:
             paths, numbers = self.records_of(split)
             handles = reader_of(TFRECORD).handles_of(list_spans(paths)[0])
             return Source(TFRECORD, self.path, options, handles, numbers or range(len(handles)))
+        if self.format == "lerobot":
+            # It lists the files of every episode, but a caller may need those of only some.
+            options = replace(options, defers_missing=True)
         whole = Source.open(self.format, self.path, options)
-        return replace(whole, numbers=self._numbers(split, whole.counts))
+        return replace(whole, numbers=self._numbers(split, whole.splits))
 
     def records_of(self, split: str) -> tuple[list[str], Sequence[int] | None]:
         """The folders or files of a split of TFRecords, and which episodes, if not all of them."""
         paths = {name: os.path.join(self.path, name) for name in self.splits}
         if self.splits == (ALL,):
-            paths = {"train": self.path}
+            paths = {TRAIN: self.path}
         if split == ALL or split in paths:
             return [path for name, path in paths.items() if split in (ALL, name)], None
         counts = {name: episode_count(list_spans(path)[0]) for name, path in paths.items()}
-        return list(paths.values()), self._numbers(split, counts)
+        return list(paths.values()), self._numbers(split, end_to_end(counts))
 
-    def _numbers(self, split: str, counts: Mapping[str, int]) -> Sequence[int]:
+    def _numbers(self, split: str, splits: Mapping[str, Sequence[int]]) -> Sequence[int]:
         """Reads a split as TFDS does, such as `train[:95%]+val`, given each one's episodes."""
-        whole = {ALL: range(sum(counts.values()))}
-        start = 0
-        for name, count in counts.items():
-            whole[name], start = range(start, start + count), start + count
+        whole = {ALL: range(sum(map(len, splits.values()))), **splits}
         numbers: list[int] = []
         for part in str(split).replace(" ", "").split("+"):
             match = _SLICE.fullmatch(part)
-            if not match or match[1] not in whole:
+            if not match or (own := whole.get(stored_name(match[1], splits))) is None:
                 raise ValueError(
-                    f"{self.path} has no split {split!r}. The splits are {list(self.splits)}, "
-                    "and can be sliced as in 'train[:95%]' or 'train[10:20]'."
+                    f"{self.path} has no split {split!r}. The splits are "
+                    f"{list(self.stated_splits or splits)}, and can be sliced as in 'train[:95%]' "
+                    f"or 'train[10:20]'. {ALL!r} gives every episode."
                 )
-            count = len(whole[match[1]])
-            numbers += whole[match[1]][_bound(match[2], count) : _bound(match[3], count)]
+            numbers += own[_bound(match[2], len(own)) : _bound(match[3], len(own))]
         if not numbers:
             raise ValueError(f"Split {split!r} of {self.path} has no episodes.")
         return numbers
+
+
+def end_to_end(counts: Mapping[str, int]) -> dict[str, Sequence[int]]:
+    """The numbers of each split's episodes, if the splits follow one another."""
+    stops = itertools.accumulate(counts.values())
+    return {n: range(stop - counts[n], stop) for n, stop in zip(counts, stops, strict=True)}
 
 
 def open_dataset(
@@ -93,18 +109,23 @@ def open_dataset(
         raise ValueError(f"format must be one of {IN_PLACE}. Got {format!r}.")
     is_named, format = format is not None, format or detect(path, **detecting)
     require_own_options(format, options)
+    require_last_action([format], options.last_action)
     if format == RLDS:
         return _open_rlds(path, options)
     if format == TFRECORD:
-        return StoredDataset(format, path, tuple(split_folders(path)) or (ALL,), options)
+        return StoredDataset(format, path, options, tuple(split_folders(path)) or (ALL,))
     require_readable(format, path)
     if is_named:
         warn_if_unfinished(format, path)
-    # Listing the episodes of the others is costly, and gives one split.
-    splits = reader_of(format).find(path, options) if FORMATS[format].has_splits else ["train"]
-    if format == "lerobot":
-        splits = reader_of(format).split_names(path)
-    return StoredDataset(format, path, tuple(splits), options)
+    return StoredDataset(format, path, options)
+
+
+def require_last_action(formats: Sequence[str], choice: Any) -> None:
+    if choice not in (None, *_LAST_ACTIONS):
+        raise ValueError(f"last_action must be one of {_LAST_ACTIONS}. Got {choice!r}.")
+    fitting = [name for name, known in FORMATS.items() if known.may_end_on_observation]
+    if choice and set(formats).isdisjoint(fitting):
+        raise ValueError(f"last_action= is only for {', '.join(fitting)}.")
 
 
 def require_own_options(format: str, options: Options) -> None:
@@ -116,10 +137,7 @@ def require_own_options(format: str, options: Options) -> None:
             and format not in owners
             and getattr(options, option.name) != getattr(defaults, option.name)
         ):
-            flag = option.name.replace("_", "-").removesuffix(
-                "s" if option.name == "topics" else ""
-            )
-            raise ValueError(f"--{flag} is only for {owners[0]}, and this is {format}.")
+            raise ValueError(f"{option.name}= is only for {owners[0]}, and this is {format}.")
 
 
 def require_readable(format: str, path: str) -> None:
@@ -157,4 +175,4 @@ def _open_rlds(path: str, options: Options) -> StoredDataset:
     with contextlib.suppress(buckets.BucketError):
         for name in sorted(set(manifest.unfinished_splits(os.path.dirname(folder))) - {*splits}):
             warn_once(f"The split {name!r} of {folder} is left out: its write has not finished.")
-    return StoredDataset(RLDS, folder, splits, options)
+    return StoredDataset(RLDS, folder, options, splits)

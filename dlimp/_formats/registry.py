@@ -15,8 +15,6 @@ class Format:
     module: str = ""
     # The options that no other format takes.
     options: tuple[str, ...] = ()
-    # Whether `find` can give other splits than `train`, for formats that are read in place.
-    has_splits: bool = False
     # Whether its files leave open which arrays have a time axis.
     is_loose: bool = False
     # Whether an episode can have one more observation than actions.
@@ -31,7 +29,7 @@ RLDS, TFRECORD = "rlds", "tfrecord"
 _ARRAYS: dict[str, Any] = {"is_loose": True, "may_end_on_observation": True}
 FORMATS = {
     "hdf5": Format(
-        "robomimic, LIBERO, Isaac Lab, ALOHA or D4RL: a file, or a folder of them",
+        "robomimic, LIBERO, ManiSkill, ALOHA, D4RL and others: a file, or a folder",
         (".hdf5", ".h5", ".hdf"),
         **_ARRAYS,
     ),
@@ -43,7 +41,6 @@ FORMATS = {
     "numpy": Format(
         "a folder with one .npz or .npy file per episode",
         (".npz", ".npy"),
-        has_splits=True,
         **_ARRAYS,
     ),
     RLDS: Format(

@@ -10,17 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._base import episodes, references, storage
-from dlimp._base.buckets import BucketError
+from dlimp._base import episodes, faults, notices, references, storage
+from dlimp._base.corrections import Corrections, Turn
 from dlimp._base.episodes import Column, Episode
-from dlimp._base.keys import METADATA, RESERVED, Key, is_selected, joined, select
+from dlimp._base.keys import (
+    FRAME_INDEX,
+    METADATA,
+    RECORDED_INDEX,
+    RESERVED,
+    Key,
+    is_selected,
+    joined,
+    select,
+)
+from dlimp._base.names import TRAIN
 from dlimp._base.schema import Fields, Schema
 from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits
 from dlimp._formats import fingerprints
 from dlimp._formats.arrays import TimeAxis
-from dlimp._formats.finding import files_of, warn_of_joined_splits
-from dlimp._formats.registry import FORMATS, TFRECORD, reader_of
+from dlimp._formats.changes import Watch
+from dlimp._formats.finding import files_of, splits_by_path
+from dlimp._formats.registry import FORMATS, IN_PLACE, RLDS, TFRECORD, reader_of
 from dlimp._media import images
+from dlimp._media.frame_edits import FrameEditor, require_effects
 
 # How many episodes are tried for the schema, if the first are damaged or lack a camera.
 _SAMPLED = 20
@@ -48,24 +60,30 @@ class Source:
     # References count among all of `handles`. `numbers` are those of them that this source has.
     handles: Sequence[Handle]
     numbers: Sequence[int]
-    # How many of `handles` each split has, if they are those of all splits.
-    counts: Mapping[str, int] = field(default_factory=dict)
+    # The numbers of each split's episodes, if `handles` are those of all splits.
+    splits: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # None for records, each of which is whole and has a checksum.
+    watch: Watch | None = None
 
     @staticmethod
     def open(format: str, root: str, options: Options) -> "Source":
         """All the episodes of a format other than RLDS and TFRecords."""
-        splits = find(format, root, options)
-        handles = [handle for found in splits.values() for handle in found]
+        handles, splits = _listed(format, root, options)
         if not handles:
             raise ValueError(f"{root} has no episodes.")
-        counts = {name: len(found) for name, found in splits.items()}
-        return Source(format, root, options, handles, range(len(handles)), counts)
+        watch = Watch(path for handle in handles for path in (handle.path, *handle.files))
+        return Source(format, root, options, handles, range(len(handles)), splits, watch)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def locate(self, index: int) -> Handle:
         return self.handles[self.numbers[index]]
+
+    def paths_of(self, indices: Iterable[int]) -> list[str]:
+        """The files and folders that these episodes are read from. Some may be missing."""
+        handles = map(self.locate, indices)
+        return list(dict.fromkeys(path for h in handles for path in (h.path, *h.files)))
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -87,7 +105,8 @@ class Source:
     @property
     def settings(self) -> list[Any]:
         """What its id covers besides the files."""
-        return [self.format, len(self.handles), *self.options.alignment().values()]
+        corrections = filter(None, [self.options.corrections.to_json()])
+        return [self.format, len(self.handles), *self.options.alignment().values(), *corrections]
 
     @functools.cached_property
     def about(self) -> Schema:
@@ -119,7 +138,8 @@ class Source:
 
         if self.holds_records:
             return self._read(index, keys, strings)
-        episode = self._read(index, keys, strings)
+        with self._watching(self.paths_of([index])):
+            episode = self._read(index, keys, strings)
         fields = {k: f for k, f in self.schema.fields.items() if is_selected(k, keys or ["*"])}
         with self._blaming(index):
             _require_fitting(episode, fields)
@@ -138,12 +158,14 @@ class Source:
 
         def of_camera(place: tuple[int, int]) -> dict[Any, bytes]:
             (number, camera), handle = place, self.handles[place[0]]
-            with turn, blaming(number, handle), contextlib.ExitStack() as opened:
-                values = reader_of(self.format).read(handle, opened)
-                frames = next((v for k, v in values if references.camera_number(k) == camera), None)
-                if not isinstance(frames, Frames):
-                    raise ValueError("It has lost a camera since it was loaded. Restore its files.")
-                return _fetched(frames, sorted(wanted[place], key=lambda frame: frame.position))
+            chosen = sorted(wanted[place], key=lambda frame: frame.position)
+            # A frame with a checksum shows by itself whether it has changed.
+            watching = self._watching([handle.path] if chosen[0].checksum is None else [])
+            with turn, watching, blaming(number, handle), contextlib.ExitStack() as opened:
+                for key, value in reader_of(self.format).read(handle, opened):
+                    if references.camera_number(key) == camera and isinstance(value, Frames):
+                        return _fetched(corrected(key, value, self.options.corrections)[0], chosen)
+                raise ValueError("It has lost a camera since it was loaded. Restore its files.")
 
         parts = storage.each(of_camera, list(wanted), self.root)
         fetched = {frame: image for part in parts for frame, image in part.items()}
@@ -154,6 +176,18 @@ class Source:
         """Their parser declares the fields, and checks each record against them."""
         return hasattr(self.handles, "paths")
 
+    @contextlib.contextmanager
+    def _watching(self, paths: Sequence[str]) -> Iterator[None]:
+        """Raises unless the files are the same after a read, even in place of that read's error."""
+        # Before it too, so that nothing is taken from what a reader has kept of other bytes.
+        if self.watch and self.watch.require_unchanged(paths):
+            getattr(reader_of(self.format), "forget", lambda: None)()
+        try:
+            yield
+        finally:
+            if self.watch:
+                self.watch.require_unchanged(paths)
+
     def _blaming(self, index: int) -> contextlib.AbstractContextManager[None]:
         return blaming(index, self.locate(index))
 
@@ -163,16 +197,26 @@ class Source:
         keys: Sequence[str] | None,
         strings: Callable[[Key, Frames], list[bytes]],
         seen: list[str] | None = None,
+        editors: dict[Key, FrameEditor] | None = None,
     ) -> Episode:
-        def load(key: Key, value: Any) -> Any:
-            return strings(key, value) if isinstance(value, Frames) else loaded(value)
+        editors = {} if editors is None else editors
 
-        with self._blaming(index):
-            episode = assemble(self.format, self.locate(index), self.options, load, keys, seen)
+        def load(key: Key, value: Any) -> Any:
             if self.holds_records:
-                return episode
-            episodes.require_distinct(column.path for column in episode.columns)
-            return replace(episode, columns=list(map(_as_tensors_take_it, episode.columns)))
+                return loaded(value)
+            value, editors[key] = corrected(key, loaded(value), self.options.corrections)
+            return strings(key, value) if isinstance(value, Frames) else value
+
+        with self._blaming(index), notices.collecting() as said:
+            episode = assemble(self.format, self.locate(index), self.options, load, keys, seen)
+            if not self.holds_records:
+                episodes.require_distinct(column.path for column in episode.columns)
+                turns = [editor.turn for editor in editors.values() if editor.has_frames]
+                columns = set_upright(self.format, episode.columns, turns, said)
+                episode = replace(episode, columns=list(map(_as_tensors_take_it, columns)))
+        for message in said:
+            notices.notice(message)
+        return episode
 
     def _sample_fields(self) -> Fields:
         def first_of(key: Key, frames: Frames) -> list[bytes]:
@@ -181,13 +225,13 @@ class Source:
             return [first] * len(positions)
 
         fields: Fields = {}
-        errors, seen = [], list[str]()
+        errors, seen, editors = [], list[str](), dict[Key, FrameEditor]()
         for index in range(min(len(self), _SAMPLED)):
             blank = [key for key, one in fields.items() if one.kind == "blank"]
             if seen and not blank:
                 break
             try:
-                episode = self._read(index, blank or None, first_of, keys := list[str]())
+                episode = self._read(index, blank or None, first_of, keys := list[str](), editors)
                 with self._blaming(index):
                     fields |= {column.key: images.describe(column) for column in episode.columns}
                 seen += keys
@@ -197,14 +241,37 @@ class Source:
             raise errors[0]
         if self.options.keys is not None:
             select([*dict.fromkeys(seen), *RESERVED], self.options.keys)
+        corrections = self.options.corrections
+        require_matches(corrections, [*editors])
+        require_effects(corrections, editors)
+        for key, editor in editors.items():
+            if editor.turn and editor.has_frames and (one := fields.get(joined(key))):
+                encoding = one.encoding and replace(one.encoding, turn=editor.turn)
+                fields[joined(key)] = replace(one, encoding=encoding)
         return dict(sorted(fields.items()))
 
 
 def find(format: str, root: str, options: Options) -> Splits:
-    splits: Splits = reader_of(format).find(root, options)
-    if FORMATS[format].suffixes and format != TFRECORD:
-        warn_of_joined_splits(root, splits.get("train", ()))
-    return splits
+    """The episodes of each split."""
+    if format in (RLDS, TFRECORD):
+        return dict(reader_of(format).find(root, options))
+    handles, splits = _listed(format, root, options)
+    return {name: [handles[number] for number in numbers] for name, numbers in splits.items()}
+
+
+def _listed(format: str, root: str, options: Options) -> tuple[list[Handle], dict[str, list[int]]]:
+    """All episodes in the order that references count, and the numbers of those of each split."""
+    found: Splits = reader_of(format).find(root, options)
+    handles = [handle for own in found.values() for handle in own]
+    names = [handle.split or name for name, own in found.items() for handle in own]
+    if FORMATS[format].suffixes:
+        by_path = zip(splits_by_path(root, handles), names, strict=True)
+        names = [own if folder == TRAIN else folder for folder, own in by_path]
+    # The formats that are only converted declare their splits, and one of those may be empty.
+    splits: dict[str, list[int]] = {} if format in IN_PLACE else {name: [] for name in found}
+    for number, name in enumerate(names):
+        splits.setdefault(name, []).append(number)
+    return handles, dict(sorted(splits.items(), key=lambda item: item[0] != TRAIN))
 
 
 def assemble(
@@ -218,8 +285,10 @@ def assemble(
     """One episode, with `load` called only for the wanted keys. All keys are added to `seen`."""
     known = FORMATS[format]
     with contextlib.ExitStack() as opened:
-        given = {}
+        given, numberings = {}, {}
         for key, value in reader_of(format).read(handle, opened):
+            if key in ((FRAME_INDEX,), (RECORDED_INDEX,)):
+                numberings[key] = value
             if key[0] not in RESERVED and not is_selected(key, options.drop):
                 is_moved = is_selected(key, options.metadata) and key[0] != METADATA
                 place = (METADATA, *key) if is_moved else key
@@ -232,14 +301,58 @@ def assemble(
 
         def leaves() -> Iterator[tuple[Key, Any]]:
             for place, (key, value) in given.items():
+                if axis and place in axis.empty:
+                    continue
                 path = axis.place(place) if axis else place
                 if seen is not None:
                     seen.append(joined(path))
                 if is_selected(path, options.keys or ["*"]) and is_selected(path, keys or ["*"]):
+                    if axis and isinstance(value, Frames) and value.length == axis.length + 1:
+                        value = replace(value, kept=axis.length)
                     value = load(key, value)
                     yield path, axis.fit(place, value) if axis else value
 
-        return episodes.from_leaves(leaves(), lambda: axis.length if axis else _count_steps(values))
+        episode = episodes.from_leaves(
+            leaves(), lambda: axis.length if axis else _count_steps(values)
+        )
+        numbering = numberings.get((FRAME_INDEX,), numberings.get((RECORDED_INDEX,)))
+        return replace(episode, steps=_steps(numbering, episode.length))
+
+
+def corrected(key: Key, value: Any, corrections: Corrections) -> tuple[Any, FrameEditor]:
+    """A value that a format gave, with no loss, and what has been found out about it."""
+    is_camera = isinstance(value, Frames)
+    editor = FrameEditor(corrections, key, key, key[0] == METADATA, is_camera and value.is_bgr)
+    editor.has_frames = editor.keeps_pixels = is_camera
+    if not (editor.swaps or editor.turn):
+        return value, editor
+    if is_camera:
+        return replace(value, read=lambda positions: editor.each(value.read(positions))), editor
+    return editor(value.rows if isinstance(value, Column) else value), editor
+
+
+def require_matches(corrections: Corrections, keys: Sequence[Key], noun: str = "key") -> None:
+    for argument, globs in corrections.globs().items():
+        for glob in globs:
+            if not any(is_selected(key, [glob]) for key in keys):
+                raise ValueError(
+                    f"{argument}={glob!r} matches no {noun}. The {noun}s are "
+                    f"{sorted(map(joined, keys))}."
+                )
+
+
+def set_upright(
+    format: str, columns: list[Column], turns: list[Turn], said: list[str]
+) -> list[Column]:
+    """Once LIBERO's frames are turned, the warning and the attribute behind it no longer hold."""
+    if format != "hdf5":
+        return columns
+    hdf5 = reader_of(format)
+    if hdf5.UPSIDE_DOWN not in said or not all(turn.is_upending for turn in turns):
+        return columns
+    said.remove(hdf5.UPSIDE_DOWN)
+    upright = episodes.as_column(hdf5.CONVENTION, "opencv")
+    return [upright if turns and c.path == hdf5.CONVENTION else c for c in columns]
 
 
 def loaded(value: Any) -> Any:
@@ -263,6 +376,17 @@ def _fetched(frames: Frames, chosen: Sequence[references.Frame]) -> dict[Any, by
     except ValueError as error:
         raise error if frame.step is None else ValueError(f"Frame {frame.step}: {error}") from None
     return fetched
+
+
+def _steps(numbering: Any, length: int) -> np.ndarray | None:
+    """None unless it holds a whole number for each step."""
+    # A fault in it is reported only if its own key is wanted.
+    with contextlib.suppress(ValueError):
+        if not isinstance(numbering, Column | Frames | None):
+            steps = np.asarray(loaded(numbering))
+            if steps.dtype.kind in "iu" and steps.ndim and steps.size == len(steps) >= length:
+                return steps.reshape(-1)[:length].astype(np.int64)
+    return None
 
 
 def _count_steps(values: dict[Key, Any]) -> int:
@@ -304,8 +428,13 @@ def blaming(index: int, handle: Handle) -> Iterator[None]:
     """Each format's libraries meet a damaged file with errors of their own types."""
     try:
         yield
-    except (BucketError, EpisodeError, ImportError, MemoryError, Warning):
-        raise
     except Exception as error:
+        if isinstance(error, EpisodeError) or not faults.is_damage(error):
+            raise
         cause = str(error) if isinstance(error, OSError | ValueError) else repr(error)
-        raise EpisodeError(index, handle, cause + fingerprints.download_advice(handle)) from error
+        try:
+            for path in (handle.path, *handle.files):
+                storage.refuse_pointer(path)
+        except ValueError as pointer:
+            cause = str(pointer)
+        raise EpisodeError(index, handle, cause) from error

@@ -15,6 +15,8 @@ from dlimp._formats.finding import files_under, report_missing, suffix_of
 from dlimp._formats.registry import FORMATS
 from dlimp._media import clips
 
+_SKIP = "go on without it with on_error='skip'"
+
 
 def find(root: str, options: Options) -> Splits:
     paths = files_under(root, FORMATS["video"].suffixes)
@@ -24,12 +26,12 @@ def find(root: str, options: Options) -> Splits:
     table = options.captions or next(usual, None)
     if table is None:
         if tables:
-            warn_once(f"{tables[0]} is not read. If it holds captions, pass it as --captions.")
+            warn_once(f"{tables[0]} is not read. If it holds captions, name it captions.csv.")
         return {"train": [Handle(path, root=root) for path in paths]}
     skip = options.skip_missing or options.defers_missing
     captions = _read_captions(str(table), folder, paths, skip)
     lacking = [path for path in paths if path not in captions]
-    report_missing(f"captions in {table}", lacking, "leave them empty", skip=skip)
+    report_missing(f"captions in {table}", lacking, "leave them empty", skip=skip, instead=_SKIP)
     return {
         "train": [
             Handle(path, details=captions.get(path, ""), root=root, files=(str(table),))
@@ -67,7 +69,9 @@ def _read_captions(table: str, folder: str, paths: list[str], skip: bool) -> dic
             raise ValueError(f"{row.where}: {name!r} fits several clips. Give its whole path.")
         elif captions.setdefault(matches[0], caption) != caption:
             raise ValueError(f"{row.where} gives {name!r} a second caption. Remove one.")
-    report_missing(f"clips that {table} names", absent, "ignore those rows", skip=skip)
+    report_missing(
+        f"clips that {table} names", absent, "ignore those rows", skip=skip, instead=_SKIP
+    )
     return captions
 
 

@@ -16,6 +16,11 @@ from dlimp._media.packets import AV_VERSION, declared_seconds, index_of, opened
 
 # A clip may end this many seconds before its header says, as trimmed ones do.
 _SHORTFALL = 0.5
+# Video is unevenly timed once its longest frame lasts this many times as long as its shortest.
+_UNEVEN = 1.5
+# FFmpeg's numbers for colour spaces and ranges.
+_BT709, _BT601, _BT601_OR_UNTAGGED = 1, 5, (2, 5, 6)
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
 # PyAV would start a thread for each core, for each frame.
 ONE_THREAD = {"threads": 1} if AV_VERSION >= 17 else {}
 
@@ -25,7 +30,22 @@ def as_pixels(frame: Any) -> np.ndarray:
     components = frame.format.components
     if len(components) == 1 and 8 < components[0].bits <= 16:
         return deep_luma(frame)
-    return frame.to_ndarray(format="rgb24", **ONE_THREAD)
+    return frame.to_ndarray(format="rgb24", **ONE_THREAD, **_colour_tags(frame))
+
+
+def _colour_tags(frame: Any) -> dict[str, int]:
+    """Before version 17, PyAV takes all video for limited BT.601, unless asked for another."""
+    is_usual = frame.colorspace in _BT601_OR_UNTAGGED and frame.color_range != _FULL_RANGE
+    if AV_VERSION >= 17 or is_usual or frame.format.is_rgb or len(frame.format.components) < 3:
+        return {}
+    is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    return {
+        "src_colorspace": frame.colorspace,
+        # It heeds the source's tags only if these differ from them.
+        "dst_colorspace": _BT709 if frame.colorspace == _BT601 else _BT601,
+        "src_color_range": _FULL_RANGE if is_full else _LIMITED_RANGE,
+        "dst_color_range": _FULL_RANGE,
+    }
 
 
 def deep_luma(frame: Any) -> np.ndarray:
@@ -70,14 +90,19 @@ def stamps_for_rows(
     nearest = np.searchsorted((times[1:] + times[:-1]) / 2, timestamps)
     is_near = np.abs(times[nearest] - timestamps) <= half_frame
     is_exact = timestamps[0] < half_frame and is_near.all() and (np.diff(nearest) > 0).all()
-    # Equal counts pair off in order, since some recorders stamp a row with its step's end.
-    if not is_exact and len(timestamps) in (len(stamps), sum(times < stop - start - half_frame)):
+    # Equal counts pair off in order, since some recorders stamp a row with its step's end. After
+    # a camera has stalled, that would give each row a later frame than its own.
+    steps = np.diff(times[: len(timestamps)])
+    is_even = not len(steps) or steps.max() < _UNEVEN * steps.min()
+    is_counted = len(timestamps) in (len(stamps), sum(times < stop - start - half_frame))
+    if not is_exact and is_counted and is_even:
         nearest = np.arange(len(timestamps))
     elif not is_near.all():
         row = int(np.argmin(is_near))
+        stall = "" if is_even else f" Its camera stalled for up to {steps.max():.3f} seconds."
         raise ValueError(
             f"{path} has {len(stamps)} frames for {len(timestamps)} rows, "
-            f"and none for row {row} at {timestamps[row]:.3f} seconds."
+            f"and none for row {row} at {timestamps[row]:.3f} seconds.{stall}"
         )
     if times[-1] - times[nearest[-1]] > 2.5 / fps:
         warn_once(
@@ -136,8 +161,15 @@ def frame_rate(path: str) -> float | None:
 
 
 def _upright(frame: Any) -> np.ndarray:
-    """Phones record upright clips sideways, and note the turn."""
-    return np.rot90(as_pixels(frame), round(frame.rotation / 90))
+    """Phones record clips sideways or mirrored, and note how to show them in a matrix."""
+    pixels, stored = as_pixels(frame), frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return pixels
+    # The pixel at (x, y) is shown at (a * x + c * y, b * x + d * y).
+    a, b, _, c, d = np.frombuffer(stored, np.int32, 5).tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 def _require_whole(path: str, end: float, declared: float) -> None:

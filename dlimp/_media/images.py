@@ -41,15 +41,19 @@ class ImageOptions:
     jpeg_quality: int
     sizes: dict[str, Size]
     fit: str = "stretch"
+    # 4:2:0, as tf.io.encode_jpeg has it, is smaller, but twice as far off at coloured edges.
+    subsampling: str = "420"
 
     def size_for(self, key: str) -> Size | None:
         return next((size for glob, size in self.sizes.items() if is_selected(key, [glob])), None)
 
     def to_json(self) -> dict[str, Any]:
         """Only what shapes the images."""
-        quality = {"jpeg_quality": self.jpeg_quality} if self.format == "jpeg" else {}
+        jpeg: dict[str, Any] = {"jpeg_quality": self.jpeg_quality} if self.format == "jpeg" else {}
+        if jpeg and self.subsampling != "420":
+            jpeg["subsampling"] = self.subsampling
         fit = {} if self.fit == "stretch" else {"fit": self.fit}
-        return {"format": self.format, **quality, "sizes": list(self.sizes.items()), **fit}
+        return {"format": self.format, **jpeg, "sizes": list(self.sizes.items()), **fit}
 
 
 def holds_images(column: Column) -> bool:
@@ -177,9 +181,14 @@ def _encode_frame(
     if size != shape[:2]:
         array = resizing.for_storage(array, key, size, options.fit)
     array = np.ascontiguousarray(array)
-    if wanted == "jpeg":
-        # A third faster than Pillow, and with the chroma subsampling of tf.io.encode_jpeg.
-        string = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", "420")
+    if wanted == "jpeg" and options.subsampling == "444":
+        # A robot repeats this loss with Pillow, whose transform rounds otherwise than simplejpeg's.
+        file = io.BytesIO()
+        Image.fromarray(array).save(file, "JPEG", quality=options.jpeg_quality, subsampling="4:4:4")
+        string = file.getvalue()
+    elif wanted == "jpeg":
+        # It is a third faster than Pillow.
+        string = simplejpeg.encode_jpeg(array, options.jpeg_quality, "RGB", options.subsampling)
     else:
         string = lossless(array) if wanted == "raw" else png(array)
     return string, (dtype, array.shape)

@@ -24,7 +24,7 @@ from dlimp._base.limits import require_pixels
 av = require("av", extra="video")
 AV_VERSION = int(av.__version__.split(".")[0])
 
-_VERSION = 1
+_VERSION = 2
 _KEPT_BYTES = 2**26
 _PACKET = [("offset", "<i8"), ("stamp", "<i8"), ("size", "<u4"), ("checksum", "<u4")]
 # The packets of a frame run from that of its keyframe to its own.
@@ -112,18 +112,24 @@ def _index_at(path: str, stamp: tuple[Any, ...]) -> PacketIndex:
     # Another FFmpeg may give the same packets other times.
     state = [_VERSION, av.__version__, *stamp]
     unusable = (EOFError, LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile)
-    with contextlib.suppress(*unusable), open(file, "rb") as kept, np.load(kept) as stored:
-        note = json.loads(stored["note"].item())
+    # Not `np.load`, whose parser on Python 3.11 fails if two threads run it at once.
+    with contextlib.suppress(*unusable), zipfile.ZipFile(file) as stored:
+        note = json.loads(stored.read("note"))
         if note["state"] == state:
-            return PacketIndex(path, Header(**note["header"]), stored["packets"], stored["frames"])
+            packets = np.frombuffer(stored.read("packets"), _PACKET)
+            frames = np.frombuffer(stored.read("frames"), _FRAME)
+            return PacketIndex(path, Header(**note["header"]), packets, frames)
     is_settled, index = storage.is_settled(list(stamp)), _scan(path)
     if is_settled:
         # The file only saves time.
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(file), exist_ok=True)
-            with storage.creating(file) as output:
-                note = json.dumps({"state": state, "header": asdict(index.header)})
-                np.savez(output, note=note, packets=index.packets, frames=index.frames)
+            with storage.creating(file) as output, zipfile.ZipFile(output, "w") as stored:
+                stored.writestr(
+                    "note", json.dumps({"state": state, "header": asdict(index.header)})
+                )
+                stored.writestr("packets", index.packets.tobytes())
+                stored.writestr("frames", index.frames.tobytes())
     return index
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,37 @@ class Rule:
     mask: tuple[bool, ...] | None
     # The first dimension of each pose, and the form of its rotation, in order.
     poses: tuple[tuple[int, str], ...]
+    # Dimensions of the key, each with that of the reference which it goes with.
+    pairs: tuple[tuple[int, int], ...] = ()
+
+    def partners(self, width: int, reference_width: int) -> list[int]:
+        """For each dimension of the key, that of the reference. A pose goes by its first."""
+        pairs = dict(self.pairs)
+        for first, form in self.poses:
+            start = pairs.get(first, first)
+            pairs = {first + n: start + n for n in range(3 + rotations.WIDTHS[form])} | pairs
+        used = {*pairs, *np.flatnonzero(self.mask or ()).tolist()}
+        if max(used) >= width or max(pairs.get(n, n) for n in used) >= reference_width:
+            raise ValueError(
+                f"relative: the pairs {dict(self.pairs)} do not fit, since {self.key!r} has "
+                f"{width} dimensions and {self.reference!r} has {reference_width}. Count from 0."
+            )
+        return [pairs.get(n, min(n, reference_width - 1)) for n in range(width)]
 
     def joints(self, width: int, reference_width: int) -> np.ndarray:
         """The dimensions that are subtracted. Raises if the rule does not fit these widths."""
+        if self.pairs:
+            self.partners(width, reference_width)
+            posed = {n for at, f in self.poses for n in range(at, at + 3 + rotations.WIDTHS[f])}
+            paired = tuple(n in dict(self.pairs).keys() - posed for n in range(width))
+            return replace(self, mask=self.mask or paired, pairs=()).joints(width, width)
         key, reference = repr(self.key), repr(self.reference)
         widths = f"{key} has {width} dimensions and {reference} has {reference_width}"
         if self.mask is None and not self.poses and width != reference_width:
-            raise ValueError(f"relative: {widths}. Say with mask= which of the first are relative.")
+            raise ValueError(
+                f"relative: {widths}. Say with mask= which of the first are relative, or with "
+                "pairs= which go together."
+            )
         flags = np.array([not self.poses] * width if self.mask is None else self.mask, bool)
         if len(flags) > width or flags[reference_width:].any():
             raise ValueError(
@@ -58,19 +82,43 @@ class Rule:
 
 
 @never_converted
-def read_rules(to: Any, mask: Any = None, poses: Any = None) -> tuple[Rule, ...]:
+def read_rules(to: Any, mask: Any = None, poses: Any = None, pairs: Any = None) -> tuple[Rule, ...]:
     is_named = isinstance(to, Mapping) and all(isinstance(k, str) for k in (*to, *to.values()))
     if not is_named or not to:
         raise ValueError(f"`to` must be like {{'action': 'observation/state'}}. Got {to!r}.")
     is_by_key = isinstance(poses, Mapping) and any(isinstance(v, Mapping) for v in poses.values())
     masks = mask if isinstance(mask, Mapping) else dict.fromkeys(to, mask)
     poses = poses if is_by_key else dict.fromkeys(to, poses)
-    if unknown := (masks.keys() | poses.keys()) - to.keys():
-        raise ValueError(f"relative: mask or poses name {list(unknown)}, but `to` has {list(to)}.")
+    is_by_key = isinstance(pairs, Mapping) and not all(str(at).isdecimal() for at in pairs)
+    pairs = pairs if is_by_key else dict.fromkeys(to, pairs)
+    if unknown := (masks.keys() | poses.keys() | pairs.keys()) - to.keys():
+        raise ValueError(
+            f"relative: pairs, mask or poses name {list(unknown)}, but `to` has {list(to)}."
+        )
     return tuple(
-        Rule(key, reference, _read_mask(masks.get(key), key), _read_poses(poses.get(key), key))
+        Rule(
+            key,
+            reference,
+            _read_mask(masks.get(key), key),
+            _read_poses(poses.get(key), key),
+            _read_pairs(pairs.get(key), key),
+        )
         for key, reference in to.items()
     )
+
+
+def _read_pairs(pairs: Any, key: str) -> tuple[tuple[int, int], ...]:
+    if pairs is None:
+        return ()
+    listed = enumerate(pairs) if isinstance(pairs, list | tuple | range | np.ndarray) else ()
+    given = dict(pairs if isinstance(pairs, Mapping) else listed)
+    given = {at: partner for at, partner in given.items() if partner is not None}
+    if not given or not all(str(n).isdecimal() for n in (*given, *given.values())):
+        raise ValueError(
+            f"relative: the pairs of {key!r} must be {{its dimension: the reference's}}, as in "
+            f"{{0: 0, 1: 2}}. Got {pairs!r}."
+        )
+    return tuple(sorted((int(at), int(partner)) for at, partner in given.items()))
 
 
 def _read_mask(mask: Any, key: str) -> tuple[bool, ...] | None:
@@ -190,7 +238,15 @@ def _apply(
         )
     dtype, width, rank = arrays.float_dtype(value, rule.key), shape[-1], len(shape)
     arrays.float_dtype(reference, rule.reference)
-    joints = rule.joints(width, given[-1])
+    joints, has_reference = (
+        rule.joints(width, given[-1]),
+        _present(xp, x, rule.reference, len(given)),
+    )
+    if rule.pairs:
+        partners = np.array(rule.partners(width, given[-1]))
+        reference, given = xp.take(reference, partners, axis=-1), (*given[:-1], width)
+        if has_reference is not None and has_reference.shape[-1] != 1:
+            has_reference = xp.take(has_reference, partners, axis=-1)
     value, shift = xp.astype(value, dtype), xp.astype(reference, dtype)[..., :width]
     if given[-1] < width:
         shift = xp.concatenate([shift, *[shift[..., :1]] * (width - given[-1])], -1)
@@ -199,7 +255,7 @@ def _apply(
     is_moved = joints
     if (has_value := _present(xp, x, rule.key, len(given))) is not None:
         is_moved = has_value & joints
-    if (has_reference := _present(xp, x, rule.reference, len(given))) is not None:
+    if has_reference is not None:
         used = joints.copy()
         for first, form in rule.poses:
             used[first : first + 3 + rotations.WIDTHS[form]] = True

@@ -36,15 +36,17 @@ class Take(NamedTuple):
     # Of its file, as references name it.
     shard_id: str
     size: int
-    # The dtype, height, width and channels of its images, or None if it has only `""`.
+    # The dtype, height, width and channels of its images, or None if it has only `""`. If they were
+    # encoded as 4:4:4 JPEGs, their quality follows.
     pixels: list[Any] | None
 
     @property
     def encoding(self) -> Encoding:
         if self.pixels is None:
             return Encoding(is_padding=True)
-        dtype, height, width, channels = self.pixels
-        return Encoding(dtype, height, width, channels, (height, width, channels))
+        dtype, height, width, channels, *quality = self.pixels
+        shape = (height, width, channels)
+        return Encoding(dtype, *shape, shape, jpeg_quality=next(iter(quality), None))
 
 
 class Entry(NamedTuple):
@@ -149,8 +151,8 @@ class Cache:
                 raise ValueError
         except (LookupError, OSError, ValueError):
             raise OSError(
-                f"{self.path_of(take.key)} is missing or damaged. Delete it, and load the dataset "
-                "again to prepare it."
+                f"{self.path_of(take.key)} is damaged, or gone as after `dlimp cache --clear`. "
+                "Delete what is left of it, and load the dataset again to prepare it."
             ) from None
         return [
             references.Range(take.shard_id, *place).to_string() if place[1] else b""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base.corrections import Corrections
 from dlimp._base.keys import RESERVED, is_selected
 from dlimp._base.notices import warn_once
 from dlimp._core import encodings, trees
@@ -14,8 +15,11 @@ from dlimp._core.graph import without_autograph
 from dlimp._core.trajectories import first_step
 from dlimp._core.trees import Tree
 from dlimp._formats import fetching, loader
+from dlimp._formats.changes import Watch
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.spans import ReadOptions
+from dlimp._formats.source import require_matches
+from dlimp._media.frame_edits import picture_axes
 from dlimp._media.images import ImageOptions
 from dlimp._pipeline.fetch import fetched
 from dlimp._prepared.prepare import prepare
@@ -33,6 +37,7 @@ def load(
 ) -> loader.Loaded:
     """`options` are those of a lazy load. Order, seeds and all but images stay the source's."""
     source, indices = loader.chosen(stored, split, keys, options)
+    images, corrections = replace(images, subsampling="444"), stored.options.corrections
     if not source.holds_records:
         dataset, known = loader.from_source(source, options)
     else:
@@ -51,12 +56,16 @@ def load(
             raise ValueError(
                 f"resize: {glob!r} matches no image. The keys of strings are {strings}."
             )
+    # Records are paired with their prepared images by number, so their files must stay the same.
+    watch = Watch(source.files if source.holds_records else [])
     cache, episodes = prepare(source, indices, strings, images, cache_dir, options.skips)
     takes = {key: [t for e in episodes.values() if (t := e[key])] for key in strings}
     cameras = [key for key in strings if takes[key]]
     for glob in images.sizes or ["*"] if episodes else ():
         if not any(is_selected(key, [glob]) for key in cameras):
             warn_once(f"Nothing is prepared for {glob!r}, which matches no image of {source.root}.")
+    if source.holds_records:
+        _require_cameras(corrections, dataset.element_spec, cameras)
     shards = {
         take.shard_id: fetching.Shard(cache.path_of(take.key), take.size)
         for key in cameras
@@ -67,11 +76,14 @@ def load(
     label = fetching.remember(shards, cache.folder)
 
     def exchange(index: np.ndarray, _: bytes, *given: np.ndarray) -> list[np.ndarray]:
+        watch.require_unchanged([source.locate(int(index)).path] if source.holds_records else [])
+
         def rows(key: str, stored: np.ndarray) -> np.ndarray:
             if not len(stored) or (take := episodes[int(index)][key]) is None:
                 return stored
             found = np.array(cache.references(take), object).reshape(-1, *stored.shape[1:])
-            return np.array(np.broadcast_to(found, stored.shape))
+            # The last observation may have been dropped.
+            return np.array(np.broadcast_to(found[: len(stored)], stored.shape))
 
         return list(map(rows, cameras, given))
 
@@ -91,14 +103,31 @@ def load(
         dataset = dataset.map(with_prepared, tf.data.AUTOTUNE, deterministic=True)
     if not lazy:
         dataset = fetched(dataset, loader.EPISODES_AT_ONCE, shards)
+    # States hold these. The subsampling changes neither the frames nor their order.
+    settings = replace(images, subsampling="420").to_json() | corrections.to_json()
     changed = replace(
         origin,
-        identity=lambda: [origin.identity(), images.to_json(), lazy, skipped],
+        identity=lambda: [origin.identity(), settings, lazy, skipped],
         shards=shards if lazy else {},
         build_for_service=None,
         python_use="prepared images. Store them with `dlimp convert --resize`",
     )
     for key in cameras:
         fit = images.fit if images.size_for(key) else None
-        known[key] = encodings.common({replace(take.encoding, fit=fit) for take in takes[key]})
+        own = {replace(t.encoding, fit=fit, turn=corrections.turn_of((key,))) for t in takes[key]}
+        known[key] = encodings.common(own)
     return lineage.with_origin(dataset.with_options(tf.data.Options()), changed), known
+
+
+def _require_cameras(corrections: Corrections, spec: Tree, cameras: list[str]) -> None:
+    """Of records, only the images are prepared, and so only those can be corrected."""
+    require_matches(corrections, [(key,) for key in cameras], "camera")
+    for path, leaf in trees.leaves(spec):
+        key = trees.join(path)
+        if corrections.changes(path) and leaf.dtype != tf.string and leaf.shape.rank:
+            shape = [side or 1 for side in leaf.shape]
+            if picture_axes(np.broadcast_to(leaf.dtype.as_numpy_dtype(0), shape), key):
+                raise ValueError(
+                    f"Key {key!r} is stored as a tensor, which from_path cannot turn or recolour. "
+                    "Name the cameras with globs, leave it out with keys=, or convert the dataset."
+                )

@@ -1,5 +1,6 @@
 """Brings a cache up to date with a source, on the writers' workers."""
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -21,8 +22,9 @@ from dlimp._base.keys import Key, joined
 from dlimp._base.sources import Frames, Handle, Options
 from dlimp._base.wording import in_bytes
 from dlimp._formats.finding import files_of
-from dlimp._formats.source import EpisodeError, Source, assemble, blaming, loaded
+from dlimp._formats.source import EpisodeError, Source, assemble, blaming, corrected, loaded
 from dlimp._media import images
+from dlimp._media.headers import JPEG
 from dlimp._media.images import ImageOptions
 from dlimp._prepared.cache import Cache, Entry, Take
 from dlimp._write import local
@@ -30,6 +32,8 @@ from dlimp._write.tasks import Task
 
 # How many episodes the size of the rest is judged by.
 _SAMPLED = 8
+# Goes up when a reader comes to give other pixels, so that each episode is looked at again.
+_READING = 2
 Takes = dict[str, Take | None]
 
 
@@ -71,6 +75,7 @@ class Preparer:
         def load(key: Key, value: Any) -> Any:
             if not isinstance(value, Frames):
                 return loaded(value)
+            value, _ = corrected(key, value, self.options.corrections)
             # Now, while its file is open. The rows tell which key it ends up under.
             positions = value.positions()
             results.append(fn(joined(key), value, positions))
@@ -83,6 +88,7 @@ class Preparer:
             if column.rows.dtype.kind == "i":
                 found[column.key] = results[column.rows.item(0)]
             elif (frames := _frames_in(column)) is not None:
+                frames, _ = corrected(column.path, frames, self.options.corrections)
                 found[column.key] = fn(column.key, frames, frames.positions())
         return found
 
@@ -95,8 +101,16 @@ class Preparer:
             raise _CacheError(error) from None
 
     def _encoded(self, key: str, frames: Iterator[Any]) -> Iterator[tuple[bytes, Any]]:
-        for string, pixels in images.encoded(frames, key, self.images, recodes=True):
-            yield string, pixels and [pixels[0], *pixels[1]]
+        latest = collections.deque[Any](maxlen=1)
+
+        def noted(frame: Any) -> Any:
+            latest.append(frame)
+            return frame
+
+        for string, pixels in images.encoded(map(noted, frames), key, self.images, recodes=True):
+            # A JPEG that has its size already stays as it is.
+            is_lossy = string is not latest[0] and string.startswith(JPEG)
+            yield string, pixels and [pixels[0], *pixels[1], *[self.images.jpeg_quality] * is_lossy]
 
 
 class _CacheError(BaseException):
@@ -140,7 +154,9 @@ def prepare(
     skips: bool,
 ) -> tuple[Cache, dict[int, Takes]]:
     """The takes of each of these episodes, apart from those that were skipped."""
-    cache = Cache.of(source.root, [source.format, source.options.alignment()], options, cache_dir)
+    corrections = filter(None, [source.options.corrections.to_json()])
+    settings = [source.format, source.options.alignment(), *corrections]
+    cache = Cache.of(source.root, settings, options, cache_dir)
     preparer = Preparer(source.format, source.options, keys, options, cache)
     handles = {index: source.locate(index) for index in indices}
     names = {n: f"{os.path.relpath(h.path, source.root)} {h.part}" for n, h in handles.items()}
@@ -194,7 +210,7 @@ def _stamps(handles: dict[int, Handle], holds_records: bool) -> dict[int, str]:
     def of_episode(handle: Handle) -> str:
         parts = [of_path(path) for path in (handle.path, *handle.files)]
         details = "" if holds_records else ascii(handle.details)
-        return storage.digest_of([parts, details]) if all(parts) else ""
+        return storage.digest_of([parts, details, _READING]) if all(parts) else ""
 
     return {index: of_episode(handle) for index, handle in handles.items()}
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from dlimp._base.schema import Encoding
 from dlimp._core import selection
 from dlimp._media import resizing
 from dlimp._media.headers import JPEG
-from dlimp._numeric import boxes
+from dlimp._numeric import arrays, boxes
 
 _CROP = "random_resized_crop"
 
@@ -42,29 +43,75 @@ def _by_glob(settings: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[st
     return sizes, {"*": augment} if "augment_order" in augment else augment
 
 
+def is_matched(key: str, settings: Mapping[str, Any]) -> bool:
+    return bool(selection.by_glob(settings.get("match", "*image*"))(key, None))
+
+
 def among(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The size and the augmentation of each image. `settings` are those of `process_images`."""
-    match, found = selection.by_glob(settings.get("match", "*image*")), {}
-    sizes, configs = _by_glob(settings)
-    for key, value in values.items():
-        is_pixels = value.dtype in ("uint8", "uint16", "float32", "float64") and value.ndim >= 3
-        if (is_pixels or value.dtype == object) and match(key, value):
-            size, config = (
-                next(
-                    (one for glob, one in given.items() if selection.fitting(glob, [(key,)])), None
-                )
-                for given in (sizes, configs)
-            )
-            found[key] = size and tuple(size), config or {}
-    return found
+    match = selection.by_glob(settings.get("match", "*image*"))
+    return {
+        key: _settings_of(key, settings)
+        for key, value in values.items()
+        if _may_be_images(value) and match(key, value)
+    }
+
+
+def _may_be_images(value: Any) -> bool:
+    dtype, rank = arrays.dtype_of(value), len(value.shape or ())
+    return dtype.kind == "O" or (
+        dtype.name in ("uint8", "uint16", "float32", "float64") and rank > 2
+    )
+
+
+def _settings_of(key: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
+    size, config = (
+        next((one for glob, one in given.items() if selection.fitting(glob, [(key,)])), None)
+        for given in _by_glob(settings)
+    )
+    return size and tuple(size), config or {}
+
+
+def unmatched(keys: Iterable[str], settings: Mapping[str, Any]) -> list[str]:
+    """The globs in `size` and `augment` that are for none of these cameras."""
+    paths = [(key,) for key in keys]
+    globs = dict.fromkeys(glob for given in _by_glob(settings) for glob in given)
+    return [glob for glob in globs if not selection.fitting(glob, paths)]
+
+
+def has_dotted_globs(settings: Mapping[str, Any]) -> bool:
+    """Whether it names cameras with dots, so that the frames' own keys must have had them."""
+    globs = [settings.get("match"), *(glob for given in _by_glob(settings) for glob in given)]
+    return any("." in str(glob) for glob in globs if not callable(glob))
+
+
+def view(stored: Encoding, key: str, settings: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    """What decides which part of a camera's picture lies where for the model."""
+    size = settings and is_matched(key, settings) and _settings_of(key, settings)[0]
+    if not (stored.fit and stored.height and stored.width):
+        return (stored.turn,)
+    if size and settings and stored.fit == settings.get("fit", "stretch"):
+        is_alike = stored.fit == "stretch" or stored.height * size[1] == stored.width * size[0]
+        if is_alike:
+            # The recipe's own step would do the same.
+            return (stored.turn,)
+    return stored.turn, stored.fit, Fraction(stored.height, stored.width)
 
 
 def processed(
-    values: Mapping[str, np.ndarray], settings: Mapping[str, Any], stored: Mapping[str, Encoding]
+    values: Mapping[str, np.ndarray],
+    settings: Mapping[str, Any] | None,
+    stored: Mapping[str, Encoding],
 ) -> dict[str, np.ndarray]:
+    """A camera that the recipe leaves alone is still prepared as it was for training."""
+    chosen: dict[str, Any] = {
+        key: (None, {}) for key in values if key in stored and stored[key].preparation()
+    }
     return {
-        key: _stack(values[key], key, stored.get(key, Encoding()), size, config, settings)
-        for key, (size, config) in among(values, settings).items()
+        key: _stack(values[key], key, stored.get(key, Encoding()), size, config, settings or {})
+        for key, (size, config) in (
+            chosen | (among(values, settings) if settings is not None else {})
+        ).items()
     }
 
 
@@ -117,16 +164,27 @@ def _as_stored(pixels: np.ndarray, key: str, stored: Encoding, settings: Any) ->
             f"Key {key!r} is {pixels.dtype} {list(pixels.shape)}. Give it as in training: "
             f"{stored.dtype} [H, W, {stored.channels or 3}], with colours as RGB."
         )
+    pixels = np.ascontiguousarray(stored.turn(pixels))
     (height, width), size = pixels.shape[:2], (stored.height or 0, stored.width or 0)
     if stored.fit and all(size) and size != (height, width):
-        return resizing.for_storage(pixels, key, size, stored.fit)
-    if abs(height * size[1] - width * size[0]) > 0.02 * height * size[1]:
+        pixels = resizing.for_storage(pixels, key, size, stored.fit)
+    elif abs(height * size[1] - width * size[0]) > 0.02 * height * size[1]:
         warn_once(
             f"Key {key!r} is {height}x{width}, but its training images were {size[0]}x{size[1]}. "
             f"Unless they got that shape by fit={settings.get('fit', 'stretch')!r}, give it to "
             "the camera's images in the way that they did."
         )
-    return pixels
+    return _through_jpeg(pixels, stored.jpeg_quality) if stored.jpeg_quality else pixels
+
+
+def _through_jpeg(pixels: np.ndarray, quality: int) -> np.ndarray:
+    """With the loss that the prepared images had."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=quality, subsampling="4:4:4")
+    image: Any = Image.open(file)
+    # At full scale, and with the quick transform that TensorFlow decodes with.
+    image.decoderconfig = (1, True)
+    return np.asarray(image)
 
 
 def _one(pixels: np.ndarray, size: Any, config: Any, settings: Any) -> np.ndarray:

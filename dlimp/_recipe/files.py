@@ -8,12 +8,13 @@ import numpy as np
 
 from dlimp._base.schema import Encoding, Offsets
 from dlimp._core.selection import is_mapping
-from dlimp._recipe.layout import Layout
+from dlimp._recipe.layout import Label, Layout
 from dlimp._statistics import files
 from dlimp._statistics.statistics import Statistics
 
-_KIND, _VERSION = "dlimp recipe", 1
-_CAMERA = ("dtype", "height", "width", "channels", "fit")
+# Version 2 adds the names of datasets, the whole preparation of images, and usable ranges.
+_KIND, _VERSIONS = "dlimp recipe", (1, 2)
+_CAMERA = ("dtype", "height", "width", "channels")
 STEPS = ("images", "relative", "normalize")
 
 
@@ -36,7 +37,10 @@ def write(path: Any, steps: Mapping[str, Any], statistics: Any, layout: Layout) 
                 "dicts, such as a glob in place of a function."
             ) from None
     cameras = [
-        {key: {name: getattr(one, name) for name in _CAMERA} for key, one in own.items()}
+        {
+            key: {name: getattr(one, name) for name in _CAMERA} | one.preparation()
+            for key, one in own.items()
+        }
         for own in layout.cameras
     ]
     frames = {
@@ -45,8 +49,10 @@ def write(path: Any, steps: Mapping[str, Any], statistics: Any, layout: Layout) 
         "padded": layout.padded,
         "shapes": layout.shapes,
         "cameras": cameras,
+        "datasets": [{"name": n, "folder": f, "table": t} for n, f, t in layout.labels],
+        "used": layout.used,
     }
-    content = {"kind": _KIND, "format_version": _VERSION, **steps, "frames": frames}
+    content = {"kind": _KIND, "format_version": _VERSIONS[-1], **steps, "frames": frames}
     files.write(path, {**content, "statistics": as_plain(statistics)})
 
 
@@ -54,9 +60,9 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
     """The arguments of a `Recipe`, and its layout."""
     if not isinstance(content, dict) or content.get("kind") != _KIND:
         raise ValueError("it is no recipe. Statistics alone open with Statistics.load.")
-    if (version := content.get("format_version")) != _VERSION:
+    if (version := content.get("format_version")) not in _VERSIONS:
         raise ValueError(
-            f"it has format_version {version!r}, not {_VERSION}. Upgrade dlimp, or correct it."
+            f"it has format_version {version!r}, not in {_VERSIONS}. Upgrade dlimp, or correct it."
         )
     if missing := [name for name in STEPS if name not in content]:
         raise ValueError(f"it lacks {missing}. To leave a step out, set it to null.")
@@ -64,7 +70,7 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
     def statistics(stored: Any) -> Any:
         if isinstance(stored, list):
             return list(map(statistics, stored))
-        return None if stored is None else Statistics(files.parse(stored, path))
+        return None if stored is None else Statistics(*files.parse(stored, path))
 
     frames = content["frames"]
     layout = Layout(
@@ -79,9 +85,14 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
             for own in frames["shapes"]
         ],
         [
-            {key: Encoding(**{name: one[name] for name in _CAMERA}) for key, one in own.items()}
+            {
+                key: Encoding(**{name: one[name] for name in _CAMERA}).with_preparation(one)
+                for key, one in own.items()
+            }
             for own in frames["cameras"]
         ],
+        [Label(one["name"], one["folder"], one["table"]) for one in frames.get("datasets", ())],
+        [dict(zip(own, _whole(own.values()), strict=True)) for own in frames.get("used", ())],
     )
     steps = {name: content[name] for name in STEPS}
     return {**steps, "statistics": statistics(content["statistics"])}, layout

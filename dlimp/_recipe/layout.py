@@ -2,15 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlimp._base import storage
 from dlimp._base.notices import warn_once
-from dlimp._base.schema import Encoding, Offsets
+from dlimp._base.schema import Encoding, Member, Offsets
+from dlimp._statistics.scaling import used_width
 from dlimp._statistics.statistics import Statistics
 
 Shape = tuple[int, ...]
+
+
+class Label(NamedTuple):
+    """Of a dataset. The digests of its folder and of its table tell namesakes apart."""
+
+    name: str | None
+    folder: str | None = None
+    table: str | None = None
+
+    @staticmethod
+    def of(members: Sequence[Member]) -> "Label":
+        name, *others = dict.fromkeys(member.name for member in members)
+        table = members[0].digest if len(members) == 1 else None
+        if others or name is None:
+            return Label(None, None, table)
+        return Label(name.text, name.folder and storage.digest_of(name.folder), table)
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,10 @@ class Layout:
     shapes: Sequence[Mapping[str, Shape | None]] = ()
     # For each dataset, its images as they were stored.
     cameras: Sequence[Mapping[str, Encoding]] = ()
+    # For each dataset, what it is known by. Without these, datasets go by their position.
+    labels: Sequence[Label] = ()
+    # For each dataset, the least widths of the keys whose statistics may be padded with zeros.
+    used: Sequence[Mapping[str, int | None]] = ()
 
     @staticmethod
     def implied_by(statistics: Sequence[Statistics]) -> "Layout":
@@ -38,7 +60,14 @@ class Layout:
             found = {own[key] for own in shapes if key in own}
             if len(found) > 1 and len(set(map(len, found))) == 1:
                 padded[key] = tuple(map(max, zip(*found, strict=True)))
-        return Layout(padded=padded, shapes=shapes)
+        used = [{key: used_width(one[key]) for key in one._keys} for one in statistics]
+        return Layout(padded=padded, shapes=shapes, used=used)
+
+    def cameras_of(self, dataset: int) -> Mapping[str, Encoding]:
+        return self.cameras[min(dataset, len(self.cameras) - 1)] if self.cameras else {}
+
+    def used_width(self, key: str, dataset: int) -> int | None:
+        return self.used[min(dataset, len(self.used) - 1)].get(key) if self.used else None
 
     def shapes_of(self, dataset: int) -> Mapping[str, Shape | None]:
         return self.shapes[min(dataset, len(self.shapes) - 1)] if self.shapes else {}
@@ -49,6 +78,9 @@ class Layout:
         if not own:
             return value
         given, widest = value.shape[-len(own) :], self.padded.get(key, own)
+        used = self.used_width(key, dataset) or own[-1]
+        if len(given) == len(own) and given[:-1] == own[:-1] and used <= given[-1] < own[-1]:
+            return value
         if given not in (own, widest):
             is_wider = len(given) == len(own) and given[:-1] == own[:-1] and given > widest
             fault = (

@@ -7,23 +7,24 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, read_globs
-from dlimp._base.schema import Encoding, Offsets
+from dlimp._base.schema import Member, Mixture, Offsets
 from dlimp._core import selection, subclass, trees
 from dlimp._core.trees import Tree
 from dlimp._numeric import arrays
 from dlimp._numeric.relative import changed
-from dlimp._recipe.layout import Layout, Shape, cut
+from dlimp._recipe import noting
+from dlimp._recipe.layout import Label, Layout, Shape, cut
 from dlimp._recipe.numbers import Numbers
 from dlimp._statistics import compute
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.statistics import Statistics
-from dlimp._tf import lineage
 
 
 def learn(
     frames: tf.data.Dataset,
     keys: str | Iterable[str],
     numbers: Numbers,
+    images: Mapping[str, Any] | None,
     progress: bool,
     *options: bool,
 ) -> tuple[list[Statistics], Layout]:
@@ -48,11 +49,15 @@ def learn(
             for number, part in _by_dataset(element):
                 if number not in tallies:
                     tallies[number] = compute.Tally(frames, paths, *options)
+                    rules = numbers.rules[numbers.own(number)]
+                    tallies[number].relative |= {rule.key: True for rule in rules}
                 _note_presence(present.setdefault(number, {}), part, max(axes, 1))
                 part = changed(part, {numbers.rules[numbers.own(number)]: None}, offsets.get)
                 tallies[number].add(part, max(axes, 1))
-    tables: Any = next((o.frames.spec.tables for o in lineage.origins(frames) if o.frames), [])
-    count = max(len(tables), max(tallies, default=0) + 1) if DATASET_INDEX in spec else 1
+    mixture = known.get(DATASET_INDEX if DATASET_INDEX in spec else "_traj_index")
+    members = mixture.members if isinstance(mixture, Mixture) else ()
+    count = max(len(members), max(tallies, default=0) + 1) if DATASET_INDEX in spec else 1
+    members = members or ((Member(None),),) * count
     for number in range(count):
         if number not in tallies or not tallies[number].frames:
             raise ValueError(f"with_statistics got no frame of dataset {number}. Give it some.")
@@ -66,14 +71,25 @@ def learn(
         {key: _own_shape(present[number].get(key), step_shape(key)) for key in noted}
         for number in range(count)
     ]
+    values = {key: leaf for key, (_, leaf) in leaves.items()}
     layout = Layout(
         {key: arrays.dtype_of(leaves[key][1]).name for key in noted},
         offsets,
         {key: step_shape(key) for key in noted if key in spec.get(PRESENT, {})},
         shapes,
-        [_cameras(known, tables[n : n + 1]) for n in range(count)],
+        [noting.cameras_in(values, known, own, images) for own in members],
+        list(map(Label.of, members)),
     )
-    return [_cropped(tallies[n].result(), shapes[n]) for n in range(count)], layout
+    # The tables of one robot, such as its splits or tasks, share its statistics.
+    robots = [
+        (label[:2], numbers.rules[numbers.own(n)], shapes[n]) if label.name else n
+        for n, label in enumerate(layout.labels)
+    ]
+    statistics = []
+    for number, robot in enumerate(robots):
+        first, *others = (tallies[n].result() for n, one in enumerate(robots) if one == robot)
+        statistics.append(_cropped(first.merge(*others) if others else first, shapes[number]))
+    return statistics, layout
 
 
 def _by_dataset(element: Tree) -> Iterable[tuple[int, Tree]]:
@@ -104,16 +120,12 @@ def _own_shape(flags: np.ndarray | None, shape: Shape) -> Shape | None:
     return tuple((np.argwhere(flags).max(0) + 1).tolist()) if flags.any() else None
 
 
-def _cameras(known: Mapping[str, Any], tables: Any) -> dict[str, Encoding]:
-    """A table knows its own sizes, which a mixture loses where they differ."""
-    own = {trees.join(c.path): c.encoding for table in tables for c in table._columns}
-    return {key: own.get(key) or one for key, one in known.items() if isinstance(one, Encoding)}
-
-
 def _cropped(statistics: Statistics, shapes: Mapping[str, Shape | None]) -> Statistics:
     figures = {
         key: {name: cut(one, shape) for name, one in statistics[key].items()}
         for key in statistics._keys
         if (shape := shapes[key]) is not None
     }
-    return Statistics({**figures, **{name: statistics[name] for name in COUNTS}})
+    return Statistics(
+        {**figures, **{name: statistics[name] for name in COUNTS}}, statistics._relative
+    )

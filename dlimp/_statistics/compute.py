@@ -9,7 +9,16 @@ import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._base.keys import BY_KEY, DATASET_INDEX, MASK, PRESENT, RESERVED, VALID, read_globs
+from dlimp._base.keys import (
+    BY_KEY,
+    DATASET_INDEX,
+    MASK,
+    PRESENT,
+    RELATIVE,
+    RESERVED,
+    VALID,
+    read_globs,
+)
 from dlimp._core import selection, trees
 from dlimp._core.graph import without_autograph
 from dlimp._core.trees import Path, Tree
@@ -78,6 +87,9 @@ class Tally:
         self._summaries = {trees.join(p): _summary(spec, p, axes, per_offset) for p in paths}
         self._count_fill, self._is_flattened = count_fill, dataset.is_flattened
         self.frames = self._elements = 0
+        # Frames that have lost dlimp's own keys may have lost their marks too.
+        self.relative = dict.fromkeys(self._summaries if "_traj_index" in spec else (), False)
+        self.relative |= dict.fromkeys(spec.get(RELATIVE, ()), True)
         is_countable = not dataset.is_flattened or "_frame_index" in spec
         self._trajectories = 0 if is_countable else None
         # With where=, an episode's first frame need not come.
@@ -110,7 +122,7 @@ class Tally:
             self._trajectories += _count_trajectories(element, valid, self._is_flattened)
 
     def result(self) -> Statistics:
-        return from_summaries(self._summaries, self.frames, self._trajectories)
+        return from_summaries(self._summaries, self.frames, self._trajectories, self.relative)
 
     def _counted(self, element: Tree, key: str, valid: np.ndarray) -> np.ndarray:
         """Which of the key's values count, in a shape that broadcasts to theirs."""

@@ -12,6 +12,8 @@ from dlimp._base.notices import warn_once
 from dlimp._numeric import arrays
 
 MODES = {"normal": ("mean", "std"), "bounds": ("min", "max"), "quantile": ("q01", "q99")}
+# A column that moves in 1% of the frames lies this many deviations out, and a rarer one no further.
+FARTHEST = 10
 # The parts of a map, and the values that they have where it changes nothing.
 _NEUTRAL = {"origin": 0.0, "scale": 1.0, "shift": 0.0, "limit": np.inf}
 
@@ -27,6 +29,8 @@ class Scaling:
     limit: np.ndarray
     # If the parts have a first axis of datasets: the dataset of each frame.
     datasets: Any = None
+    # How many dimensions come before those that are only zeros, which openpi pads statistics with.
+    used: int | None = None
 
     @classmethod
     def of(
@@ -43,10 +47,16 @@ class Scaling:
                 "Use another mode, or run compute_statistics."
             )
         a, b = (np.asarray(figures[name], np.float64) for name in MODES[mode])
+        # With eps, the formula is another tool's, and so keeps that tool's figures.
+        if is_settled := eps is None and {"low", "high"} <= figures.keys():
+            a, b = _usable(figures, mode, a, b)
+        used = used_width(figures)
         mask = figures.get("mask", np.ones(a.shape)) if mask is None else mask
         if np.asarray(mask).dtype.kind in "SU":
             raise ValueError(f"The mask of {key!r} needs true or false, not text. Got {mask!r}.")
         mask = np.asarray(mask).astype(bool)
+        if used and mask.ndim == 1 and used <= len(mask) < a.shape[-1]:
+            mask = np.pad(mask, (0, a.shape[-1] - len(mask)))
         if mask.shape not in (a.shape, a.shape[-1:]):
             raise ValueError(
                 f"The mask has shape {mask.shape}, but {key!r} has {a.shape}. "
@@ -59,20 +69,22 @@ class Scaling:
             origin, scale, shift = a, (b - a + eps) / 2, -1
         else:
             origin, scale, shift = (a + b) / 2, (b - a) / 2, 0
-        if mode == "quantile":
+        if mode == "quantile" and not is_settled:
             _warn_of_rare_motion(key, mask & (a == b) & (figures.get("std", 0) > 0), eps)
         # Without eps a constant column is only shifted, so that it maps to 0 and back.
         parts = (origin, np.where(scale > 0, scale, 1), np.full(a.shape, shift), np.ones(a.shape))
-        pairs = zip(parts, _NEUTRAL.values(), strict=True)
-        return cls(key, *(np.where(mask, part, neutral) for part, neutral in pairs))
+        pairs = zip(parts, _NEUTRAL.items(), strict=True)
+        masked: dict[str, Any] = {name: np.where(mask, one, rest) for one, (name, rest) in pairs}
+        return cls(key, **masked, used=used)
 
     @classmethod
     def neutral(cls, key: str, shape: tuple[int, ...]) -> "Scaling":
-        return cls(key, *(np.full(shape, value) for value in _NEUTRAL.values()))
+        parts: dict[str, Any] = {name: np.full(shape, value) for name, value in _NEUTRAL.items()}
+        return cls(key, **parts)
 
     @classmethod
     def by_dataset(cls, scalings: Sequence["Scaling"], datasets: Any) -> "Scaling":
-        parts = {name: np.stack([getattr(one, name) for one in scalings]) for name in _NEUTRAL}
+        parts: dict[str, Any] = {n: np.stack([getattr(s, n) for s in scalings]) for n in _NEUTRAL}
         return cls(scalings[0].key, **parts, datasets=datasets)
 
     def widened(self, shape: tuple[int, ...]) -> "Scaling":
@@ -83,6 +95,13 @@ class Scaling:
             for name, neutral in _NEUTRAL.items()
             if added
         }
+        return replace(self, **parts)
+
+    def narrowed(self, width: int | None) -> "Scaling":
+        """For values that lack the dimensions which its statistics were padded with."""
+        if not (self.used and width and self.used <= width < self.origin.shape[-1]):
+            return self
+        parts: dict[str, Any] = {name: getattr(self, name)[..., :width] for name in _NEUTRAL}
         return replace(self, **parts)
 
     def forward(self, value: Any, *, clip: bool) -> Any:
@@ -99,8 +118,9 @@ class Scaling:
     def _prepared(self, value: Any) -> tuple[Any, Any, Any]:
         """Its library, the value as floats, and a function that gives a part to go with that."""
         xp, dtype = arrays.library_of(value), arrays.float_dtype(value, self.key)
-        expected = self.origin.shape[self.datasets is not None :]
         is_known = getattr(value.shape, "rank", 0) is not None
+        own = self.narrowed(value.shape[-1]) if is_known and len(value.shape) else self
+        expected = own.origin.shape[self.datasets is not None :]
         shape = tuple(value.shape) if is_known else expected
         ends = shape[max(0, len(shape) - len(expected)) :]
         if len(ends) < len(expected) or any(
@@ -116,7 +136,7 @@ class Scaling:
         is_chunk = len(shape) == max(frame_axes, 1) + 2 and shape[-2] in range(2, 1025)
 
         def part(name: str) -> Any:
-            values = getattr(self, name).astype(dtype)
+            values = getattr(own, name).astype(dtype)
             if arrays.is_tensorflow(value) and len(expected) == 1 and is_chunk:
                 # TensorFlow broadcasts a row of a few values several times slower than a chunk.
                 values = np.repeat(values[..., None, :], shape[-2], -2)
@@ -128,13 +148,34 @@ class Scaling:
         return xp, xp.astype(value, dtype), part
 
 
+def used_width(figures: Mapping[str, np.ndarray]) -> int | None:
+    """How many dimensions are left without the last ones whose figures are all 0."""
+    numbers = [np.asarray(one) for name, one in figures.items() if name != "mask"]
+    if not numbers[0].ndim or not numbers[0].size:
+        return None
+    is_used = np.reshape(numbers, (-1, numbers[0].shape[-1])).any(0)
+    return int(np.flatnonzero(is_used).max(initial=0)) + 1
+
+
+def _usable(figures: Mapping[str, np.ndarray], mode: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """The mode's two figures, widened for the columns that move in few frames."""
+    low, high = figures["low"], figures["high"]
+    if mode == "quantile":
+        return low, high
+    if mode == "normal" and {"q01", "q99"} <= figures.keys():
+        is_rare = (low != figures["q01"]) | (high != figures["q99"])
+        return a, np.maximum(b, is_rare * np.maximum(high - a, a - low) / FARTHEST)
+    return a, b
+
+
 def _warn_of_rare_motion(key: str, is_rare: np.ndarray, eps: float | None) -> None:
     if np.any(is_rare):
         dimensions = sorted(set(np.nonzero(np.atleast_1d(is_rare))[-1].tolist()))
         effect = f"multiplied by {2 / eps:g}" if eps else "shifted, and not scaled"
         warn_once(
             f"The dimensions {dimensions} of {key!r} move, but in so few frames that q01 equals "
-            f"q99. Their motion is {effect}. Use mode='bounds' or 'normal', mask=, or clip=True.",
+            f"q99. Their motion is {effect}. Compute the statistics again and leave out eps, or "
+            "use mode='bounds'.",
             topic=f"rare motion {key}",
         )
 

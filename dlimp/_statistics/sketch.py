@@ -40,6 +40,10 @@ class QuantileSketch:
             for block in blocks:
                 self.add(block, level)
 
+    @property
+    def count(self) -> int:
+        return sum(count * 2**level for level, count in enumerate(self._counts))
+
     def quantiles(self, shares: list[float]) -> np.ndarray:
         """While exact, as `np.quantile` gives them. With no values, zeros."""
         if not any(self._counts):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base.keys import RELATIVE
 from dlimp._base.notices import warn_once
 from dlimp._core import trees
 from dlimp._core.row_wise import row_wise
@@ -20,12 +21,14 @@ from dlimp._tf.autograph import never_converted
 class Statistics(Mapping[str, Any]):
     """`stats[key]` holds `mean`, `std`, `min`, `max`, `q01` and `q99`, as float64 arrays.
 
-    `stats["num_transitions"]` and `stats["num_trajectories"]` are the counts. Get one from
-    `compute_statistics` or `Statistics.load`.
+    If a column moves in under 1% of the frames, it also holds `low` and `high`, the range that
+    `normalize` uses. `stats["num_transitions"]` and `stats["num_trajectories"]` are the counts.
+    Get one from `compute_statistics` or `Statistics.load`.
     """
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        self._entries = dict(entries)
+    def __init__(self, entries: Mapping[str, Any], relative: Mapping[str, bool] = {}) -> None:
+        """`relative` says of which keys it is known whether their values were relative."""
+        self._entries, self._relative = dict(entries), dict(relative)
         self._summaries: dict[str, Summary] = {}
 
     def __getitem__(self, key: str) -> Any:
@@ -72,6 +75,9 @@ class Statistics(Mapping[str, Any]):
             eps: Added to the deviation or the range before dividing by it. openpi's is 1e-6.
         """
         episodes = x.get("_traj_index") if isinstance(x, Mapping) else None
+        for key in x.get(RELATIVE, ()) if isinstance(x, Mapping) else ():
+            if self._relative.get(key) is False:
+                raise ValueError(absolute_statistics(key))
 
         def forward(scaling: Scaling, value: Any) -> Any:
             return scaling.forward(require_finite(value, scaling.key, episodes), clip=clip)
@@ -104,24 +110,32 @@ class Statistics(Mapping[str, Any]):
             )
         counts = [part["num_trajectories"] for part in parts]
         frames = sum(part["num_transitions"] for part in parts)
-        return from_summaries(merged, frames, None if None in counts else sum(counts))
+        relative = {key: mark for part in parts for key, mark in part._relative.items()}
+        for key in relative:
+            if any(part._relative.get(key, relative[key]) != relative[key] for part in parts):
+                raise ValueError(f"Key {key!r} is relative in only some parts. Compute them alike.")
+        return from_summaries(merged, frames, None if None in counts else sum(counts), relative)
 
     def save(self, path: Any, layout: str = "dlimp") -> None:
         """Writes JSON that OpenVLA reads, or with `layout="openpi"`, a `norm_stats.json`."""
         if layout not in ("dlimp", "openpi"):
             raise ValueError(f"layout must be 'dlimp' or 'openpi'. Got {layout!r}.")
-        files.write(
-            path, (files.for_openpi if layout == "openpi" else files.stamped)(self._entries)
-        )
+        files.write(path, (files.for_openpi if layout == "openpi" else files.stamped)(self._marked))
 
     @staticmethod
     def load(path: Any, *, dataset: str | None = None) -> Statistics:
         """Reads a file from dlimp, OpenVLA, Octo or openpi. `dataset` picks one of several."""
-        return Statistics(files.read(path, dataset))
+        return Statistics(*files.read(path, dataset))
 
     @property
     def _keys(self) -> list[str]:
         return [key for key in self._entries if key not in COUNTS]
+
+    @property
+    def _marked(self) -> dict[str, Any]:
+        """The entries as a file holds them."""
+        keys = [key for key in self._keys if self._relative.get(key)]
+        return self._entries | {key: {**self[key], files.RELATIVE_MARK: True} for key in keys}
 
     def _summary(self, key: str) -> Summary:
         if key in self._summaries:
@@ -166,12 +180,22 @@ class Statistics(Mapping[str, Any]):
         return trees.map_leaves(x, lambda path, value: scaled(trees.join(path), value))
 
 
+def absolute_statistics(key: str) -> str:
+    return (
+        f"Key {key!r} is made relative, but its statistics are of absolute values. Compute them "
+        "after that step, as a recipe's with_statistics does."
+    )
+
+
 def from_summaries(
-    summaries: Mapping[str, Summary], transitions: int, trajectories: int | None
+    summaries: Mapping[str, Summary],
+    transitions: int,
+    trajectories: int | None,
+    relative: Mapping[str, bool],
 ) -> Statistics:
     figures = {key: summary.figures() for key, summary in summaries.items()}
     statistics = Statistics(
-        {**figures, **dict(zip(COUNTS, (transitions, trajectories), strict=True))}
+        {**figures, **dict(zip(COUNTS, (transitions, trajectories), strict=True))}, relative
     )
     statistics._summaries = dict(summaries)
     return statistics

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dlimp._statistics.scaling import FARTHEST
 from dlimp._statistics.sketch import EXACT_ROWS, QuantileSketch
 
 # Rows wait until each column has this many values, since calls on fewer cost more than their work.
 _BLOCK_ROWS, _MOST_WAITING = 2**14, 2**23
+_FARTHEST_GLITCH = 1000
 
 
 class Summary:
@@ -63,8 +65,13 @@ class Summary:
             "max": high,
         }
         if self.sketches is not None:
-            quantiles = np.reshape([s.quantiles([0.01, 0.99]) for s in self.sketches], (-1, 2))
-            figures |= {"q01": quantiles[:, 0], "q99": quantiles[:, 1]}
+            q01, q99, *outer = np.reshape(list(map(_quantiles, self.sketches)), (-1, 4)).T
+            figures |= {"q01": q01, "q99": q99}
+            if (is_rare := _moves_rarely(figures, *outer)).any():
+                figures |= {
+                    "low": np.where(is_rare, low, q01),
+                    "high": np.where(is_rare, high, q99),
+                }
         return {name: figure.reshape(self.shape) for name, figure in figures.items()}
 
     def _flush(self) -> None:
@@ -98,6 +105,28 @@ class Summary:
         self._spread = self._spread + spread + shift**2 * self._count * share
         self._mean, self._count = self._mean + shift * share, self._count + count
         self._low, self._high = np.minimum(self._low, bounds[0]), np.maximum(self._high, bounds[1])
+
+
+def _quantiles(sketch: QuantileSketch) -> np.ndarray:
+    """q01 and q99, and the least and the greatest value but one."""
+    outer = min(0.01, 1 / max(1, sketch.count - 1))
+    return sketch.quantiles([0.01, 0.99, outer, 1 - outer])
+
+
+def _moves_rarely(figures: Mapping[str, np.ndarray], *outer: np.ndarray) -> np.ndarray:
+    """The columns whose q01 and q99 span only their rest or its noise, and not their motion.
+
+    Most of their variance then lies far outside. Quantiles are meant to pass over glitches, so one
+    value alone counts only if it dwarfs all the others.
+    """
+    centre, half = (figures["q01"] + figures["q99"]) / 2, (figures["q99"] - figures["q01"]) / 2
+
+    def reach(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return np.maximum(high - centre, centre - low)
+
+    is_far = reach(*outer) > FARTHEST * half
+    is_far |= reach(figures["min"], figures["max"]) > _FARTHEST_GLITCH * half
+    return is_far & (figures["std"] > half)
 
 
 def _transposed(rows: np.ndarray) -> np.ndarray:

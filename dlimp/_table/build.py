@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from dlimp._base import references, storage
 from dlimp._base.extras import require_unix
+from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.storage import TABLE_FILE
@@ -25,13 +26,15 @@ from dlimp._pipeline.fetch import unfetched_shards
 from dlimp._table import sharing, store
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.frame_table import FrameTable
-from dlimp._table.targets import stored_targets
+from dlimp._table.targets import stored_marks, stored_targets
 from dlimp._tf import lineage
 
 _COMPARED_BYTES = 2**20
 
 
-def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: Any) -> FrameTable:
+def build(
+    dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: Any, name: Any
+) -> FrameTable:
     require_unix("A frame table")
     if lineage.is_endless(dataset):
         raise ValueError("to_table needs a dataset that ends. Call it before repeat().")
@@ -41,23 +44,32 @@ def build(dataset: tf.data.Dataset, known: Mapping[str, Encoding | None], path: 
             "host may build another table. Give the loader shuffle=False and a seed."
         )
     columns = _columns(dataset.element_spec, known)
+    about = _named(dataset, name)
     if path is not None and storage.is_remote(url := storage.as_path(path)):
         # Better refused now than after the whole dataset has been read.
         storage.exists(url)
         with tempfile.TemporaryDirectory(prefix="dlimp-table-") as scratch:
-            built = _build_in(Path(scratch), dataset, columns, url)
+            built = _build_in(Path(scratch), dataset, columns, about, url)
             storage.copy(str(built._store.path), f"{url}/{TABLE_FILE}")
         return FrameTable.open(url)
     if path is not None:
-        return _build_in(Path(storage.as_path(path)), dataset, columns)
+        return _build_in(Path(storage.as_path(path)), dataset, columns, about)
     folder = Path(tempfile.mkdtemp(prefix="dlimp-table-"))
     try:
-        table = _build_in(folder, dataset, columns)
+        table = _build_in(folder, dataset, columns, about)
     except BaseException:
         _remove(folder, os.getpid())
         raise
     weakref.finalize(table, _remove, folder, os.getpid())
     return table
+
+
+def _named(dataset: tf.data.Dataset, given: Any) -> dict[str, Any]:
+    """For the table's description. Episodes of several datasets have no name."""
+    names = {origin.name for origin in lineage.origins(dataset)}
+    names = names if given is None else {DatasetName.of("", given)}
+    name = names.pop() if len(names) == 1 else None
+    return {"name": [name.text, name.folder]} if name else {}
 
 
 def _is_random(dataset: tf.data.Dataset) -> bool:
@@ -92,11 +104,16 @@ def _columns(spec: Any, known: Mapping[str, Encoding | None]) -> list[Column]:
 
 
 def _build_in(
-    folder: Path, dataset: tf.data.Dataset, columns: list[Column], url: str | None = None
+    folder: Path,
+    dataset: tf.data.Dataset,
+    columns: list[Column],
+    about: Mapping[str, Any],
+    url: str | None = None,
 ) -> FrameTable:
     """`url` is the folder that it will be copied to."""
     folder.mkdir(parents=True, exist_ok=True)
     shards = unfetched_shards(dataset)
+    marks = stored_marks((origin.files() for origin in lineage.origins(dataset)), shards)
     with contextlib.ExitStack() as stack:
         names = [STARTS, STRINGS, *(column.section for column in columns)]
         # A file without a name, which not even a kill leaves behind.
@@ -105,7 +122,7 @@ def _build_in(
         columns = _write_sections(dataset, columns, sections, shards)
         shards, shared = sharing.upload_needs(shards, url) if url else (shards, {})
         stored = [column.to_json() for column in columns]
-        description = {"columns": stored, **stored_targets(shards), **shared}
+        description = {"columns": stored, **stored_targets(shards), **shared, **about, **marks}
         with storage.lock(str(folder / f".{TABLE_FILE}.lock")):
             storage.remove_partials(str(folder))
             with storage.replacing(str(folder / TABLE_FILE)) as draft:

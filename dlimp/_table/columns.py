@@ -45,7 +45,7 @@ class Column:
             "channels": self.encoding.channels,
             "sample_shape": list(self.encoding.sample_shape),
             "is_padding": self.encoding.is_padding,
-            **({"fit": self.encoding.fit} if self.encoding.fit else {}),
+            **self.encoding.preparation(),
         }
         return {
             "section": self.section,
@@ -66,8 +66,7 @@ class Column:
             channels=image["channels"],
             sample_shape=tuple(image["sample_shape"]),
             is_padding=image["is_padding"],
-            fit=image.get("fit"),
-        )
+        ).with_preparation(image)
         return Column(
             section=stored["section"],
             path=tuple(stored["path"]),

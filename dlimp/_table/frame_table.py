@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from dlimp._base import buckets, downloads, storage
+from dlimp._base.keys import FRAME_INDEX
+from dlimp._base.names import DatasetName
+from dlimp._base.schema import Member
 from dlimp._base.storage import TABLE_FILE, as_path, is_remote
 from dlimp._core import trees
 from dlimp._core.trees import Tree
@@ -35,6 +38,8 @@ class FrameTable:
         try:
             self._columns = [Column.from_json(stored) for stored in store.description["columns"]]
             self._starts = store.whole(STARTS, np.int64)
+            named = store.description.get("name")
+            self._name = named and DatasetName(*named)
             is_consistent = self._is_consistent()
         except MISFITS:
             is_consistent = False
@@ -87,6 +92,14 @@ class FrameTable:
         )
 
     @property
+    def name(self) -> str | None:
+        """Which robot or dataset this is: the loader's `name`, by default that of its folder.
+
+        A recipe keeps its statistics by it. None for frames that came from no one dataset.
+        """
+        return self._name.text if self._name else None
+
+    @property
     def num_episodes(self) -> int:
         """The number of trajectories."""
         return len(self._starts) - 1
@@ -106,22 +119,31 @@ class FrameTable:
         caches = {path: buckets.cache_for(path) for path in fetching.in_buckets(self._shards)}
         return _reopen, (self._store.path, self._shards, self._digest, caches)
 
+    @property
+    def _member(self) -> Member:
+        cameras = ((trees.join(c.path), c.encoding) for c in self._columns if c.encoding)
+        return Member(self._name, self._digest, tuple(cameras))
+
     @functools.cached_property
-    def _has_gaps(self) -> bool:
-        """Whether any episode's `_frame_index` goes up by uneven steps."""
-        column = next((c for c in self._columns if c.path == ("_frame_index",)), None)
+    def _stretch_starts(self) -> np.ndarray:
+        """As `_starts`, with the rows that follow a gap, which `trajectories.gaps_in` defines."""
+        column = next((c for c in self._columns if c.path == (FRAME_INDEX,)), None)
         if column is None or column.shape or not column.dtype.is_integer:
-            return False
+            return self._starts
         index = self._store.whole(column.section, column.dtype.as_numpy_dtype)
+        uneven = set[int]()
         for start in range(0, len(index), _SCANNED_AT_ONCE):
             # The last of three frames whose two strides differ. It may belong to the next episode.
             rows = (
                 np.flatnonzero(np.diff(index[start : start + _SCANNED_AT_ONCE + 2], 2)) + start + 2
             )
-            firsts = self._starts[np.searchsorted(self._starts, rows, "right") - 1]
-            if (rows - firsts >= 2).any():
-                return True
-        return False
+            episodes = np.searchsorted(self._starts, rows, "right") - 1
+            uneven.update(episodes[rows - self._starts[episodes] >= 2].tolist())
+        starts = [self._starts]
+        for first, stop in (self._starts[episode : episode + 2] for episode in uneven):
+            strides = np.abs(np.diff(index[first:stop].astype(np.int64)))
+            starts.append(first + 1 + np.flatnonzero(strides > strides[strides > 0].min()))
+        return np.sort(np.concatenate(starts)) if uneven else self._starts
 
     def _is_consistent(self) -> bool:
         store, starts = self._store, self._starts
@@ -135,6 +157,10 @@ class FrameTable:
 
 def _reopen(file: Path, shards: Shards, digest: str, caches: Any = ()) -> FrameTable:
     buckets.caches.update({path: caches[path] for path in caches if caches[path]})
+    if not file.exists():
+        raise FileNotFoundError(
+            f"{file} is gone, perhaps with the cache. Open or build the table again."
+        )
     table = FrameTable(Store(file), shards)
     if table._digest != digest:
         raise ValueError(f"{file} was built again, with other contents, since it was pickled.")

@@ -1,5 +1,6 @@
 """What a frame of `from_tables` consists of, and gathering many at once with NumPy."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +10,9 @@ import tensorflow as tf
 
 from dlimp._base.keys import DATASET_INDEX, MASK, VALID, is_bookkeeping, read_globs
 from dlimp._base.notices import warn_once
+from dlimp._base.schema import MIXTURES, Mixture
 from dlimp._core import encodings, selection, trees, windows
 from dlimp._core.padding import NO_EPISODE
-from dlimp._core.trajectories import GAP_WARNING
 from dlimp._core.trees import Path, Tree
 from dlimp._pipeline.mixing import require_alike
 from dlimp._table.columns import STRINGS
@@ -42,6 +43,11 @@ class FrameSpec:
     def sizes(self) -> list[int]:
         return [len(drawn) for drawn in self.marks or self.tables]
 
+    @functools.cached_property
+    def mixture(self) -> Mixture:
+        mixture = Mixture(tuple((table._member,) for table in self.tables))
+        return MIXTURES.setdefault(id(mixture), mixture)
+
     def only(self, wanted: Collection[Path]) -> "FrameSpec":
         """With these keys and dlimp's own, and the windows whose masks are among them."""
         offsets = {p: s for p, s in self.offsets.items() if p in wanted or _mask_of(p) in wanted}
@@ -59,14 +65,18 @@ class FrameSpec:
 
     def encodings(self) -> dict[str, Any]:
         by_table = [{c.path: c.encoding for c in table._columns} for table in self.tables]
-        return {
-            trees.join(path): encodings.common(known[origin] for known in by_table)
-            for path, origin in self.origins.items()
-        } | {
-            trees.join(_mask_of(path)): windows.described(shifts)
-            for path, shifts in self.offsets.items()
-            if _mask_of(path) not in self.origins
-        }
+        return (
+            {
+                trees.join(path): encodings.common(known[origin] for known in by_table)
+                for path, origin in self.origins.items()
+            }
+            | {
+                trees.join(_mask_of(path)): windows.described(shifts)
+                for path, shifts in self.offsets.items()
+                if _mask_of(path) not in self.origins
+            }
+            | {DATASET_INDEX: self.mixture}
+        )
 
     def lazy_paths(self) -> list[Path]:
         lazy = {c.path for table in self.tables for c in table._columns if c.has_references}
@@ -112,8 +122,12 @@ class FrameSpec:
             sources.update(dict.fromkeys(self.goals, rows + draws.goal_distances(last - rows)))
         columns = {column.path: column for column in table._columns}
         values = {}
+        bounds = first, last
+        if self.offsets and (starts := table._stretch_starts) is not table._starts:
+            stretches = np.searchsorted(starts, rows, "right")
+            bounds = starts[stretches - 1], starts[stretches] - 1
         for path, shifts in self.offsets.items():
-            window = Window(rows, first, last, shifts)
+            window = Window(rows, *bounds, shifts)
             values[_inside_of(path)] = window.inside
             for key in sources.keys() & {path, _mask_of(path)}:
                 values[key] = window.take(columns[key], table._store)
@@ -147,8 +161,6 @@ def read_frame_spec(
     for path in selection.matching_any(frame, read_globs(goal), "goal") if goal else ():
         origins[(GOAL, *path)], specs[(GOAL, *path)] = path, specs[path]
     offsets = windows.read_offsets(frame, window or {})
-    if any(shifts.any() for shifts in offsets.values()) and any(t._has_gaps for t in tables):
-        warn_once(f"A window {GAP_WARNING}")
     if not offsets and not (isinstance(fill, str) and fill == "edge"):
         warn_once("fill does nothing without window=.")
     for path, shifts in offsets.items():

@@ -1,16 +1,19 @@
-"""What a table's references point into: how it is stored, and found again unchanged."""
+"""What a table refers to or was built from: how that is stored, and found again unchanged."""
 
-import itertools
+import contextlib
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
 from typing import Any
 
 from dlimp._base import buckets, storage
+from dlimp._base.corrections import Corrections
 from dlimp._base.sources import Options
 from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._formats import fetching
+from dlimp._formats.changes import DatasetFiles, Mark, first_changed
 from dlimp._formats.fetching import Shard, Shards
 from dlimp._formats.records import digests, framing
 from dlimp._formats.registry import IN_PLACE
@@ -33,6 +36,7 @@ def stored_targets(shards: Shards) -> dict[str, Any]:
             "defers_missing": source.options.defers_missing,
             "keys": source.options.keys,
             "alignment": source.options.alignment(),
+            **source.options.corrections.to_json(),
         }
         for key, source in sorted(sources.items())
     }
@@ -44,6 +48,21 @@ def stored_targets(shards: Shards) -> dict[str, Any]:
     }
 
 
+def stored_marks(datasets: Iterable[DatasetFiles | None], shards: Shards) -> dict[str, Any]:
+    """For the table's description: the files that its values were read from.
+
+    Left out are those that the ids of its shards, or of a source in a bucket, cover already.
+    """
+    files, sources = fetching.split(shards)
+    covered = {shard.path for shard in files.values()}
+    covered.update(f for one in sources.values() if storage.is_remote(one.root) for f in one.files)
+    marks: dict[str, dict[str, Mark]] = {}
+    for one in filter(None, datasets):
+        if paths := [path for path in one.paths if path not in covered]:
+            marks.setdefault(one.root, {}).update(replace(one, paths=paths).marks())
+    return {"read_from": dict(sorted(marks.items()))} if marks else {}
+
+
 def open_targets(store: Store, root: str | None) -> Shards:
     """`root` is the dataset's new folder, or one that holds all of several datasets."""
     try:
@@ -53,19 +72,51 @@ def open_targets(store: Store, root: str | None) -> Shards:
             key: _read_source(one) for key, one in store.description.get("sources", {}).items()
         }
         stamps = dict(store.description.get("stamps", {}))
+        read_from = {
+            os.fspath(folder): {str(name): Mark(*mark) for name, mark in marks.items()}
+            for folder, marks in store.description.get("read_from", {}).items()
+        }
     except MISFITS:
         raise store.damaged() from None
     shards = _moved(shards, root) if root is not None and shards else shards
     _require_unchanged(shards, stamps, store.name)
-    return {
-        **shards,
-        **{key: _reopened(key, *one, root, store.name) for key, one in sources.items()},
-    }
+    marks: dict[str, Mark] = {}
+    for folder, own in read_from.items():
+        marks |= _unchanged_marks(folder, own, root, store.name)
+    reopened = {key: _reopened(key, *one, root, store.name) for key, one in sources.items()}
+    for source in reopened.values():
+        assert source.watch
+        source.watch.marks = marks
+    return {**shards, **reopened}
+
+
+def _unchanged_marks(
+    folder: str, marks: Mapping[str, Mark], root: str | None, file: str
+) -> dict[str, Mark]:
+    """By their paths now. `root` may be the new folder of the prepared images alone."""
+    places = [] if root is None else [os.path.join(root, os.path.basename(folder)), root]
+    # A host that has the table's prepared images needs no right to the dataset.
+    with contextlib.suppress(buckets.BucketError, ImportError, PermissionError):
+        first = next(iter(marks), "")
+        folder = next((place for place in places if storage.exists(place + first)), folder)
+        by_path = {folder + name: mark for name, mark in marks.items()}
+        if changed := first_changed(by_path):
+            raise _changed(changed, file)
+        return by_path
+    return {}
 
 
 def _read_source(stored: Mapping[str, Any]) -> tuple[str, str, Options]:
     alignment = {name: stored["alignment"][name] for name in Options().alignment()}
-    options = Options(defers_missing=stored["defers_missing"], keys=stored["keys"], **alignment)
+    corrections = Corrections(
+        **{f.name: stored[f.name] for f in fields(Corrections) if f.name in stored}
+    )
+    options = Options(
+        defers_missing=stored["defers_missing"],
+        keys=stored["keys"],
+        corrections=corrections,
+        **alignment,
+    )
     return IN_PLACE[IN_PLACE.index(stored["format"])], os.fspath(stored["root"]), options
 
 
@@ -91,8 +142,7 @@ def _moved(shards: dict[str, Shard], root: str) -> dict[str, Shard]:
     def parts(shard: Shard) -> list[str]:
         return shard.path.split("/")
 
-    levels = zip(*(parts(shard)[:-1] for shard in shards.values()), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    shared = storage.common_folder([shard.path for shard in shards.values()]).count("/") + 1
     options = [
         {
             key: shard._replace(path=os.path.join(root, *parts(shard)[shared - depth :]))
@@ -101,6 +151,8 @@ def _moved(shards: dict[str, Shard], root: str) -> dict[str, Shard]:
         for depth in range(min(shared, _ROOT_DEPTH) + 1)
     ]
     first = next(iter(shards))
+    # Prepared images stay in the cache when their dataset moves.
+    options += [shards] if shards[first].path.endswith(PREPARED_SUFFIX) else []
     return next((one for one in options if storage.exists(one[first].path)), options[0])
 
 

@@ -12,7 +12,7 @@ class Window:
     def __init__(
         self, rows: np.ndarray, first: np.ndarray, last: np.ndarray, shifts: np.ndarray
     ) -> None:
-        """`first` and `last` are where the episode of each of `rows` starts and ends."""
+        """`first` and `last` bound the steps that each of `rows` reaches without a gap."""
         self._rows, self._shifts = rows, shifts
         self._is_whole = (rows + shifts.min() >= first) & (rows + shifts.max() <= last)
         self._cut = np.flatnonzero(~self._is_whole)

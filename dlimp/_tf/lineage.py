@@ -45,6 +45,9 @@ class Origin:
     read_keys: Callable[[list[str]], Iterator[dict[str, Any]]] | None = None
     # A digest of its files, or None if they cannot be scanned. Each call looks at them anew.
     data_digest: Callable[[], str | None] = lambda: None
+    # Its `DatasetName`, and its `DatasetFiles`, if it reads files.
+    name: Any = None
+    files: Callable[[], Any] = lambda: None
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -12,8 +12,10 @@ from dlimp._base.episodes import Column
 from dlimp._base.schema import Fields, Schema
 from dlimp._base.sources import EpisodeSource, Options
 from dlimp._base.wording import counted, printable, table
+from dlimp._formats.finding import files_of, report_missing
 from dlimp._formats.opening import StoredDataset, open_dataset
 from dlimp._formats.registry import RLDS, TFRECORD
+from dlimp._formats.source import Source
 from dlimp._media.headers import format_of, is_raw
 from dlimp._tools import stored_images
 from dlimp._tools.reading import episodes_of, first_string, split_names
@@ -42,20 +44,21 @@ def describe(
 
 def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dict[str, Any]:
     """The report that `--json` prints. With `sample`, from that many episodes of each split."""
-    fields, about, splits = _Fields(), Schema(), {}
+    fields, about, splits, sizes = _Fields(), Schema(), {}, dict[str, int]()
     for name in split_names(stored, split):
         source = stored.source(name)
-        splits[name] = _inspect_split(source, name, sample, fields)
+        splits[name] = _inspect_split(source, name, sample, fields, sizes)
         about = about if about.about() else source.schema
     totals = {
         name: sum(report[name] for report in splits.values())
-        for name in ("num_episodes", "num_frames", "num_bytes")
+        for name in ("num_episodes", "num_frames")
     }
     return {
         "format_version": _FORMAT_VERSION,
         "path": stored.path,
         "format": stored.format,
         **totals,
+        "num_bytes": sum(sizes.values()),
         "is_estimate": any(report["is_estimate"] for report in splits.values()),
         "splits": splits,
         "fields": fields.report(),
@@ -68,22 +71,38 @@ def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dic
 
 
 def _inspect_split(
-    source: EpisodeSource, name: str, sample: int | None, fields: "_Fields"
+    source: Source, name: str, sample: int | None, fields: "_Fields", sizes: dict[str, int]
 ) -> dict[str, Any]:
+    """Adds its keys to `fields`, and its files, which splits may share, to `sizes`."""
     lengths, count = [], len(source)
-    for _, episode in episodes_of(source, range(min(count, sample or count)), name):
+    numbers = range(min(count, sample or count))
+    lacking = _lacking_files(source, numbers)
+    for _, episode in episodes_of(source, [n for n in numbers if n not in lacking], name):
         lengths.append(episode.length)
         fields.add(source, episode.columns)
-    paths = source.files
+    for number in (n for n in lacking if storage.exists(source.locate(n).path)):
+        others = [key for key, field in source.schema.fields.items() if not field.encoding]
+        lengths.append(source.read(number, others[:1]).length)
+    paths = source.files if source.holds_records else files_of(source.paths_of(range(count)))
+    sizes.update({path: storage.size(path) or 0 for path in paths})
     figures: dict[str, Any] = {"min": np.min, "median": np.median, "mean": np.mean, "max": np.max}
     return {
         "num_episodes": count,
         "num_frames": round(sum(lengths) * count / max(1, len(lengths))),
         "num_files": len(paths),
-        "num_bytes": sum(storage.size(path) or 0 for path in paths),
+        "num_bytes": sum(sizes[path] for path in paths),
         "is_estimate": len(lengths) < count,
         "lengths": {name: figure(lengths or [0]).item() for name, figure in figures.items()},
     }
+
+
+def _lacking_files(source: Source, numbers: range) -> set[int]:
+    if not source.options.defers_missing:
+        return set()
+    absent = [path for path in source.paths_of(numbers) if not storage.exists(path)]
+    report_missing("files of episodes", absent, "describe the rest", skip=True)
+    gone = set(absent)
+    return {number for number in numbers if not gone.isdisjoint(source.paths_of([number]))}
 
 
 class _Fields:

@@ -17,7 +17,7 @@ from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.sources import EpisodeSource
 from dlimp._base.wording import counted
-from dlimp._formats.opening import StoredDataset
+from dlimp._formats.opening import StoredDataset, end_to_end
 from dlimp._formats.records.spans import episode_count
 from dlimp._formats.registry import RLDS, TFRECORD, reader_of
 from dlimp._formats.source import EpisodeError
@@ -226,15 +226,15 @@ def _numbering(stored: StoredDataset, split: str) -> Callable[[int], Place]:
         # These are never sliced, and the episodes of a lost file still count.
         spans = {name: Inventory(stored, name).present for name in stored.splits}
         counts = {n: sum(max(s.stop, s.records_in_file) for s in spans[n]) for n in spans}
+        splits = end_to_end(counts)
         numbers: Sequence[int] = range(sum(counts.values()))
     else:
         source = stored.source(split, defers_missing=True)
-        counts, numbers = dict(source.counts), source.numbers
-    firsts = dict(zip(counts, itertools.accumulate([0, *counts.values()]), strict=False))
+        splits, numbers = dict(source.splits), source.numbers
+    places = {one: (name, place) for name in splits for place, one in enumerate(splits[name])}
 
     def in_split(number: int) -> Place:
-        name = [name for name, first in firsts.items() if first <= numbers[number]][-1]
-        return name, numbers[number] - firsts[name]
+        return places[numbers[number]]
 
     return in_split
 

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlimp._base import episodes, notices, storage
+from dlimp._base.corrections import Corrections
 from dlimp._base.episodes import Column, Episode
-from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_depth, is_selected, joined
+from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_selected, joined
 from dlimp._base.notices import notice
 from dlimp._base.sources import ORIGIN, Frames, Options
 from dlimp._formats.arrays import may_be_fitted
 from dlimp._formats.registry import reader_of
-from dlimp._formats.source import assemble, loaded
+from dlimp._formats.source import assemble, loaded, set_upright
 from dlimp._media import images, resizing
-from dlimp._write.frame_edits import FrameEditor, Turn, picture_axes
+from dlimp._media.frame_edits import FrameEditor, picture_axes, require_effects
 from dlimp._write.identity import Identity
 from dlimp._write.picks import Pick
 
@@ -27,32 +28,20 @@ if TYPE_CHECKING:
 
 # Other keys that hold the instruction, or its embedding.
 _LANGUAGE_NAME = re.compile(r"(?<![a-z])lang(uage)?(?![a-z])|instruction", re.IGNORECASE)
-# A depth camera's matrices have the name and the shape of small depth images.
-_CALIBRATION_NAME = re.compile(r"trinsic|matrix|calib|pose|(?<![a-z])k$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Edits:
+class Edits(Corrections):
     """The flags on keys. Their globs take a key by its name in the input, or by its new one."""
 
-    bgr: Sequence[str] = ()
     float32: Sequence[str] = ()
     # The new name of each key or group.
     rename: Mapping[str, str] = field(default_factory=dict)
-    # Globs, with degrees clockwise, and with "vertical" or "horizontal".
-    rotate: Sequence[tuple[str, int]] = ()
-    flip: Sequence[tuple[str, str]] = ()
     require_camera: Sequence[str] = ()
 
     def globs(self) -> dict[str, Sequence[str]]:
         """By flag."""
-        return {
-            "bgr": self.bgr,
-            "float32": self.float32,
-            "rotate": [glob for glob, _ in self.rotate],
-            "flip": [glob for glob, _ in self.flip],
-            "require-camera": self.require_camera,
-        }
+        return {**super().globs(), "float32": self.float32, "require-camera": self.require_camera}
 
     def renamed(self, key: Key) -> Key:
         """All names change at once, so two can swap. The longest old name that fits decides."""
@@ -64,13 +53,6 @@ class Edits:
     def selects(self, key: Key, globs: Sequence[str]) -> bool:
         """For a key of the input."""
         return any(is_selected(name, globs) for name in self._names(key))
-
-    def turn_of(self, key: Key) -> Turn:
-        # The first glob that matches decides, so the one for all images goes last.
-        rotations = sorted(self.rotate, key=lambda pair: pair[0] == "*")
-        degrees = next((degrees for glob, degrees in rotations if self.selects(key, [glob])), 0)
-        flips = {way for glob, way in self.flip if self.selects(key, [glob])}
-        return Turn(degrees, "vertical" in flips, "horizontal" in flips)
 
     def _names(self, key: Key) -> list[Key]:
         new = self.renamed(key)
@@ -103,7 +85,7 @@ class Editor:
 
         def edited(key: Key, value: Any) -> Any:
             value = identity.watched(key, _loaded(value))
-            editors[key] = self._frame_editor(key, is_sample)
+            editors[key] = self._frame_editor(key, value, is_sample)
             if isinstance(value, Frames) and is_selected(key, self.options.metadata):
                 value = list(value)
                 value = value if isinstance(value[0], bytes) else np.stack(value)
@@ -120,12 +102,13 @@ class Editor:
 
         with notices.collecting() as said:
             episode = assemble(kind, pick.handle, self.options, edited)
-        self._require_effects(editors, has_floats)
-        columns = episode.columns
-        if kind == "hdf5":
-            columns = _set_upright(
-                columns, [e.turn for e in editors.values() if e.has_frames], said
-            )
+        require_effects(edits, editors)
+        for glob in edits.float32:
+            floats = [has for key, has in has_floats.items() if edits.selects(key, [glob])]
+            if floats and not any(floats):
+                notice(f"--float32 {glob!r} does nothing, since it matches no floats.")
+        turns = [editor.turn for editor in editors.values() if editor.has_frames]
+        columns = set_upright(kind, episode.columns, turns, said)
         for message in said:
             notice(message)
         columns = [
@@ -171,9 +154,10 @@ class Editor:
     def settings(self, kind: str) -> dict[str, Any]:
         """What a run must share with an earlier one to use its shards, as drafts hold it."""
         options, stored = self.image_options, asdict(self.edits)
+        reading = asdict(replace(self.options, skip_missing=False))
         return {
             "kind": kind,
-            "options": asdict(replace(self.options, skip_missing=False)),
+            "options": {name: value for name, value in reading.items() if name != "corrections"},
             "bgr": stored.pop("bgr"),
             "float32": stored.pop("float32"),
             "image_options": {n: getattr(options, n) for n in ("format", "jpeg_quality", "sizes")},
@@ -190,30 +174,27 @@ class Editor:
         if not (sink and editor.keeps_pixels and isinstance(value, Frames | Iterator)):
             return None
         if isinstance(value, Frames):
-            if may_be_fitted(key, value, self.options.last_action):
+            if may_be_fitted(key, value):
                 return None
             may_copy = self.copies_video and not (editor.swaps or editor.turn)
             if may_copy and (copied := sink.copied(editor.key, value, options)):
                 editor.has_frames = True
                 return replace(copied, path=key)
+            value = itertools.islice(value, value.kept)
         return replace(sink.streamed(editor.key, editor.each(value), options), path=key)
 
-    def _frame_editor(self, key: Key, is_sample: bool) -> FrameEditor:
-        edits, new = self.edits, self.edits.renamed(key)
-        turned = {glob for glob, _ in (*edits.rotate, *edits.flip)}
-        is_named = bool(turned & {joined(key), joined(new)})
-        is_matrix = is_depth(joined(key)) and _CALIBRATION_NAME.search(joined(key[-1:]))
+    def _frame_editor(self, key: Key, value: Any, is_sample: bool) -> FrameEditor:
+        new = self.edits.renamed(key)
         is_metadata = key[0] == METADATA or is_selected(key, self.options.metadata)
         return FrameEditor(
+            self.edits,
+            key,
             new,
+            is_metadata,
+            isinstance(value, Frames) and value.is_bgr,
             self.image_options,
-            edits.selects(key, edits.bgr),
             self.forces_format,
             self.forces_quality,
-            Turn() if is_matrix and not is_named else edits.turn_of(key),
-            is_named=is_named,
-            old_name=joined(key),
-            is_metadata=is_metadata,
             keeps_pixels=bool(self.video_sink)
             and not (is_sample or is_metadata or new[0] == METADATA),
         )
@@ -238,28 +219,6 @@ class Editor:
         if not handle.root and pick.input.kind != "lerobot":
             origin = f"{name} {pick.split}:{pick.number}"
         return [*(c for c in columns if c.path != ORIGIN), episodes.as_column(ORIGIN, origin)]
-
-    def _require_effects(self, editors: dict[Key, FrameEditor], floats: dict[Key, bool]) -> None:
-        def idle(flag: str, is_fitting: dict[Key, bool]) -> Iterator[str]:
-            """The globs that match some keys, but no fitting one."""
-            for glob in self.edits.globs()[flag]:
-                fits = [fits for key, fits in is_fitting.items() if self.edits.selects(key, [glob])]
-                if fits and not any(fits):
-                    yield glob
-
-        for glob in idle("bgr", {key: editor.has_colour for key, editor in editors.items()}):
-            raise ValueError(
-                f"--bgr {glob!r} matches no colour frames: JPEGs, PNGs, or arrays of shape "
-                "[T, H, W, 3] or [T, 3, H, W]. Name a camera, or leave the flag out."
-            )
-        for flag in ("rotate", "flip"):
-            for glob in idle(flag, {key: editor.has_frames for key, editor in editors.items()}):
-                raise ValueError(
-                    f"--{flag} {glob!r} matches no frames: video, JPEGs, PNGs, or arrays with a "
-                    "height and a width. Name a camera, or leave the flag out."
-                )
-        for glob in idle("float32", floats):
-            notice(f"--float32 {glob!r} does nothing, since it matches no floats.")
 
 
 def _moved(column: Column, path: Key, length: int) -> Column:
@@ -287,16 +246,6 @@ def _with_instruction(columns: list[Column], text: str, length: int) -> list[Col
     new = episodes.as_column((INSTRUCTION,), text if own and own.is_constant else [text] * length)
     episodes.require_distinct(column.path for column in (*others, new))
     return [*others, new]
-
-
-def _set_upright(columns: list[Column], turns: list[Turn], said: list[str]) -> list[Column]:
-    """Once LIBERO's frames are turned, the warning and the attribute behind it no longer hold."""
-    hdf5 = reader_of("hdf5")
-    if hdf5.UPSIDE_DOWN not in said or not all(turn.is_upending for turn in turns):
-        return columns
-    said.remove(hdf5.UPSIDE_DOWN)
-    upright = episodes.as_column(hdf5.CONVENTION, "opencv")
-    return [upright if turns and c.path == hdf5.CONVENTION else c for c in columns]
 
 
 def _is_whole_camera(key: Key, value: Any) -> bool | None:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._base import episodes, notices, references
-from dlimp._base.buckets import BucketError
+from dlimp._base import episodes, faults, notices, references
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA, RESERVED, Key, is_selected
 from dlimp._base.limits import MAX_RECORD_BYTES
@@ -63,10 +62,9 @@ class Encoder:
                 if isinstance(item, Failure):
                     return item
                 return replace(self._record(item), notices=tuple(said), identity=item.identity)
-        except (BucketError, ImportError, MemoryError):
-            # These are faults of the machine or network, for which no episode should be skipped.
-            raise
         except Exception as error:
+            if not faults.is_damage(error):
+                raise
             return Failure.of(error)
 
     def _record(self, episode: Episode) -> Record:

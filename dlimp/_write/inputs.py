@@ -12,7 +12,12 @@ from dlimp._base.schema import Schema
 from dlimp._base.sources import Options
 from dlimp._base.storage import as_path, is_remote
 from dlimp._formats.detection import warn_if_unfinished
-from dlimp._formats.opening import open_dataset, require_own_options, require_readable
+from dlimp._formats.opening import (
+    open_dataset,
+    require_last_action,
+    require_own_options,
+    require_readable,
+)
 from dlimp._formats.registry import FORMATS, RLDS, TFRECORD, reader_of
 from dlimp._formats.source import find
 from dlimp._write.picks import Input, Pick
@@ -37,9 +42,7 @@ def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
     kinds = [open_dataset(root).format if kind == "auto" else kind for root in roots]
     others = {name for other in kinds if other != kinds[0] for name in FORMATS[other].options}
     require_own_options(kinds[0], replace(options, **{n: getattr(Options(), n) for n in others}))
-    if options.last_action and not any(FORMATS[one].may_end_on_observation for one in kinds):
-        fitting = [name for name, known in FORMATS.items() if known.may_end_on_observation]
-        raise ValueError(f"--last-action is only for {', '.join(fitting)}.")
+    require_last_action(kinds, options.last_action)
     seen: dict[str, str] = {}
     for one, root in zip(kinds, roots, strict=True):
         require_readable(one, root)
@@ -67,7 +70,7 @@ def contents(one: Input, options: Options, *, is_chosen_from: bool) -> Contents:
         raise ValueError(f"{one.root} has no episodes to convert.")
     # An episode keeps its number when `--skip-missing` leaves out one before it.
     if is_lerobot and options.skip_missing:
-        whole = reader.find(one.root, replace(options, defers_missing=True))
+        whole = find(one.kind, one.root, replace(options, defers_missing=True))
     elif one.kind == RLDS and options.skip_missing:
         whole = {split: reader.handles_of(one.root, split) for split in splits}
     picks = []

@@ -18,7 +18,8 @@ def window(
 ) -> dict[str, Any]:
     """Replaces the value at step `t` by those at `t + offset`, on a new second axis.
 
-    Adds `traj["_mask"][path]`, bool `[T, len(offsets)]`, which is false outside the episode.
+    Adds `traj["_mask"][path]`, bool `[T, len(offsets)]`, which is false outside the episode, and
+    beyond a gap in `_frame_index`.
 
     Args:
         traj: A trajectory.
@@ -29,14 +30,13 @@ def window(
     length = trajectories.shared_length(traj, "window")
     length = trajectories.in_one_episode(length, traj, "window")
     chosen, windowed = windows.read_offsets(traj, offsets), {}
-    if any(shifts.any() for shifts in chosen.values()):
-        length = trajectories.warning_of_gaps(length, traj, "A window")
-    first, last = _real_steps(traj, length)
+    firsts, lasts = _stretches(traj, length)
     values, masks = dict(trees.leaves(traj)), dict(traj.get(MASK, {}))
     fills = windows.read_fills(traj, fill, chosen)
     for path, shifts in chosen.items():
         key, value = trees.join(path), as_tensor(values[path])
-        now = tf.reshape(tf.range(length), [-1] + [1] * shifts.ndim)
+        column = [-1] + [1] * shifts.ndim
+        now, first, last = (tf.reshape(one, column) for one in (tf.range(length), firsts, lasts))
         wanted = now + shifts
         inside = (wanted >= first) & (wanted <= last) & (now >= first) & (now <= last)
         steps = tf.maximum(tf.minimum(wanted, last), first)
@@ -45,6 +45,18 @@ def window(
         masks[key] = windows.masked(earlier, inside)
         encodings.tag(masks[key], [windows.described(shifts) if earlier is None else None])
     return {**_matching.replaced(traj, windowed), MASK: masks}
+
+
+def _stretches(traj: Mapping[str, Any], length: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each step, the first and the last of the real steps that it reaches without a gap."""
+    first, last = _real_steps(traj, length)
+    gaps = trajectories.gaps_in(traj, length)
+    if gaps is None:
+        return tf.fill([length], first), tf.fill([length], last)
+    starts = tf.cast(tf.where(gaps)[:, 0], tf.int32) + 1
+    stretch = tf.cumsum(tf.cast(tf.concat([[False], gaps], 0), tf.int32))[:length]
+    firsts, lasts = tf.concat([[first], starts], 0), tf.concat([starts - 1, [last]], 0)
+    return tf.gather(firsts, stretch), tf.gather(lasts, stretch)
 
 
 def _real_steps(traj: Mapping[str, Any], length: tf.Tensor) -> tuple[Any, Any]:

@@ -10,6 +10,13 @@ from dlimp._core.graph import without_autograph
 
 __all__ = ["add_next_obs"]
 
+# Only a warning, since clients of the earlier dlimp call it after they have dropped idle steps.
+_GAP_WARNING = (
+    "add_next_obs spans a gap in `_frame_index`, and so joins steps that were not neighbours. Call "
+    "it before dropping frames, or use a window, which masks them. If closing gaps is what you "
+    "want, renumber `_frame_index`."
+)
+
 
 @without_autograph
 def add_next_obs(
@@ -24,7 +31,7 @@ def add_next_obs(
     With `pad` the last step repeats its own observation. Without, it is dropped from every key.
     """
     length = trajectories.in_one_episode(trajectories.length_under(traj, key), traj, "add_next_obs")
-    length = trajectories.warning_of_gaps(length, traj, "add_next_obs")
+    length = trajectories.warning_of_gaps(length, traj, _GAP_WARNING)
     if pad:
         following = tf.minimum(tf.range(length) + 1, length - 1)
         return trees.copy({**traj, next_key: trajectories.rows(traj[key], following)})

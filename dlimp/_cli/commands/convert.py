@@ -77,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="vertical (top to bottom) or horizontal",
     )
     add("--bgr", **globs, help="swap red and blue in these images")
+    add("--no-bgr", action="store_true", help="do not swap them for ALOHA's and RoboTwin's JPEGs")
     add("--float32", **globs, help="store these keys as float32, as Octo and OpenVLA need")
     add(
         "--resize",
@@ -97,8 +98,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--last-action",
         choices=["zero", "repeat", "drop"],
-        help="for a last observation without an action: add zeros (the default), repeat the last "
-        "action, or drop the observation",
+        help="for a last observation without an action: drop it (the default), add zeros, or "
+        "repeat the last action",
     )
 
     add = parser.add_argument_group("running").add_argument
@@ -163,6 +164,7 @@ def run(arguments: argparse.Namespace) -> int:
         choice=Choice(arguments.episodes, arguments.exclude, arguments.instruction),
         edits=Edits(
             bgr=arguments.bgr,
+            no_bgr=arguments.no_bgr,
             float32=arguments.float32,
             rename=dict(arguments.rename),
             rotate=arguments.rotate,

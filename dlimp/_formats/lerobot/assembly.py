@@ -146,7 +146,7 @@ class Assembly:
         self._write_tasks()
         self._write_metadata()
         histograms = {n: np.ceil(h).astype(int).tolist() for n, h in self._histograms.items()}
-        contents = replace(contents, histograms=histograms)
+        contents = replace(contents, histograms=histograms, splits=self._splits)
         Path(self._new(manifest.NAME)).write_text(json.dumps(contents.to_json()) + "\n")
         self.names.sort(key=lambda name: name == self._listing)
         storage.write_json(self._new("meta/stats.json"), self._statistics())

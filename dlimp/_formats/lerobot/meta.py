@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlimp._base import annotations, storage
+from dlimp._base import annotations, faults, storage
 from dlimp._base.annotations import Row
 from dlimp._base.notices import warn_once
 from dlimp._formats.finding import in_natural_order, matching, stop_or_warn
@@ -181,9 +181,11 @@ def _with_rows(episodes: list[Episode], tables: list[str]) -> list[Episode]:
     for path in tables:
         try:
             table = parquet.read(path, lambda name: name == EPISODE_INDEX)
-        except ValueError:
-            # Reading its episodes fails in the same way, where --on-error decides what follows.
-            continue
+        except ValueError as error:
+            # For damage, reading its episodes fails in the same way, where on_error decides.
+            if faults.is_damage(error):
+                continue
+            raise
         if not table.column_names:
             raise ValueError(f"{path} lacks the column {EPISODE_INDEX!r}. Export it again.")
         numbers = parquet.to_numpy(table[EPISODE_INDEX], EPISODE_INDEX).reshape(-1)

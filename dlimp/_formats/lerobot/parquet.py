@@ -73,7 +73,7 @@ def to_json(column: Any, name: str) -> list[str]:
         return [json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]
     except TypeError as error:
         raise ValueError(
-            f"The column {name!r} cannot be kept as JSON: {error}. --drop it."
+            f"The column {name!r} cannot be kept as JSON: {error}. Leave it out with keys=."
         ) from None
 
 
@@ -85,7 +85,9 @@ def to_numpy(column: Any, name: str) -> np.ndarray:
         if isinstance(values.type, pa.BaseExtensionType):
             values = values.storage
         if values.null_count:
-            raise ValueError(f"The column {name!r} has empty cells. Fill them, or --drop it.")
+            raise ValueError(
+                f"The column {name!r} has empty cells. Fill them, or leave it out with keys=."
+            )
         if not isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
             return values.to_numpy(zero_copy_only=False).reshape(shape)
         if isinstance(values, pa.FixedSizeListArray):
@@ -93,7 +95,9 @@ def to_numpy(column: Any, name: str) -> np.ndarray:
         else:
             sizes = pc.unique(pc.list_value_length(values)).to_pylist() or [0]
         if len(sizes) > 1:
-            raise ValueError(f"The column {name!r} has lists of several lengths. --drop it.")
+            raise ValueError(
+                f"The column {name!r} has lists of several lengths. Leave it out with keys=."
+            )
         values, shape = values.flatten(), [*shape, sizes[0]]
 
 
@@ -103,6 +107,7 @@ def _opened(path: str, metadata: Any = None) -> Iterator[Any]:
         with storage.for_library(path) as opened, pq.ParquetFile(opened, metadata=metadata) as file:
             yield file
     except (pa.ArrowException, OSError, KeyError) as error:
+        storage.refuse_pointer(path)
         raise ValueError(f"{path} cannot be read as parquet: {error}") from None
 
 

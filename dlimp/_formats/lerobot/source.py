@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -11,24 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlimp._base import storage
-from dlimp._base.keys import INSTRUCTION, Key, joined
+from dlimp._base.keys import FRAME_INDEX, INSTRUCTION, RECORDED_INDEX, Key, joined
+from dlimp._base.names import TRAIN
 from dlimp._base.notices import notice, warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Values
-from dlimp._formats.finding import present, report_missing
+from dlimp._formats.finding import SKIP_EPISODES, present, report_missing, walk
 from dlimp._formats.lerobot import depth, manifest, meta, parquet
 from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
 from dlimp._media import clips, images, packets
 from dlimp._media.headers import format_of
 
 _LANGUAGE = ("language_persistent", "language_events")
+# A step that takes more than this many times the usual is a gap, and not a late row.
+_LONGEST_STEP = 2.5
 
 
 def find(root: str, options: Options) -> Splits:
     skip = options.skip_missing
-    parquet.forget()
-    _described.cache_clear()
-    _additions.cache_clear()
+    forget()
     listed = meta.list_episodes(root, skip_missing=skip)
     handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
     if not options.defers_missing:
@@ -45,13 +47,18 @@ def find(root: str, options: Options) -> Splits:
         if len(absent) < len(paths):
             cameras[camera] = list(itertools.islice(filter(storage.exists, paths), 2))
             if not options.defers_missing:
-                report_missing(f"videos of {camera}", absent, 'give "" for their frames', skip=skip)
+                what, remedy = f"videos of {camera}", 'give "" for their frames'
+                report_missing(what, absent, remedy, skip=skip, instead=SKIP_EPISODES)
                 blank.update(absent)
         else:
             left_out.add(camera)
-            is_asked = options.keys is not None and not skip
+            _require_nowhere_else(root, camera, paths[0])
             report_missing(
-                f"videos of {camera}", absent, "leave out that camera", skip=not is_asked
+                f"videos of {camera}",
+                absent,
+                "leave out that camera",
+                skip=options.keys is None or skip,
+                instead="leave that camera out of keys=",
             )
     # Listed among each episode's files, so that a change to one of them is noticed.
     shared = (storage.under(root, "meta/info.json"), *meta.text_files(root).values())
@@ -69,16 +76,25 @@ def find(root: str, options: Options) -> Splits:
             handle, details=handle.details._replace(videos=videos), files=files
         )
 
-    ranges, splits = _split_ranges(root), {name: list[Handle]() for name in split_names(root)}
-    for handle in handles:
+    ranges = manifest.split_ranges(root, info := meta.read_info(root).values)
+    held_out_first = sorted(ranges, key=TRAIN.__eq__)
+    # References count the episodes of dlimp's own datasets split by split.
+    is_own = storage.exists(storage.under(root, manifest.NAME))
+    splits = {name: list[Handle]() for name in (info.get("splits") or () if is_own else ())}
+    for handle in map(completed, handles):
         number = handle.details.number
-        owners = (name for name, some in ranges.items() if any(number in one for one in some))
-        splits.setdefault(next(owners, "train"), []).append(completed(handle))
+        owners = (name for name in held_out_first if any(number in one for one in ranges[name]))
+        split = next(owners, TRAIN)
+        listing = splits.setdefault(split if split in splits else TRAIN, [])
+        listing.append(dataclasses.replace(handle, split=split))
     return dict(splits)
 
 
-def split_names(root: str) -> list[str]:
-    return list(_split_ranges(root)) or ["train"]
+def forget() -> None:
+    """Drops what has been kept of any dataset's files, since they may have changed."""
+    parquet.forget()
+    _described.cache_clear()
+    _additions.cache_clear()
 
 
 def describe(root: str, handles: Sequence[Handle]) -> Schema:
@@ -153,6 +169,7 @@ def read(handle: Handle, opened: ExitStack) -> Values:
         # pandas may have saved its index as a column.
         elif kind != "video" and not name.startswith("__index_level"):
             yield _key(name, names), Deferred(functools.partial(column, name))
+    yield (FRAME_INDEX,), Deferred(functools.partial(_recorded_steps, column, names))
     if INSTRUCTION not in names:
         yield (INSTRUCTION,), Deferred(instructions)
     for key, rows in _additions(episode.root).metadata.items():
@@ -170,6 +187,32 @@ def read(handle: Handle, opened: ExitStack) -> Values:
                 ("subtask",),
                 Deferred(lambda: _texts(column("subtask_index"), subtasks, "subtask")),
             )
+
+
+def _require_nowhere_else(root: str, camera: str, expected: str) -> None:
+    """A camera whose files lie in another folder is misplaced, and not absent."""
+    name = os.path.basename(expected).lower()
+    for folder, _, names in walk(root, skips_errors=True):
+        for path in (os.path.join(folder, one) for one in names if one.lower() == name):
+            parts = folder.removeprefix(root).lower().split(os.sep)
+            if camera.lower() in parts:
+                raise FileNotFoundError(
+                    f"The videos of {camera} lie at paths such as {path}, but meta/info.json "
+                    f"expects {expected}. Rename the folder, or correct video_path in that file."
+                )
+
+
+def _recorded_steps(column: Callable[[str], Any], names: Collection[str]) -> np.ndarray:
+    """Some recorders number the rows without gaps, so that only the times show a lost stretch."""
+    steps = column(RECORDED_INDEX).reshape(-1)
+    if "timestamp" not in names or len(steps) < 3 or np.ptp(np.diff(steps)):
+        return steps
+    seconds = np.diff(column("timestamp").reshape(-1).astype(np.float64))
+    usual = np.sort(seconds)[(len(seconds) - 1) // 2]
+    if not (usual > 0 and np.isfinite(seconds).all()):
+        return steps
+    strides = np.where(seconds > _LONGEST_STEP * usual, np.rint(seconds / usual), 1)
+    return np.cumsum([0, *strides.clip(1, 2**20).astype(np.int64)])
 
 
 def _require_size(video: meta.Video, declared: Any) -> None:
@@ -209,8 +252,6 @@ def _own_rows(episode: Episode) -> np.ndarray:
             notice("Several of its rows have one frame_index, so they keep their stored order.")
         else:
             rows = rows[np.argsort(steps)]
-            if (strides != strides[:1]).any():
-                notice("Its frame_index has gaps, so windows join steps that were not neighbours.")
     return rows + (episode.rows.start if episode.rows else 0)
 
 
@@ -257,10 +298,6 @@ def _additions(root: str) -> _Additions:
         else:
             warn_once(f"{path} lacks the episodes that were added later, so it is not read.")
     return _Additions(Schema.from_about(kept.about), singles, metadata)
-
-
-def _split_ranges(root: str) -> dict[str, list[range]]:
-    return manifest.split_ranges(root, meta.read_info(root).values)
 
 
 def _key(name: str, names: Collection[str]) -> Key:

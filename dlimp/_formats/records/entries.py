@@ -1,5 +1,6 @@
 """Reads the records of spans in the order of a pass, each with its place."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from dlimp._formats.records.spans import ReadOptions, RecordFiles, Span, as_colu
 FILES_AT_ONCE = 8
 _SHUFFLE_BYTES = 64 * 2**20
 _SHUFFLE_EPISODES = (4, 4096)
+_INDEX_GONE = " is gone, as after `dlimp cache --clear`. Load the dataset again to index it anew."
 
 
 class Entry(NamedTuple):
@@ -106,11 +108,15 @@ def _span_reader(
     names = [index_files.get(span.path, span.path) for span in spans]
     read = containers.reader_for(source.file_format, names, salvage=options.skips)
     paths = tf.constant(names, tf.string)
+    patterns = [re.sub(r"([*?\[\\])", r"\\\1", name) for name in names]
 
     @without_autograph
     def span_records(position: tf.Tensor, key: tf.Tensor) -> tf.data.Dataset:
         span = Span(*(tf.gather(column, position) for column in table))
         path = tf.gather(paths, position)
+        if index_files:
+            is_there = tf.size(tf.io.matching_files(tf.gather(patterns, position))) > 0
+            path = checked(path, is_there | (path == span.path), path, _INDEX_GONE)
         return _span_records(span, lambda _, n: read(span._replace(path=path), n), key)
 
     return span_records

@@ -141,6 +141,7 @@ def parse(contents: bytes, path: str) -> Manifest:
                 list(map(str, stored.get("arriving", []))),
             )
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        storage.refuse_pointer(path)
         raise ValueError(
             f"{path} is damaged ({error!r}). Copy it again, or delete it to go on without it."
         ) from None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._core.trees import Tree
 
@@ -92,6 +93,8 @@ class ReadOptions:
     episodes: Sequence[int] | None = None
     # For `lazy=True`: gives a source its index files.
     prepare: "Callable[[RecordFiles, ReadOptions], RecordFiles] | None" = None
+    # By default that of the folder which holds the files.
+    name: DatasetName | None = None
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "skip"):

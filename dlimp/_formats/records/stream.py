@@ -4,19 +4,21 @@ import hashlib
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dlimp._base import storage
+from dlimp._base.names import DatasetName
 from dlimp._base.storage import open_binary
 from dlimp._core import seeds
 from dlimp._core.graph import checked, first_where, waiting_options, without_autograph
 from dlimp._core.trajectories import with_reserved_keys
 from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
+from dlimp._formats.changes import DatasetFiles
 from dlimp._formats.records import containers, digests, entries, examples
 from dlimp._formats.records.entries import Entry
 from dlimp._formats.records.spans import (
@@ -30,10 +32,14 @@ from dlimp._formats.records.spans import (
 )
 from dlimp._tf import lineage
 
+# No pointer of Git LFS is larger.
+_POINTER_BYTES = 1024
 _UNREADABLE = "cannot be read: the file is damaged, cut short or out of reach"
 
 
 def trajectories(source: RecordFiles, options: ReadOptions) -> tf.data.Dataset:
+    if not options.skips:
+        _refuse_pointers(span.path for span in own_spans(source, options))
     if options.prepare:
         source = options.prepare(source, options)
     spans, index_files = own_spans(source, options), source.index_files
@@ -62,6 +68,8 @@ def trajectories(source: RecordFiles, options: ReadOptions) -> tf.data.Dataset:
         # a caller's ignore_errors() spin for ever at the end.
         counted = records.apply(tf.data.experimental.assert_cardinality(episode_count(spans)))
         dataset = counted.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    paths = list(dict.fromkeys(span.path for span in source.spans))
+    folder = storage.common_folder(paths)
     return lineage.as_loaded(
         dataset.with_options(loader_options(options, is_fetched)),
         lambda: [_identity(spans, options), bool(index_files)],
@@ -71,6 +79,8 @@ def trajectories(source: RecordFiles, options: ReadOptions) -> tf.data.Dataset:
         build_for_service=build_for_service,
         python_use=_python_use(source, options, is_fetched),
         data_digest=lambda: _data_digest(spans, source.file_format),
+        name=options.name or DatasetName.of(folder),
+        files=lambda: DatasetFiles(folder, source.file_format, paths),
     )
 
 
@@ -82,6 +92,13 @@ def _python_use(source: RecordFiles, options: ReadOptions, is_fetched: bool) -> 
     if is_fetched:
         return "shards at s3:// or with cache_dir=. Copy or mount them, or give each host a shard="
     return None
+
+
+def _refuse_pointers(paths: Iterable[str]) -> None:
+    """A graph could only say that such a shard is damaged."""
+    for path in dict.fromkeys(paths):
+        if os.path.isfile(path) and os.path.getsize(path) <= _POINTER_BYTES:
+            storage.refuse_pointer(path)
 
 
 def _unreadable(path: tf.Tensor, index_files: IndexFiles | None) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.keys import METADATA, RESERVED, read_globs, select
+from dlimp._base.keys import FRAME_INDEX, METADATA, RECORDED_INDEX, RESERVED, read_globs, select
 from dlimp._base.schema import Encoding
 from dlimp._core import trajectories, trees
 from dlimp._core.trees import Tree
@@ -62,9 +62,14 @@ def _load_files(
         field for name, field in names.items() if name in chosen and field.path[0] not in RESERVED
     ]
     length_field = min((field for field in fields if field.is_step), key=lambda field: field.cost)
+    # Windows need its gaps, whichever keys are chosen.
+    numbering = [
+        f for f in fields if f.path == (RECORDED_INDEX,) and f.is_step and f not in selected
+    ]
 
     def parse(record: tf.Tensor, where: tf.Tensor) -> tuple[Tree, tf.Tensor]:
-        values, length = parse_fields(record, where, [length_field, *selected], decode_tensors)
+        parsed = [length_field, *selected, *numbering]
+        values, length = parse_fields(record, where, parsed, decode_tensors)
         trajectory = trees.nest(
             (
                 f.path,
@@ -74,6 +79,8 @@ def _load_files(
             )
             for f in selected
         )
+        if numbering:
+            trajectory[FRAME_INDEX] = values[numbering[0].path]
         return ({METADATA: {}, **trajectory} if keys is None else trajectory), length
 
     packed = [key for field in fields if field.packing for key in field.parse_specs()]

@@ -64,7 +64,7 @@ class _Parser(Parser):
                 feature.parse_specs()
                 self._features[feature.path] = feature
             except ValueError as error:
-                self.unreadable[feature.path] = f"{error} For `dlimp convert`, --drop it."
+                self.unreadable[feature.path] = f"{error} Leave it out with keys=."
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopened, (self.metadata.folder, self._stamp)

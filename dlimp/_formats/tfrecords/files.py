@@ -76,6 +76,8 @@ def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
             "hold. Restore the file, or leave it out."
         )
     count = found.record_count
+    if not found.whole_records:
+        storage.refuse_pointer(path)
     if listed:
         warn_once(f"{path} has {size} bytes, but was written with {listed.bytes}. Copy it again.")
         # Reading then reaches the lost records and reports them, even after a cut between two.

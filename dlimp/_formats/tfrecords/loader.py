@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.keys import RESERVED, is_selected, read_globs, select
+from dlimp._base.keys import FRAME_INDEX, RECORDED_INDEX, RESERVED, is_selected, read_globs, select
 from dlimp._base.schema import Encoding
 from dlimp._base.storage import is_bucket
 from dlimp._core import trees
@@ -37,9 +37,10 @@ def load(
         raise ValueError(f"No record with fields can be read from {paths}.")
     globs = read_globs(keys)
     selected = select([*fields, *RESERVED], globs) - set(RESERVED)
-    parsed = {
-        key: fields[key] for key in sorted({*selected, *schema.timing_keys(fields, selected)})
-    }
+    # Windows need its gaps, whichever keys are chosen.
+    numbering = fields.keys() & {RECORDED_INDEX}
+    wanted = {*selected, *numbering, *schema.timing_keys(fields, selected)}
+    parsed = {key: fields[key] for key in sorted(wanted)}
 
     encodings = {key: fields[key].encoding(key) for key in selected}
     for path, others in samples:
@@ -53,6 +54,7 @@ def load(
     def parse(record: tf.Tensor, where: tf.Tensor) -> tuple[Tree, tf.Tensor]:
         values, length = schema.parse(record, where, parsed, refuse_others=keys is None)
         paths = {key: tuple(key.split("/")) if nests else (key,) for key in sorted(selected)}
+        paths |= dict.fromkeys(numbering - selected, (FRAME_INDEX,))
         return trees.nest((path, values[key]) for key, path in paths.items()), length
 
     size = total_bytes // episode_count(spans)

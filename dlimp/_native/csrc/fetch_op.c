@@ -57,6 +57,11 @@ static void fail(TF_Status *status, const Read *read, int error) {
              "%s is damaged at byte %" PRIu64 ", or has changed since it was indexed. "
              "Restore the file, or load the dataset and build any table again.",
              read->path, read->range.offset);
+  else if (error == ENOENT)
+    snprintf(message, sizeof message,
+             "%s is gone, as after `dlimp cache --clear` or a move. "
+             "Load the dataset again, and build any table again.",
+             read->path);
   else
     snprintf(message, sizeof message, "%s cannot be read: %s.", read->path, strerror(error));
   TF_SetStatus(status, TF_DATA_LOSS, message);

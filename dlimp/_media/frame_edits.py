@@ -1,12 +1,13 @@
-"""The flags that change a camera's frames, whether those are video, arrays or encoded images."""
+"""Turns, recolours and recodes a camera's frames, be they video, arrays or encoded images."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dlimp._base.corrections import Corrections, Turn
 from dlimp._base.episodes import Column
 from dlimp._base.keys import Key, is_depth, joined
 from dlimp._base.notices import notice
@@ -21,55 +22,42 @@ _CAMERA_NAME = re.compile(
 _MAP_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 # Under such a name, anything smaller is a pose or a camera's matrix.
 _SHORTEST_SIDE = 8
+# A depth camera's matrices have the name and the shape of small depth images.
+_CALIBRATION_NAME = re.compile(r"trinsic|matrix|calib|pose|(?<![a-z])k$", re.IGNORECASE)
 _PNG_GREY, _PNG_RGBA = 0, 6
-
-
-@dataclass(frozen=True)
-class Turn:
-    """A clockwise rotation, and then flips."""
-
-    degrees: int = 0
-    vertical: bool = False
-    horizontal: bool = False
-
-    def __bool__(self) -> bool:
-        return self != Turn()
-
-    def __call__(self, pixels: np.ndarray, axes: tuple[int, int] = (0, 1)) -> np.ndarray:
-        """`axes` are those of the height and the width."""
-        flipped = [
-            a for a, flips in zip(axes, (self.vertical, self.horizontal), strict=True) if flips
-        ]
-        return np.flip(np.rot90(pixels, -self.degrees // 90, axes), tuple(flipped))
-
-    @property
-    def is_upending(self) -> bool:
-        return self.degrees == (0 if self.vertical else 180)
+_LOSSLESS = images.ImageOptions("raw", 100, {})
 
 
 @dataclass
 class FrameEditor:
     """For one key of one episode. A value that holds no frames comes back as it is."""
 
-    # In the output.
+    corrections: Corrections
+    # In the input, and in the output.
+    old_key: Key
     key: Key
-    options: images.ImageOptions
-    # Whether the user gave `--bgr` for this key, `--image-format` and `--jpeg-quality`.
-    swaps: bool
-    forces_format: bool
-    forces_quality: bool
-    turn: Turn
-    # Whether a flag gave this very key to be turned, and not a glob that matches it.
-    is_named: bool
-    # In the input.
-    old_name: str
     is_metadata: bool
-    # Whether colour frames stay pixels, for a video encoder.
+    # Whether the format says that red and blue are swapped.
+    is_bgr: bool = False
+    options: images.ImageOptions = _LOSSLESS
+    # Whether the user gave `--image-format`, and `--jpeg-quality`.
+    forces_format: bool = False
+    forces_quality: bool = False
+    # Whether colour frames stay pixels, for whatever encodes them later.
     keeps_pixels: bool = False
     # Whether it met frames with red and blue to swap, or a missing camera that might have had them.
     has_colour: bool = False
     # Likewise for frames of any kind.
     has_frames: bool = False
+
+    def __post_init__(self) -> None:
+        given, key = self.corrections, self.old_key
+        self.swaps = given.selects(key, given.bgr) or (self.is_bgr and not given.no_bgr)
+        turned = {glob for glob, _ in (*given.rotate, *given.flip)}
+        # Whether the user gave this very key to be turned, and not a glob that matches it.
+        self._is_named = bool(turned & {joined(key), self._name})
+        is_matrix = is_depth(joined(key)) and _CALIBRATION_NAME.search(joined(key[-1:]))
+        self.turn = Turn() if is_matrix and not self._is_named else given.turn_of(key)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Frames | Iterator):
@@ -105,17 +93,17 @@ class FrameEditor:
         return self._encoded(pixels, self.options.format)
 
     def _require_same_meaning(self) -> None:
-        if is_depth(self.old_name) != is_depth(self._name):
+        if is_depth(joined(self.old_key)) != is_depth(self._name):
             raise ValueError(
-                f"Key {self.old_name!r} cannot become {self._name!r}, since 'depth' in its name "
-                "decides how its images are read. Choose a name that is alike in that."
+                f"Key {joined(self.old_key)!r} cannot become {self._name!r}, since 'depth' in "
+                "its name decides how its images are read. Choose a name that is alike in that."
             )
 
     def _turned_array(self, array: np.ndarray) -> np.ndarray:
         # A goal image, say, has no time axis.
         frames = array[None] if self.is_metadata else array
-        axes = picture_axes(frames, self._name, self.is_named)
-        axes = axes or picture_axes(frames, self.old_name)
+        axes = picture_axes(frames, self._name, self._is_named)
+        axes = axes or picture_axes(frames, joined(self.old_key))
         self.has_frames |= bool(axes)
         if not (axes and self.turn):
             return array
@@ -131,7 +119,7 @@ class FrameEditor:
             if pixels is not None:
                 frames, axis = np.moveaxis(pixels, axis, -1), -1
         if self.swaps and not axis and images.colour_axis(frames, ""):
-            notice(f"--bgr leaves key {self._name!r} alone, since by its name it holds no colour.")
+            notice(f"bgr= leaves key {self._name!r} alone, since by its name it holds no colour.")
         is_pixels = is_uint8 and frames.ndim >= 3 and frames.shape[-1] in (3, 4)
         return self._in_rgb(frames, axis or -1) if axis or is_pixels else frames
 
@@ -151,8 +139,8 @@ class FrameEditor:
         image = images.opened(frame)
         is_deep = stored == "png" and frame[BIT_DEPTH] == 16
         if is_deep and frame[COLOUR_TYPE] != _PNG_GREY and is_edited:
-            flag = "--bgr cannot swap" if self.swaps else "--rotate and --flip cannot turn"
-            raise ValueError(f"{flag} the 16-bit colour of key {self._name!r}.")
+            refusal = "bgr= cannot swap" if self.swaps else "rotate= and flip= cannot turn"
+            raise ValueError(f"{refusal} the 16-bit colour of key {self._name!r}.")
         if is_edited and image.mode in ("P", "CMYK"):
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         if image.mode not in ("RGB", "RGBA") or (image.mode == "RGBA" and is_depth(self._name)):
@@ -164,7 +152,8 @@ class FrameEditor:
             return images.png(np.ascontiguousarray(pixels, np.uint16 if is_deep else np.uint8))
         if is_deep:
             return frame
-        wanted = self.options.format if self.forces_format and image.mode == "RGB" else stored
+        is_forced = self.forces_format or self.options == _LOSSLESS
+        wanted = self.options.format if is_forced and image.mode == "RGB" else stored
         if is_edited or wanted != stored:
             return self._encoded(np.asarray(image), wanted)
         size = self.options.size_for(self._name)
@@ -179,6 +168,20 @@ class FrameEditor:
             return self.turn(pixels)
         column = Column(self.key, self.turn(pixels)[None], is_constant=False)
         return images.encode(column, replace(self.options, format=image_format))[0][0]
+
+
+def require_effects(corrections: Corrections, editors: Mapping[Key, FrameEditor]) -> None:
+    """Raises for a glob that matches some of the keys, but none that it could change."""
+    pictures = "frames: video, JPEGs, PNGs, or arrays with a height and a width"
+    colours = "colour frames: JPEGs, PNGs, or arrays of shape [T, H, W, 3] or [T, 3, H, W]"
+    for argument, globs in Corrections.globs(corrections).items():
+        for glob in globs:
+            own = [one for key, one in editors.items() if corrections.selects(key, [glob])]
+            if own and not any(e.has_colour if argument == "bgr" else e.has_frames for e in own):
+                raise ValueError(
+                    f"{argument}={glob!r} matches no {colours if argument == 'bgr' else pictures}. "
+                    "Name a camera, or leave that out."
+                )
 
 
 def _is_sequence(value: Any) -> bool:

@@ -1,0 +1,55 @@
+"""What the names of folders say: which split one holds, and what its dataset is called."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dlimp._base import storage
+
+TRAIN = "train"
+_TRAINING = re.compile(r"train(ing)?([_-](set|data|split))?")
+_HELD_OUT = re.compile(
+    r"(val|valid|validation|test|testing|eval|evaluation|hold[_-]?out|held[_-]?out)"
+    r"([_-](set|data|split|seen|unseen))?"
+)
+_VALIDATION = ("val", "valid", "validation")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+
+
+def split_called(name: str) -> str | None:
+    """The split that a folder or a list of this name holds, if it is a usual name for one."""
+    name = name.lower()
+    return TRAIN if _TRAINING.fullmatch(name) else name if _HELD_OUT.fullmatch(name) else None
+
+
+def stored_name(asked: str, splits: Iterable[str]) -> str:
+    """Tools spell the validation split in three ways, and any of them finds it."""
+    splits = list(splits)
+    others = [name for name in splits if name in _VALIDATION and asked in _VALIDATION]
+    return others[0] if asked not in splits and len(others) == 1 else asked
+
+
+@dataclass(frozen=True)
+class DatasetName:
+    text: str
+    # The folder that it is named after, which tells namesakes apart. None if the user chose it.
+    folder: str | None = None
+
+    @staticmethod
+    def of(path: str, given: Any = None) -> "DatasetName":
+        """The splits and versions of one dataset share their name."""
+        if given is not None:
+            if not isinstance(given, str) or not given.strip():
+                raise ValueError(f"name must be a text, such as 'left_arm'. Got {given!r}.")
+            return DatasetName(given)
+        text = os.path.basename(path)
+        if text.endswith(".zarr") or storage.is_file(path):
+            text = os.path.splitext(text.removesuffix(".zip"))[0]
+        # Nothing is asked of the folders above, to which a caller may have no right.
+        while split_called(text) or _VERSION.fullmatch(text):
+            if not (name := os.path.basename(above := os.path.dirname(path))):
+                break
+            path, text = above, name
+        return DatasetName(text, storage.resolved(path))

@@ -1,0 +1,131 @@
+"""What a recipe learns from the pipeline that it is applied in, so that its robot does the same."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dlimp._base.keys import DATASET_INDEX, MASK, is_bookkeeping
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Encoding, Member, Mixture, Offsets
+from dlimp._core import encodings, trees
+from dlimp._numeric import arrays
+from dlimp._recipe import cameras, datasets
+from dlimp._recipe.layout import Label
+from dlimp._recipe.numbers import Numbers
+
+Cameras = dict[str, Encoding]
+Settings = Mapping[str, Any] | None
+
+
+def cameras_in(
+    values: Mapping[str, Any], known: Mapping[str, Any], members: Sequence[Member], images: Settings
+) -> Cameras:
+    """By key, the images of one dataset. `values` are tensors or their specs."""
+    matched = cameras.among(values, images) if images is not None else {}
+    found = {}
+    for key, value in values.items():
+        # A table knows its own images, which a mixture loses where they differ.
+        own = encodings.common(dict(member.cameras).get(key) for member in members)
+        if isinstance(one := own or known.get(key), Encoding):
+            found[key] = one
+        elif key in matched and value.dtype != tf.string:
+            found[key] = Encoding(arrays.dtype_of(value).name, *value.shape[-3:])
+    return found
+
+
+def note(
+    frame: Mapping[str, Any],
+    numbers: Numbers,
+    images: Settings,
+    which: datasets.Which,
+    trains: bool,
+    filed: str,
+) -> list[int]:
+    """Brings `numbers.layout` up to date, and returns the dataset of each `_dataset_index`.
+
+    `filed` says whether the recipe has been "saved" or "loaded".
+    """
+    values = {trees.join(p): v for p, v in trees.leaves(frame) if not is_bookkeeping(p)}
+    index = frame.get(DATASET_INDEX, frame.get("_traj_index"))
+    places = [] if which is None else [datasets.chosen(numbers, which)]
+    if not any(map(tf.is_symbolic_tensor, values.values())):
+        if which is None and DATASET_INDEX in frame and not hasattr(index, "aval"):
+            datasets.require_positions(numbers, set(np.ravel(index).tolist()))
+        return places
+
+    values = {key: value for key, value in values.items() if tf.is_tensor(value)}
+    known = {key: encodings.encoding_of(value) for key, value in values.items()}
+    mixture = encodings.encoding_of(index)
+    members = mixture.members if isinstance(mixture, Mixture) else ((Member(None),),)
+    seen = [cameras_in(values, known, own, images) for own in members]
+    if which is None and isinstance(mixture, Mixture):
+        if _needs_labels(numbers, seen) and trains and filed != "loaded":
+            numbers.layout = replace(numbers.layout, labels=list(map(Label.of, members)))
+        places = datasets.places_of(numbers, mixture, filed == "loaded")
+
+    count = datasets.count_of(numbers)
+    noted = [dict(numbers.layout.cameras_of(place)) for place in range(count)]
+    # Without a tag, nothing says which of several datasets the images are of.
+    for position, own in enumerate(seen if mixture or places or count == 1 else ()):
+        place = places[min(position, len(places) - 1)] if places else position
+        for key, now in own.items():
+            cameras_then = noted[min(place, count - 1)]
+            if trains or key not in cameras_then:
+                _require_noted(key, cameras_then.get(key), now, images, filed, trains)
+                cameras_then[key] = now
+            else:
+                _require_view(key, cameras_then[key], now, images)
+    offsets = dict(numbers.layout.offsets)
+    if trains or not (offsets or numbers.layout.dtypes):
+        # Statistics depend on the windows of the relative keys, so those stay as they were taken.
+        relative = {rule.key for rules in numbers.rules for rule in rules}
+        tags = {key: encodings.encoding_of(mask) for key, mask in frame.get(MASK, {}).items()}
+        offsets |= {k: o for k, o in tags.items() if isinstance(o, Offsets) and k not in relative}
+    numbers.layout = replace(numbers.layout, cameras=noted, offsets=offsets)
+    return places
+
+
+def _needs_labels(numbers: Numbers, seen: Sequence[Cameras]) -> bool:
+    """Whether the robot must say which of these datasets it is, and the recipe has no names yet."""
+    if numbers.layout.labels or len(seen) == 1:
+        return False
+    preparations = [{k: one.preparation() for k, one in own.items()} for own in seen]
+    shared = [{k: one for k, one in own.items() if one} for own in preparations]
+    differ = any(own != shared[0] for own in shared)
+    return numbers.datasets == len(seen) or (numbers.datasets is None and differ)
+
+
+def _require_noted(
+    key: str, then: Encoding | None, now: Encoding, images: Settings, filed: str, trains: bool
+) -> None:
+    """A file that was written earlier would make the robot prepare its images otherwise."""
+    then = then or Encoding()
+    if not filed or _preparation(then) == _preparation(now):
+        return
+    _require_view(key, then, now, images)
+    message = (
+        f"Key {key!r} is {_preparation(now)} here, but the recipe's file has it "
+        f"{_preparation(then)}. Save the recipe after mapping its train over these frames."
+    )
+    if trains and filed == "saved":
+        raise ValueError(message)
+    if trains:
+        warn_once(message)
+
+
+def _require_view(key: str, then: Encoding, now: Encoding, images: Settings) -> None:
+    if cameras.view(then, key, images) != cameras.view(now, key, images):
+        raise ValueError(
+            f"Key {key!r} is {_preparation(now)} here, but the recipe has it {_preparation(then)}, "
+            "so the robot would see another picture. Load these frames in that way, or call "
+            "with_statistics on them, or map a new recipe's train over them before saving it."
+        )
+
+
+def _preparation(stored: Encoding) -> str:
+    size = {"resize": (stored.height, stored.width)} if stored.fit else {}
+    done = {**size, **stored.preparation()}
+    return f"prepared with {done}" if done else "as it was recorded"
