@@ -48,7 +48,8 @@ FORMATS = {
     ),
     "rosbag": Format(
         "ROS 1 or ROS 2 bags, one per episode",
-        (".bag", ".mcap", ".db3"),
+        (".bag", ".mcap", ".db3", ".mcap.zstd", ".db3.zstd", ".mcap.zst", ".db3.zst"),
+        module="rosbag.source",
         options=("topics", "reference", "rate", "max_age"),
     ),
     TFRECORD: Format("dlimp's TFRecords", (".tfrecord", ".tfrecords"), module="tfrecords.source"),
