@@ -62,6 +62,7 @@ FORMATS = {
         "a Zarr replay buffer, as a folder or a zip, or a folder of them",
         (".zarr.zip",),
         markers=(".zgroup", "zarr.json", "meta/episode_ends"),
+        module="zarr.source",
     ),
     "bridgedata": Format(
         "raw BridgeData",

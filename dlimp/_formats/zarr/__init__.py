@@ -1,0 +1,1 @@
+"""Zarr replay buffers, of version 2 or 3."""
