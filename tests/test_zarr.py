@@ -311,3 +311,14 @@ def test_an_array_that_zarr_cannot_open_matters_only_if_wanted(tmp_path):
     with pytest.raises(ValueError, match=r"data/odd .* cannot be opened.* leave it out with keys="):
         dl.describe(path)
     assert "action" in dl.DLataset.from_path(path, keys="action").element_spec
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["x.zarr.zip", "x.zarr/data/a/.zarray", "x.zarr/data/a/0.0", "x.zarr/meta/episode_ends/0"],
+)
+def test_a_git_lfs_pointer_is_named(tmp_path, file):
+    write_zarr(tmp_path / "x.zarr", {"a": ACTIONS}, [5])
+    (tmp_path / file).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match=f"{file} is a Git LFS pointer"):
+        dl.DLataset.from_path(tmp_path)

@@ -70,6 +70,7 @@ def open_file(path: str, opened: ExitStack) -> File:
         return _open_mcap(path, opened)
     if first.startswith(b"SQLite"):
         return _open_sqlite(path, opened)
+    storage.refuse_pointer(path)
     raise ValueError(
         f"{name} does not begin as a ROS 1 bag, an MCAP file or an SQLite file does. Copy it again."
     )

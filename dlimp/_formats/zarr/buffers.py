@@ -65,6 +65,7 @@ class Buffer:
                 files, open_file = archive.namelist(), archive.open
                 self._size = lambda name: archive.getinfo(name).file_size
             else:
+                storage.refuse_pointer(path)
                 raise ValueError(f"{path} is not a whole zip file. Finish its download.")
             self._contents = _Files(set(files), open_file)
             # A zip may hold the buffer's folder, and not only what is in it.
@@ -103,6 +104,7 @@ class Buffer:
         try:
             description = json.loads(self._contents[f"{self._prefix}{name}/{file}"])
         except ValueError as error:
+            storage.refuse_pointer(f"{self.path}/{name}/{file}")
             raise ValueError(f"{self.path}: {name}/{file} is not valid JSON: {error}") from None
         self._all_descriptions[name].append(description)
         if "shape" in description:
@@ -131,6 +133,9 @@ class Buffer:
             )
         if IS_ZARR_2 and "node_type" in description:
             raise ValueError(f"{self.path} is of Zarr version 3. Run: pip install 'zarr>=3'")
+        # A clone without Git LFS has a pointer for every chunk, so one of them shows it.
+        if (stored := self.grid(name).stored) and storage.is_folder(self.path):
+            storage.refuse_pointer(f"{self.path}/{name}/{next(iter(stored.values()))}")
         codecs.register(description)
         try:
             return zarr.open_array(store=self._store, path=self._prefix + name, mode="r")
