@@ -93,6 +93,7 @@ def test_an_error_still_names_its_episode():
         next(frames.map(stats.normalize).batch(4).iterator())
 
 
+@pytest.mark.exhaustive_but("True-raw", "False-jpeg")
 @pytest.mark.parametrize("name", ["jpeg", "raw"])
 @pytest.mark.parametrize("was_as_written", [True, False])
 def test_checkpoints_of_either_form_resume(tables, tmp_path, monkeypatch, name, was_as_written):

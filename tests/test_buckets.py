@@ -127,12 +127,14 @@ def assert_reads_like_the_disk(front, path, tmp_path):
     return url
 
 
+@pytest.mark.exhaustive_but("npz-gs", "video-gs", "zarr-gs")
 @only_gs
 @pytest.mark.parametrize("kind", ["tfrecord", "v2.0 images", "v2.1", "npz", "npy", "video", "zarr"])
 def test_formats(front, kind, tmp_path):
     assert_reads_like_the_disk(front, write_sample(kind, tmp_path / "run[1] #2").path, tmp_path)
 
 
+@pytest.mark.exhaustive_but("gs-rlds", "s3-v3.0", "gs-hdf5")
 @pytest.mark.parametrize("kind", ["rlds", "v3.0", "hdf5"])
 def test_formats_and_commands(front, kind, tmp_path):
     path = write_sample(kind, tmp_path / "data").path
@@ -141,6 +143,7 @@ def test_formats_and_commands(front, kind, tmp_path):
     assert main(["verify", url]) == 0
 
 
+@pytest.mark.exhaustive_but("zip-gs")
 @only_gs
 @pytest.mark.parametrize("layout", ["zip", "sharded"])
 def test_other_zarr_layouts(front, layout, tmp_path):
@@ -157,6 +160,7 @@ def test_other_zarr_layouts(front, layout, tmp_path):
     )
 
 
+@pytest.mark.exhaustive_but("rlds*")
 @only_gs
 @pytest.mark.parametrize("name", ["raw/lerobot_v3", "rlds/bridge_dataset"])
 def test_real_data(front, real_data, name):
@@ -209,6 +213,7 @@ def test_streams_shuffle_share_and_resume_as_on_a_disk(front, photos, monkeypatc
         remote.distribute(f"grpc://{emulators.LOOPBACK}:{front.server_port}")
 
 
+@pytest.mark.exhaustive_but("cut-gs", "gzip-gs")
 @only_gs
 @pytest.mark.parametrize("damage", ["record", "header", "cut", "gzip"])
 def test_damaged_and_compressed_shards(front, photos, tmp_path, damage):
@@ -226,6 +231,7 @@ def test_damaged_and_compressed_shards(front, photos, tmp_path, damage):
             contents(load(url))
 
 
+@pytest.mark.exhaustive_but("gs-read-503", "s3-read-cut", "s3-list-503")
 @pytest.mark.parametrize("fault", [503, "cut"])
 @pytest.mark.parametrize("kind", ["read", "list"])
 def test_a_passing_fault_is_tried_again(front, photos, kind, fault):
@@ -235,6 +241,7 @@ def test_a_passing_fault_is_tried_again(front, photos, kind, fault):
     assert [image for e in load(url).iterator() for image in e["image"]] == IMAGES
 
 
+@pytest.mark.exhaustive_but("gs-cut", "s3-403")
 @pytest.mark.parametrize("fault", [403, 503, "cut"])
 def test_a_lasting_fault_names_the_object_and_skips_nothing(front, photos, fault):
     url = put(front, photos)
@@ -292,6 +299,7 @@ def test_what_is_not_there(front):
                 opener(url)
 
 
+@pytest.mark.exhaustive_but("gs-32")
 @pytest.mark.parametrize("resize", [None, 32])
 def test_a_table_is_built_once_for_every_host(front, photos, resize, tmp_path, monkeypatch):
     source, url = photos if resize else put(front, photos), new_url(front)
@@ -326,6 +334,7 @@ def test_no_other_host_scans_the_videos(front, tmp_path, monkeypatch):
         load(path, lazy=True).to_table(url)
 
 
+@pytest.mark.exhaustive_but("s3")
 def test_a_rewritten_shard_is_noticed(front, photos, tmp_path):
     url, kept = put(front, photos), {"cache_dir": tmp_path / "kept"}
     load(url, lazy=True, **kept).to_table(tmp_path / "table")

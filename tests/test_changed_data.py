@@ -34,6 +34,7 @@ def sizes(folder):
     return [path.stat().st_size for path in sorted(Path(folder).glob("*-of-*"))]
 
 
+@pytest.mark.exhaustive_but("negated2")
 @pytest.mark.parametrize("negated", [range(6), [0], [4]])
 def test_a_table_and_a_state_refuse_other_actions(tmp_path, negated):
     folder = write(tmp_path / "data")
@@ -54,6 +55,7 @@ def test_a_table_and_a_state_refuse_other_actions(tmp_path, negated):
         dl.DLataset.from_rlds(copy, seed=0, lazy=lazy).iterator().load_state_dict(state)
 
 
+@pytest.mark.exhaustive_but("5")
 @pytest.mark.parametrize("changed", [0, 5, 9])
 def test_a_state_refuses_other_array_records(tmp_path, changed):
     def load(name, negated):

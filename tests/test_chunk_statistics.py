@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from factories import encode, noise
-from hypothesis import given, settings
+from forms import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from test_statistics import assert_equals_numpy, episodes_of
@@ -15,7 +16,7 @@ import dlimp as dl
 from dlimp import transforms as T
 
 
-@settings(max_examples=25)
+@examples(10, 25)
 @given(
     lengths=st.lists(st.integers(4, 9), min_size=1, max_size=4),
     shape=st.sampled_from([(), (3,), (2, 2)]),
@@ -93,6 +94,7 @@ PIPELINES = {
 }
 
 
+@pytest.mark.exhaustive_but("npz-*ed", "tfrecord-processed", "tfrecord-relative")
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("form", ["npz", "tfrecord"])
 def test_images_are_never_fetched(name, form, tmp_path):

@@ -194,6 +194,7 @@ def test_a_range_of_episodes_is_a_slice_of_the_split(files, start, stop):
     assert places(between(spans, start, stop)) == places(spans)[start:stop]
 
 
+@pytest.mark.exhaustive_but("flags1")
 @pytest.mark.parametrize("flags", [[], ["--table"]])
 def test_bench_times_each_stage_and_names_one(builder, flags, capsys):
     arguments = ["bench", str(builder.data_dir), "--seconds", "0", "--size", "8", *flags]

@@ -242,6 +242,7 @@ assert "tensorflow" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.exhaustive
 def test_beam_writes_the_same_files(source, tmp_path):
     pytest.importorskip("apache_beam")
     assert convert("numpy", source, tmp_path / "local", "--shard-size", 4) == 0

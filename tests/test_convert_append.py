@@ -67,6 +67,7 @@ def held(output):
     return found
 
 
+@pytest.mark.exhaustive_but("tfrecord", "lerobot 2.1")
 @every_sink
 def test_only_new_episodes_are_written_and_none_moves(tmp_path, out, flags, capsys):
     flags = [*flags, "--append", "--train-proportion", 0.8, "--shard-size", 8]
@@ -118,6 +119,7 @@ def test_lerobot_is_as_if_written_at_once(tmp_path, out, version):
     assert origins == [b"episode_0.npz", b"episode_1.npz", b"b/episode_0.npz", b"c/episode_0.npz"]
 
 
+@pytest.mark.exhaustive_but("rlds", "lerobot 3.0")
 @every_sink
 def test_a_stop_at_any_step_leaves_it_whole(tmp_path, flags):
     """The append brings the split val too. Nothing is tidied after a stop, as after a kill."""
@@ -172,6 +174,7 @@ def test_other_episodes_may_follow_a_stopped_append(tmp_path, out, flags, monkey
     assert sorted(held(out)["train"]) == [0, 1, 2, 3] and main(["verify", str(out)]) == 0
 
 
+@pytest.mark.exhaustive_but("rlds", "lerobot 2.1")
 @every_sink
 def test_only_new_episodes_are_prepared(tmp_path, out, flags, monkeypatch):
     written, write_take = [], Cache.write

@@ -302,6 +302,7 @@ def test_turns_agree_with_pillow(degrees, vertical, horizontal):
     assert turn.is_upending == (degrees % 180 == 0 and turn(np.array([[0], [1]]))[0, 0] == 1)
 
 
+@pytest.mark.exhaustive_but("numpy", "rlds")
 @pytest.mark.parametrize("source_format", ["numpy", "tfrecord", "rlds"])
 def test_every_kind_of_frame_is_turned(tmp_path, out, source_format):
     depth = RANDOM.integers(0, 60_000, (2, 16, 24), np.uint16)

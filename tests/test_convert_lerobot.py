@@ -336,6 +336,7 @@ def test_a_stopped_conversion_notices_new_task_texts(tmp_path):
     assert episodes[1]["language_instruction"][0].decode() == "öffne eine Tür"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name, cameras", [("lerobot_v21", 1), ("lerobot_v3", 2)])
 def test_real_datasets_equal_an_independent_read(real_data, tmp_path, name, cameras):
     root = real_data / "raw" / name

@@ -35,6 +35,7 @@ def test_tfds_reads_the_same_from_the_output(builder, tmp_path):
     assert_same(episodes, through_tfds(builder, "val"))
 
 
+@pytest.mark.exhaustive_but("bridge_dataset")
 @pytest.mark.parametrize("name", ["bridge_dataset", "mt_opt_rlds"])
 def test_real_datasets_lose_nothing(real_data, tmp_path, name):
     source = real_data / "rlds" / name

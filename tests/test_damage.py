@@ -20,6 +20,7 @@ def cut(path, position):
     path.write_bytes(path.read_bytes()[:position])
 
 
+@pytest.mark.exhaustive_but("rlds-cut-5-*", "rlds-flip_byte-40-*", "tfrecords-flip_byte-2-*")
 @pytest.mark.parametrize(
     ("damage", "offset", "loses_the_rest"),
     [(cut, 5, True), (cut, 40, True), (flip_byte, 2, True), (flip_byte, 40, False)],
@@ -60,6 +61,7 @@ def test_a_file_that_vanishes_is_an_error_and_no_hang(damageable):
     assert any(f"Skipped {lost} of 23" in str(warning.message) for warning in caught)
 
 
+@pytest.mark.exhaustive_but("rlds-keep0", "tfrecords-keep1")
 @pytest.mark.parametrize("keep", [slice(1, None), slice(-9)])
 def test_a_record_that_is_no_example(damageable, keep):
     load, shard = damageable

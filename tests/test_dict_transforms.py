@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from factories import assert_same
+from forms import examples
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ names = st.text("abc", min_size=1, max_size=2)
 nodes = st.recursive(st.integers(), lambda node: st.dictionaries(names, node, min_size=1))
 
 
+@examples(15)
 @given(st.dictionaries(names, nodes), st.sampled_from(["/", "."]))
 def test_unflatten_inverts_flatten(tree, sep):
     flat = T.flatten_dict(tree, sep)

@@ -95,6 +95,7 @@ def test_rotation():
     assert -31 < min(angles) < -10 and 10 < max(angles) < 31
 
 
+@pytest.mark.exhaustive_but("native-*-pad", "fallback-prepared-crop", "native-convert-crop")
 @pytest.mark.parametrize("fit", ["pad", "crop"])
 @pytest.mark.parametrize("way", ["prepared", "tfrecords", "rlds", "lerobot", "convert"])
 def test_stored_images_are_fitted_as_in_training(kernels, fit, way, tmp_path):

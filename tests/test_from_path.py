@@ -42,6 +42,7 @@ def frames_of(path):
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
 
 
+@pytest.mark.exhaustive_but("lerobot_v2")
 @pytest.mark.filterwarnings("ignore:dlimp. Missing videos")
 @pytest.mark.parametrize("name", ["lerobot_v2", "lerobot_v21", "lerobot_v3"])
 def test_real_lerobot_against_pyarrow_and_pyav(real_data, name):
@@ -124,6 +125,7 @@ def test_two_versions_of_lerobot_mix_with_rlds(tmp_path):
     assert (images.shape, images.dtype) == ((80, 3, 32, 32, 3), np.uint8)
 
 
+@pytest.mark.exhaustive_but("raise-True", "skip-False")
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_resuming(tmp_path, lazy, on_error):
@@ -248,6 +250,7 @@ def test_conversion_keeps_the_description_and_citation(real_data, tmp_path):
     assert (kept["description"], kept["citation"]) == (info["description"], info["citation"])
 
 
+@pytest.mark.exhaustive_but("bench")
 @pytest.mark.parametrize("command", ["demo", "bench"])
 def test_speed_is_measured_in_place(tmp_path, capsys, command):
     root = write_lerobot(tmp_path, "v3.0", [6, 7])

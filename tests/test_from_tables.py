@@ -163,6 +163,7 @@ def test_goals_are_later_frames_drawn_on_each_visit():
     assert all(110 < pairs[0, goal] < 190 for goal in range(1, 5))
 
 
+@pytest.mark.exhaustive_but("*-1", "*-4")
 @pytest.mark.parametrize("hosts", [1, 4, 30])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_evaluation_sees_each_frame_once_in_equal_steps(tables, hosts, shuffle):
@@ -176,6 +177,7 @@ def test_evaluation_sees_each_frame_once_in_equal_steps(tables, hosts, shuffle):
     assert sorted(seen) == [*range(20), *range(100, 107)]
 
 
+@pytest.mark.exhaustive_but("12000000000")
 @pytest.mark.parametrize("start", [0, 12 * 10**9])
 def test_any_number_of_hosts_gives_the_same_global_batches(builder, start):
     table = dl.DLataset.from_rlds(builder, shuffle=False, lazy=True).to_table()

@@ -47,6 +47,7 @@ def test_goals_follow_the_stated_distribution(name):
         assert gap(np.bincount(goals[:, step], minlength=LENGTH) / 4000, expected) < 0.03
 
 
+@pytest.mark.exhaustive_but("0-uniform", "1-last", "1-geometric 0.6", "200000-uniform")
 @pytest.mark.parametrize("name", RELABELERS)
 @pytest.mark.parametrize("length", [0, 1, 200_000])
 def test_any_length_after_add_next_obs(name, length):

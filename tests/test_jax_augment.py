@@ -49,6 +49,7 @@ def assert_close(found, expected, levels=2):
     assert np.abs(np.float64(found) - np.float64(expected)).max() <= levels
 
 
+@pytest.mark.exhaustive_but("order0-*", "order2-*", "order3-*")
 @pytest.mark.parametrize(
     "order, shape, key",
     [
@@ -67,6 +68,7 @@ def test_it_agrees_with_process_images(order, shape, key):
     assert np.abs(np.int32(expected) - images).mean() > 20
 
 
+@pytest.mark.exhaustive_but("axes1")
 @pytest.mark.parametrize("axes", [(("a", "b"),), ("a", "b"), ("b",)])
 def test_devices_exchange_nothing_and_call_no_host(axes):
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))

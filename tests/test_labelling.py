@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from factories import assert_same, counting, xs
-from hypothesis import given, settings
+from forms import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dlimp as dl
@@ -19,7 +20,7 @@ def label(batch):
     }
 
 
-@settings(max_examples=15)
+@examples(3, 15)
 @given(st.lists(st.integers(0, 7), min_size=1, max_size=5), st.integers(1, 4))
 def test_batches_before_and_after_flatten(lengths, size):
     def sizes(count):
@@ -36,6 +37,7 @@ def test_batches_before_and_after_flatten(lengths, size):
     assert_same(after, [t for t in expected if len(t["x"])])
 
 
+@pytest.mark.exhaustive_but("True")
 @pytest.mark.parametrize("flatten", [False, True])
 def test_a_numpy_model_on_images(builder, flatten):
     def model(batch):
@@ -57,6 +59,7 @@ def test_a_function_that_loses_rows_raises():
             xs(dataset.frame_map(lambda b: {"x": b["x"][:1]}, batch_size=2))
 
 
+@pytest.mark.exhaustive_but("True")
 @pytest.mark.parametrize("with_seeds", [False, True])
 def test_unflatten_after_filters_repeats_and_segments(with_seeds):
     def regrouped(episodes, keep=lambda frame: True):

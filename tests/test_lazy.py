@@ -62,6 +62,7 @@ def scans(monkeypatch):
     return names
 
 
+@pytest.mark.exhaustive_but("native-arguments0", "fallback-arguments1")
 @pytest.mark.parametrize(
     "arguments", [{}, {"split": "train[3:17]+val", "shard": (1, 2), "decode_tensors": True}]
 )
@@ -76,6 +77,7 @@ def test_fetching_gives_what_the_plain_loader_does(builder, kernels, arguments):
     assert {len(s) for key in ("image", "depth", "range") for s in observation[key]} == {52}
 
 
+@pytest.mark.exhaustive_but("native")
 def test_references_survive_transforms_at_any_rank(builder, kernels):
     def run(lazy):
         episodes = dl.DLataset.from_rlds(builder, seed=0, lazy=lazy).filter(
@@ -88,6 +90,7 @@ def test_references_survive_transforms_at_any_rank(builder, kernels):
     assert_same(run(True), run(False))
 
 
+@pytest.mark.exhaustive_but("native")
 def test_every_way_that_records_hold_images(tmp_path, kernels):
     record = {
         "tensor": [[IMAGES[0], b""], [IMAGES[1], IMAGES[2]]],
@@ -119,6 +122,7 @@ def test_packed_numbers_that_begin_like_an_image(tmp_path):
     assert firsts(episodes, "x") == [[0xFF, 0xD8, 0xFF, 1]]
 
 
+@pytest.mark.exhaustive_but("native")
 def test_stored_text_cannot_name_another_file(tmp_path, kernels):
     victim = dl.DLataset.from_tfrecords(with_images(tmp_path / "victim"), lazy=True)
     stolen = everything(victim)[0]["image"][0]
@@ -140,6 +144,7 @@ def test_stored_text_cannot_name_another_file(tmp_path, kernels):
     assert everything(victim.map(lambda _: beyond).fetch())[0] == beyond
 
 
+@pytest.mark.exhaustive_but("native-*0", "fallback-*1")
 @pytest.mark.parametrize(
     "joined",
     [

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from factories import assert_same, counting, xs
-from hypothesis import given, settings
+from forms import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dlimp as dl
@@ -57,7 +58,7 @@ def test_padding_mistakes():
         T.unpad({"x": np.zeros(3)})
 
 
-@settings(max_examples=25)
+@examples(8, 25)
 @given(some_lengths, st.integers(1, 5), st.none() | st.integers(1, 6), st.booleans())
 def test_segment_equals_slicing(lengths, length, stride, drop_remainder):
     expected = []
@@ -76,7 +77,7 @@ def test_segment_equals_slicing(lengths, length, stride, drop_remainder):
         assert_same(part["_traj_index"] * 10 + part["_frame_index"], part["x"])
 
 
-@settings(max_examples=25)
+@examples(7, 25)
 @given(
     lengths=some_lengths,
     max_frames=st.integers(27, 60),

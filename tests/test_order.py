@@ -37,6 +37,7 @@ def test_stored_order_whatever_the_parallelism(source):
     assert firsts(load(shuffle=False, num_parallel_reads=4), key) == stored
 
 
+@pytest.mark.exhaustive_but("tfrecords")
 def test_each_pass_is_a_new_permutation_with_new_seeds(source):
     dataset = source[0](seed=0)
     repeated = firsts(dataset.repeat(2))
@@ -46,6 +47,7 @@ def test_each_pass_is_a_new_permutation_with_new_seeds(source):
     assert len({seed for seed, _ in firsts(source[0](shuffle=False).repeat(2), "_seed")}) == 46
 
 
+@pytest.mark.exhaustive_but("rlds")
 def test_an_explicit_seed_ignores_the_global_one_and_the_thread_count(source):
     def stream(global_seed, threads):
         tf.random.set_seed(global_seed)
@@ -57,6 +59,7 @@ def test_an_explicit_seed_ignores_the_global_one_and_the_thread_count(source):
     assert firsts(source[0](seed=5)) != firsts(source[0](seed=6))
 
 
+@pytest.mark.exhaustive_but("rlds")
 def test_without_a_seed_the_global_one_decides_else_entropy(source):
     def order(global_seed):
         tf.random.set_seed(global_seed)
@@ -66,6 +69,7 @@ def test_without_a_seed_the_global_one_decides_else_entropy(source):
     assert order(None) != order(None)
 
 
+@pytest.mark.exhaustive_but("*-2")
 @pytest.mark.parametrize("hosts", [2, 7])
 def test_shards_are_disjoint_and_complete_and_keep_identity(source, hosts):
     load, key, stored = source
@@ -104,6 +108,7 @@ def test_one_file_is_shuffled_the_same_everywhere(tmp_path):
     assert firsts(dl.DLataset.from_tfrecords(path, seed=0).repeat(2)) == expected
 
 
+@pytest.mark.exhaustive_but("True")
 @pytest.mark.parametrize("flatten_first", [False, True])
 def test_pixels_repeat_across_runs_and_checkpoints(builder, tmp_path, flatten_first):
     def iterator():
@@ -134,6 +139,7 @@ def test_the_graph_holds_no_python_op(source):
     assert b"PyFunc" not in graph.numpy()
 
 
+@pytest.mark.exhaustive_but("False-raise")
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize("flatten", [False, True])
 def test_a_checkpoint_at_any_step_resumes_the_same_passes(tmp_path, on_error, flatten):

@@ -62,6 +62,7 @@ def test_demo_generates_a_dataset(demo):
     assert re.search(r"[1-9][\d,]* frames/s", demo[1])
 
 
+@pytest.mark.exhaustive_but("native")
 def test_demo_names_its_kernels(builder, kernels, capsys):
     assert main(["demo", str(builder.data_dir), "--seconds", "0.1"]) == 0
     expected = "native" if kernels == "native" else "TensorFlow fallbacks (DLIMP_NATIVE=0)"
@@ -90,11 +91,13 @@ def test_the_example_learns_the_demo_task_and_survives_a_kill(demo, tmp_path):
     assert 0 < len(resumed) <= 8 and resumed == expected[-len(resumed) :]
 
 
+@pytest.mark.exhaustive_but("*hopper")
 @pytest.mark.parametrize("name", ["rlds/bridge_dataset", "rlds/d4rl_mujoco_hopper"])
 def test_the_example_learns_real_data(real_data, name):
     assert_learns(real_data / name)
 
 
+@pytest.mark.exhaustive
 def test_the_example_trains_on_lerobot_in_place(real_data):
     arguments = [real_data / "raw/lerobot_v3", "--steps", 10, "--batch-size", 8]
     output = python(ROOT / "examples/train_jax.py", *arguments)

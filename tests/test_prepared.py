@@ -57,6 +57,7 @@ def write_hdf5(path, first, count):
     return path
 
 
+@pytest.mark.exhaustive_but("rlds", "v3.0", "hdf5", "ros1")
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_images_change_in_any_format(kind, tmp_path):
     sample = write_sample(kind, tmp_path / "data")
@@ -85,6 +86,7 @@ def test_slices_and_shards_prepare_only_their_own(kind, tmp_path, cache):
     assert len(chosen) == len(files(cache)) == 2
 
 
+@pytest.mark.exhaustive_but("native-jpeg-*", "fallback-raw-*")
 @pytest.mark.parametrize(
     ("image_format", "start"), [("jpeg", b"\xff\xd8"), ("png", b"\x89P"), ("raw", b"BM")]
 )

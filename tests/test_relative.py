@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import tensorflow as tf
+from forms import examples
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -59,6 +60,7 @@ def angle_between(values, form, expected):
     return (FORMS[form][1](values).inv() * expected).magnitude().max()
 
 
+@pytest.mark.exhaustive_but("numpy", "tensorflow", "graph")
 @pytest.mark.parametrize("library", ["numpy", "tensorflow", "graph", "jit"])
 def test_every_conversion_agrees_with_scipy(library):
     rotations = awkward_rotations()
@@ -100,6 +102,7 @@ def two_arms(form, shape, seed):
     return np.float32(np.concatenate([*parts[0], *parts[1]], 1)).reshape(*shape, -1), arms
 
 
+@pytest.mark.exhaustive_but("numpy-*", "graph-quat_wxyz", "graph-rot6d", "jit-rotvec")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("library", ["numpy", "graph", "jit"])
 def test_poses_are_in_the_grippers_frame(form, library):
@@ -147,6 +150,7 @@ STATE = np.arange(12.0).reshape(6, 2) ** 2
 EPISODE = {"action": STATE + 1, "state": STATE}
 
 
+@pytest.mark.exhaustive_but("*-history1", "table-*")
 @pytest.mark.parametrize("history", [[-1, 0], [0, 1, 2], [-2, 0, 1], [0], 0])
 @pytest.mark.parametrize("way", ["table", "batches", "trajectory", "frames", "eager", "mixture"])
 def test_the_reference_is_offset_0(history, way, recwarn):
@@ -262,6 +266,7 @@ def kept_by_loops(values, min_idle, min_run, trim):
     return [r[0] and len(r) >= min_run and n < len(r) - trim for r in runs for n in range(len(r))]
 
 
+@examples(15)
 @given(
     stretches=st.lists(st.tuples(st.sampled_from([0, 5e-4, 1]), st.integers(1, 25)), max_size=6),
     limits=st.just((7, 16, 10)) | st.tuples(*[st.integers(0, 6)] * 3),

@@ -32,6 +32,7 @@ def edit_json(path, change):
     path.write_text(json.dumps(content))
 
 
+@pytest.mark.exhaustive_but("all", "train?7*")
 @pytest.mark.parametrize("split", ["train", "val", "all", "train[:95%]", "train[7:19]+val[3:]"])
 def test_splits_match_tfds(builder, split):
     expected = stored_ids(builder, split)

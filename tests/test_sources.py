@@ -164,6 +164,7 @@ def test_references_give_the_same_frames_in_any_order(sample):
     assert source.fetch([*(lazy[n] for n in picks), b""]) == [*(eager[n] for n in picks), b""]
 
 
+@pytest.mark.exhaustive_but("tfrecord", "v*", "np*", "hdf5", "zarr", "ros1")
 def test_keys(sample):
     assert list(columns(sample.source().read(1, [sample.camera]))) == [sample.camera]
     (episode, *_) = sample.load(keys=sample.camera).iterator()
@@ -187,6 +188,7 @@ def test_skipping_keeps_the_others(damaged):
     assert damaged.numbers(damaged.load(shuffle=False, on_error="skip")) == NUMBERS[:3]
 
 
+@pytest.mark.exhaustive_but("rlds", "v3.0")
 def test_order_shards_and_slices(sample):
     assert len(sample.load()) == 4
     epochs = list(sample.load(seed=1).repeat(4).iterator())
@@ -214,6 +216,7 @@ def test_a_table_of_references(sample, tmp_path):
     ) == list(range(14))
 
 
+@pytest.mark.exhaustive_but("rlds", "v3.0", "hdf5", "video", "zarr", "mcap")
 def test_commands(sample, tmp_path, capsys):
     def run(command, *flags):
         capsys.readouterr()

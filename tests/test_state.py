@@ -52,6 +52,7 @@ def assert_resumes_at_every_step(make, **options):
     return max(len(json.dumps(state)) for state in states)
 
 
+@pytest.mark.exhaustive_but("True-*0", "True-*1", "False-*2", "False-*3")
 @pytest.mark.parametrize(
     ("on_device", "stages"),
     [
@@ -72,6 +73,7 @@ def test_tables_resume_from_a_small_state(table, stages, on_device, monkeypatch)
     assert size < 10_000
 
 
+@pytest.mark.exhaustive_but("*0", "*1")
 @pytest.mark.parametrize(
     "stages",
     [

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from factories import counting, tfds_episodes
-from hypothesis import given, settings
+from forms import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -38,7 +39,7 @@ def assert_equals_numpy(figures, rows):
         assert_allclose(figures[name], value, rtol=1e-7, atol=1e-12, err_msg=name)
 
 
-@settings(max_examples=25)
+@examples(12, 25)
 @given(
     lengths=st.lists(st.integers(0, 9), min_size=1, max_size=6).filter(any),
     shape=st.sampled_from([(), (3,), (2, 2)]),

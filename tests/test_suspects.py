@@ -135,6 +135,7 @@ def save_lerobot(takes, path, codec):
     write(path / "meta/tasks.jsonl", tasks)
 
 
+@pytest.mark.exhaustive_but("generated-*", "bridge-rlds")
 @pytest.mark.parametrize(
     ("takes", "form"),
     [("generated", form) for form in ("npz", "libx264")]
@@ -267,6 +268,7 @@ def ids(folder):
     return [[int(e["id"][0]) for e in read_back(folder, split)] for split in ("train", "val")]
 
 
+@pytest.mark.exhaustive_but("numpy")
 @pytest.mark.parametrize("form", ["numpy", "tfrecord", "rlds"])
 def test_splits_and_slices_are_numbered_as_convert_counts(splits, tmp_path, suspects, form):
     source, listing = splits, tmp_path / "bad.txt"
@@ -283,6 +285,7 @@ def test_splits_and_slices_are_numbered_as_convert_counts(splits, tmp_path, susp
     assert ids(tmp_path / "out") == [[0, 1, 2, 3, 4], [6, 8, 9]]
 
 
+@pytest.mark.exhaustive_but("rlds")
 @pytest.mark.parametrize("form", ["tfrecord", "rlds"])
 def test_faulty_episodes_are_listed_too(splits, tmp_path, suspects, form):
     source, listing = tmp_path / form, tmp_path / "bad.txt"

@@ -39,6 +39,7 @@ def test_a_table_holds_what_streaming_gives(builder, kernels):
     )
 
 
+@pytest.mark.exhaustive_but("False-mt_opt_rlds", "True-bridge_dataset")
 @pytest.mark.parametrize(
     "name", ["bridge_dataset", "mt_opt_rlds", "robomimic_mh", "d4rl_mujoco_hopper"]
 )

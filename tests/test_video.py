@@ -251,8 +251,9 @@ def test_distant_keyframes_give_one_warning(tmp_path, interval, count):
     assert all("resize=" in str(w.message) for w in shown)
 
 
+@pytest.mark.exhaustive_but("97-lerobot_v2", "97-lerobot_v3_droid")
 @pytest.mark.parametrize("name", ["lerobot_v2", "lerobot_v21", "lerobot_v3", "lerobot_v3_droid"])
-@pytest.mark.parametrize("most", [97, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("most", [97, 1])
 def test_every_frame_of_the_real_videos(real_data, name, most):
     """Each run of up to `most` frames starts from a keyframe of its own."""
     paths = sorted((real_data / "raw" / name).rglob("*.mp4"))

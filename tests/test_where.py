@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from forms import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dlimp as dl
@@ -25,7 +26,7 @@ def drawn(tables, **options):
 MARKS = st.lists(st.lists(st.booleans(), min_size=1, max_size=9), min_size=1, max_size=4)
 
 
-@settings(max_examples=20)
+@examples(4, 20)
 @given(episodes=MARKS.filter(lambda e: any(map(any, e))), hosts=st.integers(1, 3))
 def test_epochs_and_shards_are_exact(episodes, hosts):
     table, marked = table_marked(*episodes), np.flatnonzero(np.concatenate(episodes)).tolist()

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from factories import assert_same, counting
+from forms import examples
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ def numpy_window(values, offsets, fill):
     return result, inside
 
 
+@examples(12)
 @given(
     length=st.integers(0, 6),
     offsets=st.lists(st.integers(-8, 8), min_size=1, max_size=4),

@@ -239,6 +239,7 @@ def test_a_dlataset_is_written_back_unchanged(tmp_path):
     assert files_in(dl.write_rlds(bare, tmp_path / "b", name="arm")) == files_in(rlds)
 
 
+@pytest.mark.exhaustive_but("bridge_dataset", "mt_opt_rlds")
 @pytest.mark.parametrize("name", ["bridge_dataset", "mt_opt_rlds", "robomimic_mh"])
 def test_real_datasets_are_written_back_equal(real_data, name, tmp_path):
     source = next((real_data / "rlds" / name).rglob("features.json")).parent
