@@ -79,7 +79,7 @@ def test_a_number_is_a_count_and_a_list_chooses(builder, preview, tmp_path, flag
     data = preview(builder.data_dir, *flags.replace(marks.name, str(marks)).split()).data
     assert [episode["number"] for episode in data["episodes"]] == numbers
     for episode in data["episodes"]:
-        split, number = data["list"]["rows"][episode["number"]]["entry"].split(":")
+        split, number = data["list"]["rows"][episode["number"]]["entry"].split()[0].split(":")
         assert curve(episode, "action")[0, 0] == stored_ids(builder, split)[int(number)]
 
 
@@ -92,10 +92,34 @@ def test_every_episode_is_listed_and_a_damaged_one_with_its_fault(tmp_path, prev
     flip_byte(path, record_starts(path)[2] + 40)
     listed = preview(path, "--episodes", 1).data["list"]
     assert listed["texts"] == ["go 0", "go 1"]
-    facts = [(row["entry"], row.get("length"), row["texts"]) for row in listed["rows"]]
-    assert facts == [("0", 2, [0]), ("1", 3, [1]), ("2", None, []), ("3", 5, [1])]
+    facts = [(row.get("length"), row["texts"]) for row in listed["rows"]]
+    assert facts == [(2, [0]), (3, [1]), (None, []), (5, [1])]
     assert "checksum" in listed["rows"][2]["fault"]
     assert "1 episode cannot be read" in capsys.readouterr().err
+
+
+def test_a_camera_of_junk_is_a_fault_and_a_missing_one_is_none(tmp_path, preview):
+    records = [{"x": np.zeros(2), "wrist": frames} for frames in ([b"junk"] * 2, "", greys([1, 2]))]
+    episodes = preview(write_records(tmp_path / "0.tfrecord", records)).data["episodes"]
+    assert [each["fault"] for each in episodes] == ["no image of 'wrist' decodes.", None, None]
+
+
+def test_damaged_video_is_a_fault_of_its_episode_alone(tmp_path, preview, capsys):
+    av = pytest.importorskip("av")
+    root = write_lerobot(tmp_path / "in", "v2.1", [3, 4, 5])
+    lost, garbled, _ = sorted(root.glob("films/*/*/*.mp4"))
+    lost.unlink()
+    with av.open(str(garbled)) as container:
+        start = next(container.demux()).pos
+    flip_byte(garbled, start)
+
+    data = preview(root).data
+    assert lost.name in data["list"]["rows"][0]["fault"]
+    faults = {episode["number"]: bool(episode["fault"]) for episode in data["episodes"]}
+    assert faults == {1: True, 2: False}
+    assert main(["preview", str(root), "-o", str(tmp_path / "out.mp4")]) == 0
+    said = capsys.readouterr()
+    assert said.out.count("Wrote episodes 1-2 of 3") == said.err.count("Episode 0 ") == 2
 
 
 def test_instructions_are_known_by_whole_words(tmp_path, preview):

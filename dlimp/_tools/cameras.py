@@ -12,6 +12,8 @@ from dlimp._base.keys import is_depth
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.sources import EpisodeSource
+from dlimp._base.wording import one_line
+from dlimp._formats.source import EpisodeError
 from dlimp._tools import stored_images
 from dlimp._tools.reading import first_string
 
@@ -33,9 +35,11 @@ class Camera:
     # A string or an array for each step.
     frames: np.ndarray
     encoding: Encoding | None
+    # The first that `pictures` has met.
+    fault: str | None = None
 
     def pictures(self, steps: Sequence[int], longest_side: int) -> Iterator[np.ndarray | None]:
-        """RGB in uint8, shrunk to fit. None where a step has no image."""
+        """RGB in uint8, shrunk to fit. None where a step has no image, or a damaged one."""
         for image in self._images(steps):
             yield None if image is None else self._picture(image, longest_side)
 
@@ -59,16 +63,23 @@ class Camera:
             return
         count = _FIRST_BLOCK_STEPS
         while steps:
-            block, steps = self.source.fetch(self.frames[list(steps[:count])]), steps[count:]
+            part, steps = list(steps[:count]), steps[count:]
+            try:
+                block = self.source.fetch(self.frames[part])
+            except EpisodeError as error:
+                self._report(f"key {self.name!r}: {one_line(error.cause)}")
+                block = [b""] * len(part)
             if largest := max(map(len, block)):
                 count = max(_FIRST_BLOCK_STEPS, _BLOCK_BYTES // largest)
-            for frame in block:
+            for step, frame in zip(part, block, strict=True):
                 image = stored_images.pixels(frame, self.name, self.encoding) if frame else None
                 if frame and image is None:
-                    warn_once(
-                        f"{self.where}: images of {self.name!r} that do not decode are left blank."
-                    )
+                    self._report(f"the image of {self.name!r} at step {step} does not decode.")
                 yield image
+
+    def _report(self, fault: str) -> None:
+        self.fault = self.fault or fault
+        warn_once(f"{self.where}: images of {self.name!r} that do not decode are left blank.")
 
     def _coloured(self, depth: np.ndarray) -> np.ndarray:
         stops = np.linspace(*self._depth_range, len(_DEPTH_COLOURS))

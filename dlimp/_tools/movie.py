@@ -26,7 +26,10 @@ def write(read_scenes: Callable[[], Iterable[Scene]], path: str, fps: float, siz
     """Reads the scenes twice: a video has one size, and a camera may be missing from the first."""
     names = dict.fromkeys(camera.name for scene in read_scenes() for camera in scene.cameras)
     if not names:
-        raise ValueError("These episodes have no images. Write an .html file to see their plots.")
+        raise ValueError(
+            "These episodes have no images that can be read. Write an .html file to see their "
+            "plots and faults."
+        )
     layout = _Layout(list(names), size)
     with av.open(path, "w", "mp4", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001))

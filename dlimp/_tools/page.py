@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base.keys import is_selected
-from dlimp._tools.cameras import spread
+from dlimp._tools.cameras import Camera, spread
 from dlimp._tools.figures import ACTION_GLOBS
 from dlimp._tools.scenes import Curves, Scene, words_of
 
@@ -28,11 +28,17 @@ _EXACT = 2**53
 
 def embed(scenes: Iterable[Scene], size: int, max_frames: int) -> dict[str, Any]:
     """What a page needs in order to play these episodes."""
-    episodes, actions = [], []
+    episodes, actions, strings = [], [], []
     # One at a time, since a scene holds its episode's images at full size.
     for scene in scenes:
         episodes.append(_episode(scene, size, max_frames))
         actions.append({key: c for key, c in scene.curves.items() if _section(key) == "actions"})
+        strings.append(scene.strings)
+    # TFRecords do not declare their images, so only other episodes show that these should be some.
+    cameras = {camera["name"] for episode in episodes for camera in episode["cameras"]}
+    for episode, keys in zip(episodes, strings, strict=True):
+        if lost := sorted(cameras.intersection(keys)):
+            episode["fault"] = f"no image of {lost[0]!r} decodes."
     return {"episodes": episodes, "histograms": _histograms(actions)}
 
 
@@ -62,14 +68,13 @@ def _section(key: str) -> str:
 
 def _episode(scene: Scene, size: int, max_frames: int) -> dict[str, Any]:
     steps = spread(scene.length, max_frames)
+    cameras = [_camera(camera, steps, size) for camera in scene.cameras]
     return {
         "number": scene.number,
         "length": scene.length,
         "pictureSteps": steps,
-        "cameras": [
-            {"name": camera.name, "frames": list(map(_jpeg, camera.pictures(steps, size)))}
-            for camera in scene.cameras
-        ],
+        "cameras": cameras,
+        "fault": next((camera.fault for camera in scene.cameras if camera.fault), None),
         "instructions": list(scene.instructions.items()),
         "notes": list(scene.notes.items()),
         "curves": [
@@ -77,6 +82,15 @@ def _episode(scene: Scene, size: int, max_frames: int) -> dict[str, Any]:
             for key, curves in scene.curves.items()
         ],
     }
+
+
+def _camera(camera: Camera, steps: Sequence[int], size: int) -> dict[str, Any]:
+    frames, aspect = [], None
+    for picture in camera.pictures(steps, size):
+        frames.append(_jpeg(picture))
+        if picture is not None:
+            aspect = aspect or picture.shape[1] / picture.shape[0]
+    return {"name": camera.name, "frames": frames, "aspect": aspect}
 
 
 def _packed(rows: np.ndarray) -> dict[str, str]:

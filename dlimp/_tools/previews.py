@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dlimp._base import episode_lists, storage
 from dlimp._base.notices import warn_once
-from dlimp._base.wording import counted
+from dlimp._base.wording import counted, one_line
 from dlimp._formats.opening import ALL, StoredDataset
+from dlimp._formats.source import EpisodeError, Source
 from dlimp._tools import listing, page, scenes
-from dlimp._tools.reading import episodes_of
+from dlimp._tools.reading import with_progress
 
 _FPS = 10
 _MOST_RANGES_NAMED = 6
@@ -25,22 +27,40 @@ class Settings:
     fps: float | None
     size: int
     max_frames: int
+    # A line for a shell that writes the same page again, once `--episodes` is added.
+    command: str
+
+
+@dataclass
+class _Chosen:
+    """The episodes to play."""
+
+    source: Source
+    split: str
+    numbers: Sequence[int]
+    # Why `read` has passed over an episode, by its number.
+    faults: dict[int, str] = field(default_factory=dict)
+
+    def read(self) -> Iterator[scenes.Scene]:
+        for number in with_progress(self.numbers, self.split, len(self.numbers)):
+            try:
+                # Frames stay references, since a whole episode's may not fit in memory.
+                yield scenes.arrange(self.source, number, self.source.read(number, lazy=True))
+            except EpisodeError as error:
+                self.faults[number] = one_line(error.cause)
+                warn_once(one_line(error))
+
+    def summary(self) -> str:
+        played = [number for number in self.numbers if number not in self.faults]
+        place = "" if self.split == ALL else f" in {self.split}"
+        return f"{_in_words(played)} of {len(self.source):,}{place}"
 
 
 def write(stored: StoredDataset, split: str, output: Path, settings: Settings) -> str:
     """Returns which episodes it wrote, in words."""
     source = stored.source(split)
-    shown = _choose(stored, split, len(source), settings)
-    summary = f"{_in_words(shown)} of {len(source):,}"
-    if split != ALL:
-        summary += f" in {split}"
-
+    chosen = _Chosen(source, split, _choose(stored, split, len(source), settings))
     fps = settings.fps or source.about.fps or _FPS
-
-    def read_scenes() -> Iterator[scenes.Scene]:
-        for number, episode in episodes_of(source, shown, split):
-            yield scenes.arrange(source, number, episode)
-
     if output.is_dir():
         raise IsADirectoryError(f"{output} is a folder. Give --output the name of a file.")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -48,13 +68,28 @@ def write(stored: StoredDataset, split: str, output: Path, settings: Settings) -
         if output.suffix.lower() == ".mp4":
             from dlimp._tools import movie
 
-            movie.write(read_scenes, draft, fps, settings.size)
+            movie.write(chosen.read, draft, fps, settings.size)
         else:
-            data = page.embed(read_scenes(), settings.size, settings.max_frames)
-            data |= {"fps": fps, "list": listing.list_episodes(stored, source, split)}
-            rate = _rate_in_words(settings.fps, source.about.fps)
-            Path(draft).write_text(page.render(stored.path, f"{summary} {rate}", data), "utf-8")
-    return summary
+            Path(draft).write_text(_page(stored, chosen, fps, settings), "utf-8")
+    return chosen.summary()
+
+
+def _page(stored: StoredDataset, chosen: _Chosen, fps: float, settings: Settings) -> str:
+    data = page.embed(chosen.read(), settings.size, settings.max_frames)
+    listed = listing.list_episodes(stored, chosen.source, chosen.split)
+    # The list reads only instructions, so it misses a fault in any other key.
+    for number, fault in chosen.faults.items():
+        listed["rows"][number]["fault"] = fault
+    data |= {"fps": fps, "list": listed, "first": chosen.numbers[0], "command": settings.command}
+    summary = f"{chosen.summary()} {_rate_in_words(settings.fps, chosen.source.about.fps)}"
+    if any(_is_thinned(episode) for episode in data["episodes"]):
+        most = counted(settings.max_frames, "picture")
+        summary += f". A camera keeps at most {most} of an episode, which --max-frames sets"
+    return page.render(stored.path, summary, data)
+
+
+def _is_thinned(episode: dict[str, Any]) -> bool:
+    return bool(episode["cameras"]) and len(episode["pictureSteps"]) < episode["length"]
 
 
 def _choose(stored: StoredDataset, split: str, total: int, settings: Settings) -> Sequence[int]:
@@ -93,7 +128,7 @@ def _listed(stored: StoredDataset, split: str, total: int, text: str) -> list[in
 def _in_words(numbers: Sequence[int]) -> str:
     groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in group] for _, group in groups]
-    if len(runs) > _MOST_RANGES_NAMED:
+    if not runs or len(runs) > _MOST_RANGES_NAMED:
         return counted(len(numbers), "episode")
     ranges = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"episode{'s' * (len(numbers) > 1)} {', '.join(ranges)}"

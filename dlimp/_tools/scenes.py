@@ -12,6 +12,7 @@ from dlimp._base.keys import METADATA, is_depth
 from dlimp._base.sources import EpisodeSource
 from dlimp._media.headers import format_of, is_raw
 from dlimp._tools.cameras import Camera, find_cameras
+from dlimp._tools.reading import first_string
 
 # Enough for a humanoid's joints. A wider field without names is an embedding or a point cloud.
 _MOST_CURVES = 64
@@ -44,6 +45,8 @@ class Scene:
     curves: dict[str, Curves] = field(default_factory=dict)
     # The remaining fields, in words.
     notes: dict[str, Runs] = field(default_factory=dict)
+    # The keys among `notes` that hold any string besides `""`.
+    strings: list[str] = field(default_factory=list)
 
 
 def arrange(source: EpisodeSource, number: int, episode: Episode) -> Scene:
@@ -62,6 +65,8 @@ def arrange(source: EpisodeSource, number: int, episode: Episode) -> Scene:
             scene.instructions[key] = _runs(values)
         elif values.dtype == object:
             scene.notes[key] = [(step, _shortened(text)) for step, text in _runs(values)]
+            if first_string(source, values)[0]:
+                scene.strings.append(key)
         elif is_per_step and values.dtype.kind != "c":
             scene.curves[key] = Curves(values.reshape(len(values), width), _labels(column, names))
         else:

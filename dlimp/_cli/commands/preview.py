@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import shlex
 from pathlib import Path
 
 from dlimp._cli import options
@@ -63,12 +64,39 @@ def _output(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _command(arguments: argparse.Namespace, dataset: str) -> str:
+    """This one without its choice of episodes. Its paths are absolute, so it works anywhere."""
+    given = [
+        ("--split", arguments.split),
+        ("--format", arguments.format),
+        *(("--topic", "=".join(pair)) for pair in arguments.topic),
+        ("--reference", arguments.reference),
+        ("--rate", arguments.rate),
+        ("--max-age", arguments.max_age),
+        ("--fps", arguments.fps),
+        ("--size", arguments.size),
+        ("--max-frames", arguments.max_frames),
+        ("--output", arguments.output.absolute()),
+    ]
+    defaults = {flag: default for flag, (_, default, _) in _NUMBERS.items()}
+    # With `=`, a value that starts with a dash is not taken for a flag.
+    flags = [
+        f"{flag}={shlex.quote(str(value))}" for flag, value in given if value != defaults.get(flag)
+    ]
+    return " ".join(["dlimp preview", shlex.quote(dataset), *flags])
+
+
 def run(arguments: argparse.Namespace) -> int:
     from dlimp._tools import previews
 
     stored = options.open_dataset(arguments)
     settings = previews.Settings(
-        arguments.start, arguments.episodes, arguments.fps, arguments.size, arguments.max_frames
+        arguments.start,
+        arguments.episodes,
+        arguments.fps,
+        arguments.size,
+        arguments.max_frames,
+        _command(arguments, stored.path),
     )
     split = arguments.split or stored.default_split
     summary = previews.write(stored, split, arguments.output, settings)
