@@ -76,6 +76,21 @@ return [
 ].map(([node, part]) => [rgba(getComputedStyle(node)[part]), behind(node)]);
 """
 
+_BOXES = """
+return all(arguments[0]).flatMap((node, position) => {
+  const { x, y, width, height } = node.getBoundingClientRect();
+  const shows = width && y + height > 0 && y < innerHeight;
+  return shows ? [[node.id || position, [x, y, width, height].map(Math.round)]] : [];
+});
+"""
+
+_IS_UNCOVERED = """
+const [node] = all(arguments[0]);
+const { left, right, top, bottom } = node.getBoundingClientRect();
+const corners = [[left + 4, top + 4], [right - 4, bottom - 4]];
+return corners.every((at) => node.contains(document.elementFromPoint(...at)));
+"""
+
 
 class Tab:
     """A new tab. Its methods take CSS selectors, and `share` is how far across an element."""
@@ -130,6 +145,19 @@ class Tab:
         """Of each text and line, with that of its background."""
         return self.run(_COLOURS)
 
+    def boxes(self, selector):
+        """Where each element that shows lies in the window, by its id or else its position."""
+        return dict(self.run(_BOXES, selector))
+
+    def is_uncovered(self, selector):
+        return self.run(_IS_UNCOVERED, selector)
+
+    def settle(self):
+        """The page gets input, scrolling and new sizes with its next frame."""
+        self.driver.execute_async_script(
+            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
+        )
+
     def click(self, selector, share=None):
         node = self.find(selector)
         if share is None:
@@ -147,10 +175,7 @@ class Tab:
         for kind, fingers in [("touchStart", [start]), *moves, ("touchEnd", [])]:
             event = {"type": kind, "touchPoints": [{"x": x, "y": y} for x, y in fingers]}
             self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", event)
-        # The page gets input with its next frame.
-        self.driver.execute_async_script(
-            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
-        )
+        self.settle()
 
     def press(self, *keys):
         ActionChains(self.driver).send_keys(*keys).perform()

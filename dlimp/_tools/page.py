@@ -19,7 +19,7 @@ from dlimp._tools.scenes import Curves, Scene, words_of
 
 _JPEG_QUALITY = 85
 _BINS = 24
-_SCRIPTS = ("elements.js", "numbers.js", "charts.js", "list.js", "player.js", "page.js")
+_SCRIPTS = ("elements.js", "numbers.js", "charts.js", "list.js", "player.js", "keys.js", "page.js")
 _STATE_WORDS = {"state", "states", "proprio", "qpos", "joint", "joints"}
 _BOOKKEEPING = re.compile(r"(.*[/_.])?(index|timestamps?|is_first|is_last|is_terminal|discount)")
 # Up to here, float64 holds every integer.

@@ -1,5 +1,6 @@
 // Line plots and histograms, as SVG that stretches to any width.
-// A view is a `node`, and `show(step)`, which brings it up to date.
+// A view is a `node`, and `show(step)`, which brings it up to date. Some also have `settle()`, to be
+// called once the node is in the document.
 
 const WIDTH = 1000;
 const HEIGHT = 100;
@@ -73,18 +74,18 @@ function linePlot(key, lines, onSeek) {
     shape("path", { d: linePath(values, (step) => WIDTH * shareOf(step), yOf), style: `stroke: ${colourOf(dimension)}` }));
 
   const cursor = element("div", { className: "cursor" });
-  const chart = element("div", { className: "chart" }, drawing(paths), cursor);
+  const gaps = lines.reduce((sum, line) => sum + line.gaps, 0);
+  const chart = element("div", { className: "chart" }, drawing(paths), cursor,
+    gaps ? element("span", { className: "alarm" }, `${gaps} NaN or infinite`) : "");
   seekByPointer(chart, (share) => onSeek(Math.round(share * (length - 1))));
 
   const reading = lines.length === 1 ? readingOf(lines[0]) : null;
-  const caption = reading ? element("figcaption", { className: "bar" },
-    element("span", { className: "name" }, nameOf(key, label)), reading.node) : "";
-  const gaps = lines.reduce((sum, line) => sum + line.gaps, 0);
+  // An empty caption keeps the room, so that choosing a line leaves the legend where it is.
+  const caption = element("figcaption", { className: "bar" });
+  if (reading) caption.append(element("span", { className: "name" }, element("bdi", {}, nameOf(key, label))), reading.node);
   const limits = [low, high].map((value) => formatNumber(value, [low, high]));
   const scale = high > low ? limits.join(" to ") : `always ${limits[0]}`;
-  const footer = element("div", { className: "quiet ends" },
-    element("span", { className: "scale" }, isFiniteValue(low) ? scale : ""),
-    gaps ? element("span", { className: "alarm" }, `${gaps} NaN or infinite`) : "");
+  const footer = element("div", { className: "quiet scale" }, isFiniteValue(low) ? scale : "");
 
   function show(step) {
     cursor.style.left = `calc((100% - 1px) * ${shareOf(step)})`;
@@ -93,9 +94,11 @@ function linePlot(key, lines, onSeek) {
   return { node: element("figure", {}, caption, chart, footer), show };
 }
 
-// The plots of one key. Its `choice` is "together", "apart", or the one dimension to follow.
-function keyPlots(curves, choice, onChoose, onSeek) {
+// The plots of one key. It writes to `kept` what must hold from one episode to the next: the legend's
+// size and scrolling, and a `choice` of "together", "apart", or the one dimension to follow.
+function keyPlots(curves, kept, usualChoice, onSeek) {
   const { key } = curves;
+  const choice = kept.choice ?? usualChoice;
   const lines = decodeLines(curves);
   if (lines.length === 1) return linePlot(key, lines, onSeek);
 
@@ -118,23 +121,30 @@ function keyPlots(curves, choice, onChoose, onSeek) {
     function onchange() {
       arrange(value);
       show(shownStep);
-      onChoose(value);
+      kept.choice = value;
     }
     const input = element("input", { type: "radio", name: `plot ${key}`, value, checked: value === choice, onchange });
     return element("label", {}, input, ...children);
   }
 
-  const legend = lines.map(({ label, dimension }) => option(dimension,
+  const entries = lines.map(({ label, dimension }) => option(dimension,
     element("span", { className: "name", style: `color: ${colourOf(dimension)}` }, label),
     readings[dimension].node));
   // Room for the longest name and reading, so that the legend keeps still as it plays.
-  const letters = Math.max(...lines.map(({ label, range }) =>
-    label.length + Math.max(8, ...range.map((value) => formatNumber(value, range).length))));
-  const node = element("div", { className: "key", role: "group", ariaLabel: key },
-    element("div", { className: "layouts" }, element("h3", {}, key), option("together", "Together"), option("apart", "Apart")),
-    area, element("div", { className: "legend", tabIndex: -1, style: `--entry-width: calc(${letters}ch + 32px)` }, ...legend));
+  kept.letters ??= Math.max(...lines.map(({ label, range }) =>
+    label.length + Math.max(9, ...range.map((value) => formatNumber(value, range).length))));
+  const legend = element("div", { className: "legend", tabIndex: -1, style: `--entry-width: calc(${kept.letters}ch + 32px)` }, ...entries);
+  legend.onscroll = () => { if (legend.clientHeight) kept.scroll = legend.scrollTop; };
+  // Apart hides the legend, so it comes first, where the down arrow need not pass through it.
+  const layouts = element("div", { className: "layouts" }, element("h3", {}, key), option("apart", "Apart"), option("together", "Together"));
+  const node = element("div", { className: "key", role: "group", ariaLabel: key }, layouts, area, legend);
+  // The browser would leave the keyboard's focus under the stage or the plot.
+  node.addEventListener("focusin", ({ target }) => {
+    if (!target.matches("input:focus-visible")) return;
+    for (const part of [target.parentElement, target.value === "apart" ? layouts : node]) part.scrollIntoView({ block: "nearest" });
+  });
   arrange(choice);
-  return { node, show };
+  return { node, show, settle() { legend.scrollTop = kept.scroll ?? 0; } };
 }
 
 function histogram({ key, label, low, high, counts }) {

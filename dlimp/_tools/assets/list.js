@@ -6,6 +6,17 @@ const PAGE_ROWS = 100;
 // Without case and accents.
 const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 
+const saveLabel = (count) => `Save ${count.toLocaleString("en")} marked`;
+
+// A test of a row for each word of a search. "episode 12" is one word, since rows are headed so.
+function testsOf(search) {
+  const words = folded(search).match(/(?:episode|ep)\s*#?\d+(?!\S)|\S+/g) ?? [];
+  return words.filter((word) => word !== "episode").map((word) => {
+    const number = Number(word.match(/^(?:episode|ep)?\s*#?(\d+)$/)?.[1]);
+    return (row) => row.number === number || row.searched.some((text) => text.includes(word));
+  });
+}
+
 class EpisodeList {
   // `marks` is a set of episode numbers. `onSelect` gets a row, and `onMark` nothing.
   constructor({ rows, texts }, episodes, marks, onSelect, onMark) {
@@ -14,14 +25,25 @@ class EpisodeList {
     const searched = texts.map(folded);
     const collator = new Intl.Collator(undefined, { numeric: true });
     const ranks = new Map(texts.toSorted(collator.compare).map((text, rank) => [text, rank]));
-    this.rows = rows.map((row, number) => ({
-      ...row,
-      number,
-      episode: embedded.get(number),
-      texts: row.texts.map((position) => texts[position]),
-      searched: row.texts.map((position) => searched[position]),
-      rank: ranks.get(texts[row.texts[0]]) ?? -1,
-    }));
+    this.rows = rows.map((row, number) => {
+      const episode = embedded.get(number);
+      const cause = row.fault ?? episode?.fault;
+      const fault = cause && `Cannot be read: ${cause}`;
+      return {
+        ...row,
+        number,
+        episode,
+        fault,
+        texts: row.texts.map((position) => texts[position]),
+        searched: [...row.texts.map((position) => searched[position]), folded(fault ?? "")],
+        rank: ranks.get(texts[row.texts[0]]) ?? -1,
+      };
+    });
+
+    // Sizes go by the whole list, so that no search or mark moves a control.
+    document.querySelector("nav").style.setProperty("--rows", rows.length);
+    byId("save").style.width = `${saveLabel(rows.length).length + 1}ch`;
+    byId("pages").hidden = rows.length <= PAGE_ROWS;
 
     byId("search").oninput = byId("sort").onchange = byId("filter").onchange = () => this.find();
     byId("earlier").onclick = () => this.turnTo(this.page - 1);
@@ -35,9 +57,8 @@ class EpisodeList {
 
   // Applies the search, the filter and the order.
   find() {
-    const words = folded(byId("search").value).split(/\s+/).filter(Boolean);
-    const matches = (row) => words.every((word) =>
-      word === String(row.number) || word === row.entry || row.searched.some((text) => text.includes(word)));
+    const tests = testsOf(byId("search").value);
+    const matches = (row) => tests.every((test) => test(row));
     const passes = {
       all: () => true,
       playable: (row) => row.episode,
@@ -61,26 +82,23 @@ class EpisodeList {
     this.nodes = new Map(this.found.slice(first, first + PAGE_ROWS).map((row) => [row, this.rowNode(row)]));
     byId("episodes").replaceChildren(...this.nodes.values());
     byId("episodes").scrollTop = 0;
-    byId("found").textContent = `Mark ${length === this.rows.length ? "all" : "these"} ${counted(length, "episode")}`;
+    byId("found").textContent = `Mark ${length === this.rows.length ? "all" : "these"} ${length.toLocaleString("en")}`;
     byId("page").textContent = `Page ${this.page + 1} of ${last + 1}`;
-    byId("pages").hidden = !last;
     byId("earlier").disabled = this.page === 0;
     byId("later").disabled = this.page === last;
     this.refresh();
   }
 
   rowNode(row) {
-    const { number, entry, length, texts, fault, episode } = row;
-    const box = element("input", { type: "checkbox", tabIndex: -1, ariaLabel: `Mark episode ${number}` });
+    const { number, length, texts, fault, episode } = row;
+    const box = element("input", { type: "checkbox", autocomplete: "off", tabIndex: -1, ariaLabel: `Mark episode ${number}` });
     box.onchange = () => this.mark([row], box.checked);
     const frame = episode?.cameras.map((camera) => camera.frames[0]).find(Boolean);
-    // In a slice of a split, an episode is saved under another number than it has here.
-    const alias = entry.split(":").pop() === String(number) ? "" : ` (${entry})`;
-    const facts = fault ? "" : counted(length, "step") + (episode ? "" : ", listed only");
+    const facts = length === undefined ? "" : counted(length, "step") + (episode || fault ? "" : ", listed only");
     const words = element("div", {},
-      element("b", {}, `Episode ${number}${alias}`), " ", element("span", { className: "quiet" }, facts),
+      element("b", {}, `Episode ${number}`), " ", element("span", { className: "quiet" }, facts),
       ...texts.map((text) => element("p", {}, text)),
-      fault ? element("p", { className: "alarm" }, `Cannot be read: ${fault}`) : "");
+      fault ? element("p", { className: "alarm" }, fault) : "");
     return element("div", { role: "row", onkeydown: (event) => this.onKey(event, row) },
       element("label", { role: "gridcell" }, box),
       element("div", { role: "gridcell", onclick: () => this.select(row) },
@@ -103,7 +121,7 @@ class EpisodeList {
     byId("previous").disabled = place <= 0;
     byId("next").disabled = place === length - 1;
     byId("save").disabled = !this.marks.size;
-    byId("save").textContent = `Save ${this.marks.size.toLocaleString("en")} marked`;
+    byId("save").textContent = saveLabel(this.marks.size);
   }
 
   select(row) {
@@ -131,16 +149,18 @@ class EpisodeList {
   }
 
   onKey(event, row) {
-    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    // A click on a row's box leaves the focus in a row that is not the selected one.
+    if (event.target.role !== "row" || event.altKey || event.ctrlKey || event.metaKey) return;
     const move = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
     if (!move) return;
     event.preventDefault();
     this.moveFrom(row, move).focus({ preventScroll: true });
   }
 
-  // Selects the row that lies `move` places on in the list's order, and returns its node.
+  // Selects the row that lies `move` places on in the list's order, and returns its node if there is one.
   moveFrom(row, move) {
     const next = this.found[Math.max(0, Math.min(this.found.indexOf(row) + move, this.found.length - 1))];
+    if (!next) return null;
     this.select(next);
     return this.reveal(next);
   }
@@ -166,6 +186,5 @@ class EpisodeList {
     });
     const href = URL.createObjectURL(new Blob(lines, { type: "text/plain" }));
     element("a", { href, download: "exclude.txt" }).click();
-    byId("saved").hidden = false;
   }
 }

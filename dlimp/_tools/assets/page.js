@@ -1,4 +1,4 @@
-// Joins the list and the player, gives them the keyboard, and keeps their state over a reload.
+// Joins the list and the player, and keeps their state over a reload.
 
 const data = JSON.parse(byId("data").textContent);
 const SETTINGS = ["search", "sort", "filter", "speed"];
@@ -15,42 +15,27 @@ function stored(storage, name) {
 // Marks outlast the tab, and hold for any page of the same episodes. A place is of one page.
 const storedMarks = stored("localStorage", `dlimp marks ${data.list.id}`);
 const storedPlace = stored("sessionStorage", `dlimp place ${data.list.id} ${data.episodes.map((each) => each.number)}`);
-const place = storedPlace.read() ?? { number: data.episodes[0].number, step: 0, settings: {}, choices: [], closed: [], scroll: 0 };
+const start = { number: data.episodes[0]?.number ?? data.first, step: 0, settings: {}, plots: [], closed: [], scroll: 0, list: null };
+const place = { ...start, ...storedPlace.read() };
 
-const player = new Player(data.fps, new Map(place.choices));
+const player = new Player(data, new Map(place.plots));
 const list = new EpisodeList(data.list, data.episodes, new Set(storedMarks.read()),
   (row) => player.load(row), () => storedMarks.write([...list.marks]));
 
-document.onkeydown = (event) => {
-  const { key, target } = event;
-  if (event.altKey || event.ctrlKey || event.metaKey || target.matches("select, #search")) return;
-  const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
-  if (move) {
-    player.setPlaying(false);
-    player.seek(player.step + move);
-  } else if (key === " " && !target.matches("button, summary, [type=checkbox]")) {
-    // A held key would flicker between the two.
-    if (!event.repeat) player.setPlaying(list.selectFocused() || !player.isPlaying);
-  } else if (key.toLowerCase() === "m") {
-    list.selectFocused();
-    byId("mark").click();
-  } else if (key === "Enter" && target.role === "row") {
-    list.selectFocused();
-  } else {
-    return;
-  }
-  event.preventDefault();
-};
+listenToKeys(list, player);
 
 function rememberPlace() {
   const settings = Object.fromEntries(SETTINGS.map((id) => [id, byId(id).value]));
   const closed = sections.map((section) => !section.open);
-  storedPlace.write({ number: list.current.number, step: player.step, settings, choices: [...player.choices], closed, scroll: scrollY });
+  storedPlace.write({
+    number: list.current.number, step: player.step, settings, plots: [...player.kept], closed, scroll: scrollY,
+    list: { page: list.page, scroll: byId("episodes").scrollTop },
+  });
 }
 // A phone may discard a hidden tab without `pagehide`.
 window.onpagehide = document.onvisibilitychange = rememberPlace;
 // On a busy machine, what is stored that late may miss the reloaded page.
-for (const kind of ["click", "input", "keyup", "scrollend"]) addEventListener(kind, rememberPlace);
+for (const kind of ["click", "input", "keyup", "scrollend"]) addEventListener(kind, rememberPlace, { capture: kind === "scrollend" });
 
 // Another tab has changed the marks.
 window.onstorage = () => {
@@ -64,9 +49,11 @@ for (const [position, section] of sections.entries()) section.open = !place.clos
 list.find();
 list.select(list.rows[place.number]);
 player.seek(place.step);
-// Pictures move what lies below them as they load.
-history.scrollRestoration = "manual";
-window.onload = () => {
+if (place.list) {
+  list.turnTo(place.list.page);
+  byId("episodes").scrollTop = place.list.scroll;
+} else {
   list.reveal(list.current);
-  scrollTo(0, place.scroll);
-};
+}
+history.scrollRestoration = "manual";
+scrollTo(0, place.scroll);

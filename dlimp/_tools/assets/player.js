@@ -3,7 +3,14 @@
 // Up to this many action dimensions start apart, since a gripper's 0 and 1 would flatten the rest.
 const MOST_APART = 16;
 
-function cameraView({ name, frames }, pictureSteps) {
+// The name and shape of every camera of the page. Each keeps its room in an episode that lacks it.
+function camerasOf(episodes) {
+  const aspects = new Map();
+  for (const { name, aspect } of episodes.flatMap((episode) => episode.cameras)) aspects.set(name, aspects.get(name) ?? aspect);
+  return [...aspects].map(([name, aspect]) => ({ name, aspect: aspect ?? 4 / 3 }));
+}
+
+function cameraView({ name, aspect }, frames, pictureSteps) {
   const image = element("img", { alt: name });
   const missing = element("div", { className: "missing" }, "no image");
   let shown;
@@ -15,7 +22,8 @@ function cameraView({ name, frames }, pictureSteps) {
     missing.hidden = Boolean(frame);
   }
   const caption = element("figcaption", { title: name }, element("bdi", {}, name));
-  return { node: element("figure", {}, caption, image, missing), show };
+  const picture = element("div", { className: "picture", style: `aspect-ratio: ${aspect}` }, image, missing);
+  return { node: element("figure", {}, caption, picture), show };
 }
 
 function textView(runs, wrap) {
@@ -43,13 +51,11 @@ function withoutContents({ texts }) {
   return { length: 0, pictureSteps: [], cameras: [], curves: [], notes: [], instructions };
 }
 
-function remarkOn({ number, fault, episode }) {
-  if (fault) return `It cannot be read: ${fault}`;
-  if (!episode) return `It is listed only. To play it, run dlimp preview again with --episodes ${number}-${number}.`;
-  const { length, pictureSteps, cameras } = episode;
-  if (!length) return "It has no steps.";
-  const isThinned = cameras.length && pictureSteps.length < length;
-  return isThinned ? `Pictures are kept for ${pictureSteps.length} of the ${length} steps. --max-frames keeps more.` : "";
+// Says why an episode does not play.
+function remarkOn({ number, fault, episode }, command) {
+  if (fault) return [element("p", { className: "alarm" }, fault)];
+  if (episode) return ["It has no steps."];
+  return ["It is listed only. To play it, run this and reload the page:", element("code", {}, `${command} --episodes ${number}-${number}`)];
 }
 
 class Player {
@@ -57,9 +63,12 @@ class Player {
   position = 0;
   animation = null;
 
-  // `choices` maps a key to how it is plotted, in every episode.
-  constructor(fps, choices) {
-    Object.assign(this, { fps, choices });
+  // `kept` maps a key to how it is plotted, in every episode.
+  constructor({ fps, command, episodes, list }, kept) {
+    Object.assign(this, { fps, command, kept, cameras: camerasOf(episodes) });
+    byId("cameras").style.setProperty("--count", this.cameras.length);
+    byId("instructions").hidden = !list.texts.length && !episodes.some((each) => each.instructions.length || each.fault);
+    new ResizeObserver(() => byId("values").style.setProperty("--stage-height", `${byId("stage").offsetHeight}px`)).observe(byId("stage"));
     for (const option of byId("speed").options) {
       option.textContent = `${option.value}× (${Number((fps * option.value).toPrecision(4))} fps)`;
     }
@@ -75,11 +84,14 @@ class Player {
     const { length, pictureSteps, cameras, curves, instructions, notes } = row.episode ?? withoutContents(row);
     const within = (section) => curves.filter((each) => each.section === section);
     const hasFewActions = within("actions").flatMap((each) => each.labels).length <= MOST_APART;
-    const plots = (section, usual = "together") => within(section).map((each) => keyPlots(
-      each, this.choices.get(each.key) ?? usual, (choice) => this.choices.set(each.key, choice), (step) => this.seek(step)));
+    const plots = (section, usual = "together") => within(section).map((each) => {
+      if (!this.kept.has(each.key)) this.kept.set(each.key, {});
+      return keyPlots(each, this.kept.get(each.key), usual, (step) => this.seek(step));
+    });
+    const framesOf = ({ name }) => cameras.find((camera) => camera.name === name)?.frames ?? [];
     const sections = {
       instructions: instructions.filter(([, runs]) => runs.some(([, text]) => text)).map(instructionView),
-      cameras: cameras.map((camera) => cameraView(camera, pictureSteps)),
+      cameras: this.cameras.map((camera) => cameraView(camera, framesOf(camera), pictureSteps)),
       state: plots("state"),
       actions: plots("actions", hasFewActions ? "apart" : "together"),
       others: plots("others"),
@@ -90,13 +102,14 @@ class Player {
     this.views = Object.values(sections).flat();
     this.length = length;
 
-    byId("cameras").style.setProperty("--count", cameras.length);
     byId("heading").textContent = `Episode ${row.number}`;
-    byId("remark").textContent = remarkOn(row);
+    byId("remark").replaceChildren(...(length ? [] : remarkOn(row, this.command)));
+    if (length && row.fault) byId("instructions").prepend(element("p", { className: "alarm" }, row.fault));
     document.querySelector("main").classList.toggle("still", !length);
     byId("step").max = this.lastStep;
     if (!length) this.setPlaying(false);
     this.seek(0);
+    for (const view of this.views) view.settle?.();
   }
 
   seek(target) {
