@@ -2,10 +2,13 @@
 
 python scripts/check_lerobot.py LEROBOT_PYTHON [DATASET ...]
 
-LEROBOT_PYTHON is the interpreter of an environment with LeRobot 0.6 and torchcodec. Each DATASET
-is a LeRobot dataset of any version, which is converted to 3.0 and checked too.
+LEROBOT_PYTHON is the interpreter of an environment with torchcodec and LeRobot: 0.6 to check
+version 3.0, or the one that openpi pins to check 2.1. Each DATASET is a LeRobot dataset of any
+version, which is converted and checked too.
 """
 
+import importlib.util
+import itertools
 import json
 import os
 import pickle
@@ -32,6 +35,8 @@ def episode(number):
             "images": {"top": pictures, "odd": pictures[:, :65, :67]},
             "depth": random.integers(0, 2**16, (length, 12, 16), np.uint16),
             "depth_in_metres": random.random((length, 12, 16), np.float32),
+            "grey_image": random.integers(0, 256, (length, 12, 16, 1), np.uint8),
+            "ids": random.integers(0, 2**16, (length, 12, 16, 1), np.uint16),
             "mask": random.integers(0, 5, (length, 12, 16, 1), np.uint8),
             "state": random.normal(size=(length, 3)).astype(np.float32),
         },
@@ -68,6 +73,10 @@ def main(python, sources):
     import dlimp as dl
     from dlimp._cli import main as command
 
+    is_old = not subprocess.run(
+        [python, "-c", "import lerobot.common.datasets"], capture_output=True
+    ).returncode
+    version = "2.1" if is_old else "3.0"
     with tempfile.TemporaryDirectory() as scratch:
         ways = {
             "av1": {"shard_episodes": 2, "names": {"action": ["x", "y"]}, "robot_type": "arm"},
@@ -76,17 +85,31 @@ def main(python, sources):
         }
         roots = [
             dl.write_lerobot(
-                map(episode, range(5)), f"{scratch}/{name}", fps=15, progress=False, **options
+                map(episode, range(5)),
+                f"{scratch}/{name}",
+                fps=15,
+                version=version,
+                progress=False,
+                **options,
             )
             for name, options in ways.items()
         ]
         matrices = [{"pose": np.random.default_rng(n).normal(size=(5, 4, 3))} for n in range(2)]
-        roots.append(dl.write_lerobot(matrices, f"{scratch}/matrices", fps=5, progress=False))
-        for number, source in enumerate(sources):
+        roots.append(
+            dl.write_lerobot(
+                matrices, f"{scratch}/matrices", fps=5, version=version, progress=False
+            )
+        )
+        # Its episodes start between keyframes.
+        packed = dl.write_lerobot(
+            map(episode, range(3)), f"{scratch}/packed", fps=15, progress=False
+        )
+        for number, source in enumerate([packed, *sources]):
             roots.append(root := f"{scratch}/{number}-{Path(source).name}")
             flags = ["convert", "lerobot", source, root, "--format", "lerobot", "--skip-missing"]
+            flags += ["--lerobot-version", version]
             assert command([*flags, "--exclude", "1"]) == 0
-            assert command([*flags, "--append"]) == 0
+            assert command([*flags, "--append", "--episodes", "1"]) == 0
         for root in roots:
             Path(f"{root}.pickle").write_bytes(pickle.dumps(expected_of(root)))
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
@@ -99,7 +122,7 @@ def main(python, sources):
 def compare(dataset, episodes, *, is_recoded=False):
     assert dataset.num_episodes == len(episodes)
     for number, expected in enumerate(episodes):
-        start = dataset.meta.episodes[number]["dataset_from_index"]
+        start = dataset.meta.episodes[number].get("dataset_from_index", int(expected["index"][0]))
         for place, step in enumerate(expected["frame_index"]):
             item = dataset[start + int(step)]
             assert item["task"] == expected["language_instruction"][place].decode()
@@ -109,7 +132,9 @@ def compare(dataset, episodes, *, is_recoded=False):
                 if feature["dtype"] in ("video", "image"):
                     theirs = theirs.permute(1, 2, 0).numpy()
                     is_scaled = ours.dtype == np.uint8 and theirs.dtype != np.uint8
-                    gap = np.abs(theirs * (255.0 if is_scaled else 1.0) - ours)
+                    # The older LeRobot gives depth as it is stored, and dlimp in millimetres.
+                    unit = 1000.0 if "metres" in name and theirs.max() < 1 else 1.0
+                    gap = np.abs(theirs * (255.0 if is_scaled else unit) - ours)
                     # Releases of FFmpeg differ in how they make RGB of odd sizes.
                     is_loose = feature["dtype"] == "video" and (is_recoded or "odd" in name)
                     is_near = gap.mean() < 6 if is_loose else gap.max() <= 0.501
@@ -123,7 +148,29 @@ def compare(dataset, episodes, *, is_recoded=False):
                     np.testing.assert_allclose(theirs.numpy().ravel(), np.ravel(ours), 1e-6, 1e-30)
 
 
+def as_older_peer(roots):
+    """GR00T takes frames by their number, with torchcodec's defaults."""
+    from lerobot.common.datasets.lerobot_dataset import LeRobotDataset
+    from torchcodec.decoders import VideoDecoder
+
+    for root in roots:
+        episodes = pickle.loads(Path(f"{root}.pickle").read_bytes())
+        dataset = LeRobotDataset("local/ours", root, video_backend="torchcodec")
+        compare(dataset, episodes)
+        for number, name in itertools.product(range(len(episodes)), dataset.meta.video_keys):
+            decoder = VideoDecoder(Path(root, dataset.meta.get_video_file_path(number, name)))
+            assert len(decoder) == dataset.meta.episodes[number]["length"]
+            for step, ours in zip(
+                episodes[number]["frame_index"], episodes[number][name], strict=True
+            ):
+                gap = np.abs(decoder[int(step)].permute(1, 2, 0).numpy() - np.float32(ours))
+                assert gap.mean() < (6 if "odd" in name else 0.01), (name, number, step)
+        print(f"{Path(root).name}: passed", flush=True)
+
+
 def as_peer(roots):
+    if importlib.util.find_spec("lerobot.datasets") is None:
+        return as_older_peer(roots)
     from lerobot.datasets.dataset_tools import delete_episodes, merge_datasets
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 

@@ -28,9 +28,9 @@ _CODEC_OPTIONS = {
 }
 
 
-def convert(kind, source, output, *flags):
+def convert(kind, *arguments):
     """Runs the command in this process, and returns its exit status."""
-    return main(["convert", kind, *map(str, [source, output, "--workers", 0, *flags])])
+    return main(["convert", "--workers", "0", kind, *map(str, arguments)])
 
 
 def converted(kind, source, output, *flags):

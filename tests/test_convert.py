@@ -17,9 +17,9 @@ import dlimp as dl
 from dlimp._base import storage
 from dlimp._base.sources import Handle
 from dlimp._cli import main
-from dlimp._formats import numpy as numpy_source
 from dlimp._formats import registry
 from dlimp._formats.opening import open_dataset
+from dlimp._write.edits import Editor
 from dlimp._write.picks import Input, Pick
 from dlimp._write.splits import hold_out
 
@@ -39,11 +39,14 @@ def output(tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The names of the files that have been read."""
-    names, read = [], numpy_source.read
-    monkeypatch.setattr(
-        numpy_source, "read", lambda h, opened: names.append(Path(h.path).name) or read(h, opened)
-    )
+    """The names of the files that have been converted."""
+    names, edit = [], Editor.__call__
+
+    def noting(editor, pick):
+        names.append(Path(pick.handle.path).name)
+        return edit(editor, pick)
+
+    monkeypatch.setattr(Editor, "__call__", noting)
     return names
 
 

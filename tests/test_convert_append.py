@@ -22,7 +22,7 @@ from dlimp._cli import main
 from dlimp._formats.opening import open_dataset
 from dlimp._media.images import ImageOptions
 from dlimp._prepared.cache import Cache
-from dlimp._write import inputs, survey
+from dlimp._write import inputs, repeats
 from dlimp._write.edits import Editor, Edits
 
 LEROBOT = ["--format", "lerobot", "--fps", 10, "--video-codec", "h264"]
@@ -192,7 +192,7 @@ def test_an_episode_is_known_by_what_was_recorded(tmp_path, out, capsys):
     day = record(tmp_path / "b", [1, 2, 2])
     record(day, [0], language_instruction="corrected")
     assert convert("numpy", day, out, "--append") == 0
-    assert re.search("Left out 1 episode.*other frames, labels.*b train:3", capsys.readouterr().err)
+    assert re.search("Left out 1 episode.*other labels.*b train:3", capsys.readouterr().err)
     assert held(out) == {"train": [0, 1, 2]}
 
 
@@ -249,7 +249,8 @@ def test_looking_at_an_episode_and_converting_it_agree(real_data, kind, name, op
         picks = inputs.contents(one, options, is_chosen_from=False).picks[:4]
         editor = Editor(options, Edits(), ImageOptions("jpeg", 50, {"*": (8, 8)}), False, False)
         assert editor.identify(picks[0]) == editor(picks[0]).identity != ""
-        assert survey.not_held(picks, [editor.identify(picks[0])], editor, 0) == picks[1:]
+        sifted = repeats.sift(picks, [editor.identify(picks[0])], list, (), editor, 0, appends=True)
+        assert sifted.picks == picks[1:]
 
 
 def test_stored_identities_stay_valid(tmp_path, out):
@@ -319,16 +320,18 @@ def test_a_bad_recording_can_be_skipped_day_after_day(tmp_path, out, capsys):
     assert len(json.loads((out / "train/dlimp-manifest.json").read_text())["skipped"]) == 1
 
 
-def test_two_appends_at_once_add_nothing_twice(tmp_path, out, monkeypatch, capsys):
+def test_without_a_lock_two_appends_add_nothing_twice(tmp_path, out, monkeypatch, capsys):
+    """Buckets have no locks."""
     assert convert("numpy", record(tmp_path / "a", [0]), out) == 0
-    day, not_held = record(tmp_path / "b", [1]), survey.not_held
+    day, sift = record(tmp_path / "b", [1]), repeats.sift
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(survey, "not_held", not_held)
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(repeats, "sift", sift)
         assert convert("numpy", day, out, "--append") == 0
-        return not_held(*arguments)
+        return sift(*arguments, **options)
 
-    monkeypatch.setattr(survey, "not_held", overtaken)
+    monkeypatch.setattr(storage, "lock", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(repeats, "sift", overtaken)
     assert convert("numpy", day, out, "--append") == 1
     assert "Another process has changed" in capsys.readouterr().err
     assert held(out) == {"train": [0, 1]}

@@ -263,7 +263,7 @@ def test_bgr_swaps_encoded_images_with_alpha(tmp_path):
 @pytest.mark.parametrize(
     "flags, status, message",
     [
-        (["--bgr", "action"], 1, "--bgr 'action' matches no colour frames"),
+        (["--bgr", "action"], 1, "--bgr action matches no colour frames"),
         (["--resize", "4"], 1, "`dlimp convert --image-format` does that"),
         (["--image-format", "png"], 0, "--image-format did nothing"),
         (["--jpeg-quality", "50"], 0, "--jpeg-quality did nothing"),

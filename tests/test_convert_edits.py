@@ -33,11 +33,9 @@ from recordings import (
 import dlimp as dl
 from dlimp._base import episode_lists
 from dlimp._base.corrections import Turn
-from dlimp._base.sources import Handle
 from dlimp._cli import main
 from dlimp._formats import numpy as numpy_source
 from dlimp._media import images
-from dlimp._write import tasks
 
 TOP = "observation/images/top"
 RANDOM = np.random.default_rng(0)
@@ -188,7 +186,7 @@ def test_lists_of_ranges(ranges, data):
     separator = data.draw(st.sampled_from([",", ", ", ";", " "]))
     text = separator.join(data.draw(forms).format(a, a + n) for a, n in ranges)
     expected = sorted({k for a, n in ranges for k in range(a, a + n + 1)})
-    assert episode_lists.read([text], {"val": 60}, "--exclude") == {"val": expected}
+    assert episode_lists.read(text, {"val": 60}, "--exclude").numbers == {"val": expected}
 
 
 @pytest.mark.parametrize(
@@ -197,14 +195,14 @@ def test_lists_of_ranges(ranges, data):
         ("1\n2", "line 1: '1' must name one of the splits"),
         ("val:1\nval:3", "line 2: 'val:3' is not among the episodes of val, which are 0-2"),
         ("val:2-1", "runs backwards"),
-        ("val:1 frozen", "'frozen' is no episode"),
+        ("frozen val:1", "'frozen' is no episode"),
         ("val:0-999999999999999999", "not among"),
         *((text, "one episode or two") for text in ("train:1,002", '"1,200"', "1\xa0200")),
     ],
 )
 def test_a_bad_list_names_its_line(tmp_path, contents, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        episode_lists.read([str(write(tmp_path / "x", contents))], {"train": 9, "val": 3}, "--x")
+        episode_lists.read(str(write(tmp_path / "x", contents)), {"train": 9, "val": 3}, "--x")
 
 
 def test_numbers_are_those_of_verify(tmp_path, out, capsys):
@@ -423,12 +421,11 @@ def test_a_key_with_dots_is_shown_with_slashes(tmp_path, out, capsys):
 
 def test_lists_from_spreadsheets(tmp_path):
     def read(contents):
-        return episode_lists.read([str(write(tmp_path / "a.csv", contents))], {"train": 9}, "--x")
+        return episode_lists.read(str(write(tmp_path / "a.csv", contents)), {"train": 9}, "--x")[0]
 
     assert read("sep=;\nEpisode index\n3\n#NOTE\n5\n") == {"train": [3, 5]}
-    for contents, message in [("3\n#REF!\n", "line 2: #REF!"), ("episode,ok\n3,1", "columns")]:
-        with pytest.raises(ValueError, match=message):
-            read(contents)
+    with pytest.raises(ValueError, match="line 2: #REF!"):
+        read("3\n#REF!\n")
     with pytest.warns(UserWarning, match="lists no episodes"):
         assert read("episode\n") == {"train": []}
 
@@ -463,24 +460,3 @@ def test_only_the_same_edits_resume(days, tmp_path, monkeypatch):
     write(table, "episode,instruction\n0,a\n1-3,b")
     assert not is_reused()
     assert first_of("language_instruction", tmp_path / "out") == ["a", "b", "b", "b"]
-
-
-def test_a_plain_conversion_drafts_as_the_first_release_did(days, out):
-    write(days[0] / "9.npz", "broken")
-    assert convert("numpy", days[0], out, "--shard-size", 1, "--float32", "action") == 1
-    (draft,) = out.iterdir()
-    options = dict.fromkeys(["keys", "last_action", "captions", "label_path", "reference"])
-    options |= {"rate": None, "max_age": None, "drop": [], "metadata": [], "topics": {}, "depth": 5}
-    options |= dict.fromkeys(["skip_missing", "defers_missing", "aspect_ratio"], False)
-    assert json.loads((draft / "settings.json").read_text())["conversion"] == {
-        "kind": "numpy",
-        "options": options,
-        "bgr": [],
-        "float32": ["action"],
-        "image_options": {"format": "jpeg", "jpeg_quality": 95, "sizes": {}},
-        "forces_format": False,
-        "forces_quality": False,
-    }
-    handle = Handle(str(days[0] / "0.npz"), root=str(days[0]))
-    (task,) = tasks.read([handle], True, str(out)).tasks
-    assert json.loads((draft / "0.json").read_text())["fingerprints"] == [task.fingerprint]

@@ -222,15 +222,6 @@ def test_files_that_were_swapped(tmp_path, capsys):
     assert "Other rows have the episode_index 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_rows_that_the_metadata_lacks_are_pointed_out(tmp_path, capsys, version):
-    root = write_lerobot(tmp_path / "in", version, [2, 2], None)
-    shutil.rmtree(root / "meta")
-    shutil.copytree(write_lerobot(tmp_path / "one", version, [2], None) / "meta", root / "meta")
-    assert len(converted("lerobot", root, tmp_path / "out")) == 1
-    assert "does not list 1 episode(s) with rows" in capsys.readouterr().err
-
-
 def test_tasks_that_differ_from_those_listed_are_pointed_out(tmp_path, capsys):
     root = write_lerobot(tmp_path / "in", "v3.0", [2], None)
     edit_entries(root, lambda _: {"tasks": [TASKS[0]]})

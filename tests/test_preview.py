@@ -79,7 +79,7 @@ def test_a_number_is_a_count_and_a_list_chooses(builder, preview, tmp_path, flag
     data = preview(builder.data_dir, *flags.replace(marks.name, str(marks)).split()).data
     assert [episode["number"] for episode in data["episodes"]] == numbers
     for episode in data["episodes"]:
-        split, number = data["list"]["rows"][episode["number"]]["entry"].split()[0].split(":")
+        split, number = data["list"]["rows"][episode["number"]]["entry"].split(":")
         assert curve(episode, "action")[0, 0] == stored_ids(builder, split)[int(number)]
 
 

@@ -38,7 +38,7 @@ def test_the_manifest_and_an_unfinished_write(classes, tmp_path):
     options = {"workers": 0, "shard_episodes": 2}
     with pytest.raises(ValueError, match="Episode 2"):
         dl.write_tfrecords(range(3), tmp_path, load=lambda n: {"x": [[0, 1][n], 7]}, **options)
-    for stored in (FIXTURES / "draft-v1").iterdir():
+    for stored in (FIXTURES / "draft-v2").iterdir():
         assert (tmp_path / ".dlimp-unfinished" / stored.name).read_bytes() == stored.read_bytes()
     dl.write_tfrecords(range(3), tmp_path, load=lambda n: {"x": [n, 7]}, **options)
     for stored in (FIXTURES / "tfrecords-v1").iterdir():

@@ -280,7 +280,10 @@ def test_splits_and_slices_are_numbered_as_convert_counts(splits, tmp_path, susp
         assert suspects(source, "--split", split) == both
     assert list(suspects(source, "--split", "val", "--suspects", listing)) == ["val:1"]
     assert suspects(source, "--suspects", listing) == both
-    assert listing.read_text() == "train:5  # nothing moves\nval:1  # nothing moves\n"
+    assert (
+        re.sub(" @.*", "", listing.read_text())
+        == "train:5  # nothing moves\nval:1  # nothing moves\n"
+    )
     assert convert("auto", source, tmp_path / "out", "--exclude", listing) == 0
     assert ids(tmp_path / "out") == [[0, 1, 2, 3, 4], [6, 8, 9]]
 

@@ -216,7 +216,9 @@ def test_statistics_are_those_of_all_steps(tmp_path, version):
         np.testing.assert_allclose(stats["x"][name], figure(x, axis=0))
         expected = figure(pixels.reshape(-1, 3), axis=0)[:, None, None] / 255
         np.testing.assert_allclose(stats["image"][name], expected, atol=1 / 255)
-    assert stats["x"]["count"] == [42] and stats["index"]["max"] == [41]
+    assert stats["x"].get("count") == ([42] if version == "3.0" else None) and stats["index"][
+        "max"
+    ] == [41]
     if version == "2.1":
         own = lines(root / "meta/episodes_stats.jsonl")[2]["stats"]["x"]["q90"]
     else:
@@ -274,9 +276,9 @@ def test_text_and_bytes_come_back(tmp_path, version):
             assert [text.decode() for text in ours[key]] == given_one[key]
     table = rows(root)
     assert table["task_index"].to_pylist() == [0, 1, 0] * 2
-    assert table["language_events"][0].as_py() == [message]
-    stored = table["blob"][4].as_py()
-    assert (base64.b64decode(stored) if version == "3.0" else stored) == b"\xff\0"
+    events = table["language_events"][0].as_py()
+    assert (events if version == "3.0" else json.loads(events)) == [message]
+    assert base64.b64decode(table["blob"][4].as_py()) == b"\xff\0"
 
 
 @pytest.mark.parametrize("image_format", ["video", "png"])
@@ -422,10 +424,9 @@ def test_a_loaded_dataset_is_written_to_a_url(tmp_path):
 
 
 def test_version_1_of_its_own_files_still_reads(tmp_path):
-    """The draft holds episodes 0 and 1 of the dataset."""
+    """The draft holds episodes 0 and 1 of the dataset, and is started over."""
 
     def load(number):
-        assert number != 1
         pixels = np.full((2, 16, 16, 3), 50 * number, np.uint8)
         return labelled(x=[[number], [7]], depth=pixels[..., 0], traj_metadata={"id": number})
 
@@ -453,8 +454,8 @@ def packets_in(root):
 @both_versions
 @pytest.mark.parametrize("codec", ["libsvtav1", "libx264"])
 def test_unchanged_video_is_copied(tmp_path, version, codec):
-    """The episodes share a file, begin between keyframes, and in H.264 have B-frames."""
-    source = write_lerobot(tmp_path / "in", "v3.0", [7, 6, 9, 4], codec)
+    """In 3.0 the episodes share a file and begin between keyframes. H.264 has B-frames."""
+    source = write_lerobot(tmp_path / "in", f"v{version}", [7, 6, 9, 4], codec)
     flags = ["--exclude", 1, "--rename", "observation/images=cameras", "--instruction", "go"]
     out = to_lerobot(source, tmp_path / "out", "--lerobot-version", version, *flags)
     assert set(packets_in(out)) <= set(packets_in(source))

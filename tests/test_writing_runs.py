@@ -251,12 +251,13 @@ def test_skips_are_resumed_only_by_a_run_that_skips(write, tmp_path):
     assert files_in(tmp_path / "skip") == clean_run(write, tmp_path, range(7), **skipping)
 
 
-def test_a_draft_of_version_1_resumes(tmp_path):
-    shutil.copytree(FIXTURES / "draft-v1", tmp_path / ".dlimp-unfinished")
+@pytest.mark.parametrize(("version", "expected"), [(1, [0, 1, 2]), (2, [0, 2])])
+def test_a_stored_draft_resumes_or_starts_over(tmp_path, version, expected):
+    shutil.copytree(FIXTURES / f"draft-v{version}", tmp_path / ".dlimp-unfinished")
     loaded = []
     load = lambda number: loaded.append(number) or {"x": [number, 7]}  # noqa: E731
     dl.write_tfrecords(range(3), tmp_path, load=load, workers=0, shard_episodes=2)
-    assert loaded == [0, 2]
+    assert loaded == expected
     assert firsts(dl.DLataset.from_tfrecords(tmp_path, shuffle=False), "x") == [0, 1, 2]
 
 

@@ -33,6 +33,13 @@ class Turn:
     def is_upending(self) -> bool:
         return self.degrees == (0 if self.vertical else 180)
 
+    def then(self, other: "Turn") -> "Turn":
+        """The plainest turn that does what the two do in a row."""
+        probe = np.arange(6).reshape(2, 3)
+        plain = [Turn(degrees) for degrees in (0, 90, 180, 270)]
+        flipped = [Turn(degrees, way, not way) for degrees in (0, 90) for way in (True, False)]
+        return next(t for t in plain + flipped if np.array_equal(t(probe), other(self(probe))))
+
     def to_json(self) -> list[Any]:
         return [self.degrees, self.vertical, self.horizontal]
 

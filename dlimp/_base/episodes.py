@@ -50,6 +50,14 @@ class Episode:
     # The number that the recorder gave each step, if it is known. Lost steps leave gaps in these.
     steps: np.ndarray | None = None
 
+    @property
+    def gapped_steps(self) -> np.ndarray | None:
+        """`steps` counted from 0, if they rise unevenly."""
+        if self.steps is None or len(self.steps) != self.length:
+            return None
+        strides = np.diff(self.steps)
+        return self.steps - self.steps[0] if (strides > 0).all() and len({*strides}) > 1 else None
+
 
 def leaves(node: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
     """The values of a nested dict, without the keys that loaders add."""

@@ -14,6 +14,8 @@ FRAME_INDEX = "_frame_index"
 RESERVED = ("_len", "_traj_index", FRAME_INDEX, "_seed")
 # The recorder's own number for each step, as LeRobot and what is converted from it hold it.
 RECORDED_INDEX = "frame_index"
+# The table of `Schema.texts` that holds the instructions.
+TASKS = "task"
 # Which of the tables of `from_tables` a frame is from.
 DATASET_INDEX = "_dataset_index"
 # Which steps are real, which places of a window are, and which values a robot really has.

@@ -15,6 +15,10 @@ class TooManyPixelsError(ValueError):
         return f"an image is over the limit of {MAX_PIXELS:,} pixels. Store it at a smaller size."
 
 
+# Measured rates vary a little, and 29.97 frames a second go by the name of 30.
+RATE_TOLERANCE = 0.01
+
+
 def require_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise TooManyPixelsError

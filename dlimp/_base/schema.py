@@ -1,7 +1,7 @@
 """What a dataset holds: its fields, and what is known of the robot that recorded them."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -128,17 +128,48 @@ class Schema:
     names: Mapping[str, list[str]] = field(default_factory=dict)
     description: str | None = None
     citation: str | None = None
+    # For each key whose numbers stand for texts, the name of its table in `texts`.
+    pointers: Mapping[str, str] = field(default_factory=dict)
+    # Tables such as "task". Their numbers are decimal strings, as JSON has them.
+    texts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # GR00T's names for parts of keys, by section. Each entry has its own key under "key".
+    groups: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
+    # How conversions made it, as `_write/history.py` stores that.
+    history: Mapping[str, Any] = field(default_factory=dict)
 
     def about(self) -> dict[str, Any]:
         """All but the fields, as a manifest holds it. What is not known is left out."""
         return {name: getattr(self, name) for name in _ABOUT if getattr(self, name)}
+
+    def with_keys(self, new_name: Callable[[str], str | None]) -> "Schema":
+        """After keys have been renamed. `new_name` gives None for one that was left out."""
+
+        def renamed(by_key: Mapping[str, Any]) -> dict[str, Any]:
+            return {new: value for key, value in by_key.items() if (new := new_name(key))}
+
+        pointers = renamed(self.pointers)
+        groups = {
+            section: {
+                name: {**entry, "key": new}
+                for name, entry in entries.items()
+                if (new := new_name(entry["key"]))
+            }
+            for section, entries in self.groups.items()
+        }
+        texts = {name: table for name, table in self.texts.items() if name in pointers.values()}
+        return replace(
+            self, names=renamed(self.names), pointers=pointers, texts=texts, groups=groups
+        )
 
     @staticmethod
     def from_about(stored: Mapping[str, Any]) -> "Schema":
         return Schema(**{name: stored[name] for name in _ABOUT if stored.get(name)})
 
 
-_ABOUT = ("fps", "robot_type", "names", "description", "citation")
+_ABOUT = (
+    *("fps", "robot_type", "names", "description", "citation"),
+    *("pointers", "texts", "groups", "history"),
+)
 
 
 def merge(known: Fields, new: Fields, where_known: str) -> Fields:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -32,10 +32,8 @@ class Handle:
     # Its split, if that is another than `find` lists it under. References count episodes in the
     # order of that listing, so it must never change.
     split: str = field(default="", repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """An unfinished write holds a digest of its pickle, and a worker needs no split."""
-        return {name: value for name, value in vars(self).items() if name != "split"}
+    # Its number in the dataset's own files, if they give it one.
+    number: int | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return f"{self.path} ({self.part})" if self.part else self.path
@@ -114,6 +112,8 @@ class Options:
     reference: str | None = None
     rate: float | None = None
     max_age: float | None = None
+    # For a conversion, which leaves nothing out unless `skip_missing` is set.
+    takes_all: bool = False
     # For reading in place. A conversion makes its own, since it knows keys by their new names too.
     corrections: Corrections = field(default_factory=Corrections)
 
@@ -134,7 +134,11 @@ class Options:
 
 
 class Reader(Protocol):
-    """What a format's module offers. `describe(root, handles) -> Schema` is optional."""
+    """What a format's module offers.
+
+    It may also have `describe(root, handles) -> Schema`, and `identities(root, handles)`, which
+    gives the identity that a conversion stored for each handle, or `""`.
+    """
 
     def find(self, root: str, options: Options) -> Splits:
         """Lists the episodes of each split, and reads little."""
@@ -174,12 +178,29 @@ class Drafted(Protocol):
     def move_out(self, output: str, shards: Sequence[Any]) -> None: ...
 
 
-class EpisodeSink(Protocol):
-    """A dataset to write. Each split is drafted out of sight, and all are published together."""
+class VideoMaker(Protocol):
+    """Each method takes the `ImageOptions`, and gives a column that holds a whole camera."""
+
+    def streamed(self, path: Key, frames: Iterable[Any], options: Any) -> Column:
+        """Encodes a camera while it is read, since all its pixels may not fit in memory."""
+
+    def copied(self, path: Key, frames: Frames, options: Any) -> Column | None:
+        """The packets of the input's video. None if its frames must be encoded again."""
+
+
+class RecordFormat(Protocol):
+    """How a sink's episodes become bytes. Each worker gets a copy."""
 
     @property
-    def root(self) -> str:
-        """The folder that readers are given."""
+    def video(self) -> VideoMaker | None:
+        """None if it stores cameras as images."""
+
+    @property
+    def image_format(self) -> str:
+        """That of colour images, unless the user chooses one."""
+
+    def settings(self) -> Any:
+        """Whatever shapes its records, as JSON."""
 
     def complete(self, episode: Episode) -> Episode:
         """Adds what the format requires of every episode."""
@@ -190,8 +211,44 @@ class EpisodeSink(Protocol):
     def encode(self, episode: Episode) -> bytes:
         """The bytes that it adds to a shard, which end in a checksum. Its cameras are encoded."""
 
-    def advice(self, fields: Fields) -> list[str]:
+    def advice(self, fields: Fields, splits: Collection[str]) -> list[str]:
         """What those who read these fields back should know."""
+
+
+@dataclass(frozen=True)
+class OutputFlags:
+    """Those of `dlimp convert` that a sink is made from. None stands for one that is not given."""
+
+    appends: bool = False
+    name: str | None = None
+    lerobot_version: str | None = None
+    video_codec: str | None = None
+    crf: int | None = None
+    image_format: str | None = None
+
+
+class Output(Protocol):
+    """The module of a format that can be written."""
+
+    def for_conversion(
+        self, folder: str, flags: OutputFlags, first_input: str
+    ) -> "EpisodeSink": ...
+
+    def files_in(self, folder: str) -> list[str]:
+        """Those of its dataset in a conversion's output. What makes it a dataset comes first."""
+
+
+class EpisodeSink(Protocol):
+    """A dataset to write. Each split is drafted out of sight, and all are published together."""
+
+    @property
+    def root(self) -> str:
+        """The folder that readers are given."""
+
+    def record_format(
+        self, about: Schema, videos: Callable[[], Mapping[Key, str]] = dict
+    ) -> RecordFormat:
+        """`videos` gives a file of each camera of the input that could be copied."""
 
     def label(self, split: str) -> str: ...
 
@@ -213,6 +270,9 @@ class EpisodeSink(Protocol):
 
     def held(self) -> dict[str, Any]:
         """The manifest of each split that it has. Raises for a dataset that it cannot extend."""
+
+    def revise(self, about: Mapping[str, Any]) -> None:
+        """Replaces what its manifests say of the whole dataset."""
 
     def extend(self, manifests: Mapping[str, Any], drafts: Mapping[str, Drafted]) -> None:
         """Adds the shards to those that it holds. A stop at any point leaves a whole dataset."""

@@ -74,6 +74,13 @@ def common_folder(paths: Sequence[str]) -> str:
     return "/".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
 
 
+def require_outside(path: str, output: str) -> None:
+    """A write deletes what it replaces, so no input may lie in its folder."""
+    pairs = ((path, output), (resolved(path), resolved(output)))
+    if any(PurePosixPath(inner).is_relative_to(outer) for inner, outer in pairs):
+        raise ValueError(f"The output {output} is or holds the input {path}. Write elsewhere.")
+
+
 def resolved(path: str) -> str:
     return path if is_remote(path) else os.path.realpath(path)
 
@@ -174,6 +181,16 @@ def remove_all(paths: Sequence[str]) -> None:
     # All are looked up first, since each removal outdates its folder's listing.
     removals = [(system(p).rmtree if is_folder(p) else system(p).remove, p) for p in paths]
     each(lambda removal: removal[0](removal[1]), removals, "".join(paths[:1]))
+
+
+def remove_under(root: str, paths: Sequence[str]) -> None:
+    """Deletes the first file before the others, and then the folders that this leaves empty."""
+    remove_all(paths[:1])
+    remove_all(paths[1:])
+    for folder in {os.path.dirname(path) for path in paths}:
+        while folder != root and not names_in(folder):
+            remove(folder)
+            folder = os.path.dirname(folder)
 
 
 def remove_partials(folder: str) -> None:

@@ -26,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    tf = messages.import_tensorflow_quietly()
+    messages.quieten()
+    if arguments.needs_tensorflow:
+        messages.import_tensorflow_quietly()
     notices.forget()
     messages.own_flags = arguments.flags
     try:
@@ -38,9 +40,14 @@ def _run(arguments: argparse.Namespace) -> int:
         # As in `dlimp verify | head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (OSError, ValueError, ImportError, BucketError, tf.errors.OpError) as error:
+    except _errors_of_users() as error:
         messages.say(error)
         return 1
+
+
+def _errors_of_users() -> tuple[type[Exception], ...]:
+    tf = sys.modules.get("tensorflow")
+    return OSError, ValueError, ImportError, BucketError, *([tf.errors.OpError] if tf else [])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = command.__doc__
         subparser = subparsers.add_parser(found.name, help=summary, description=summary)
+        subparser.set_defaults(needs_tensorflow=True)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, flags={*subparser._option_string_actions})
     return parser

@@ -1,6 +1,7 @@
 """Keeps standard error to one line for each thing that a user should know."""
 
 import contextlib
+import importlib
 import logging
 import os
 import re
@@ -18,11 +19,10 @@ _QUIET = {
     "CUDA_VISIBLE_DEVICES": "-1",
 }
 _STDERR = 2
-# The flag for each argument of `from_path`. The values of `_CHOICES` need no quotation marks.
-_CHOICES = ("last_action", "on_error")
-_OTHERS = ("bgr", "flip", "format", "max_age", "rate", "reference", "rotate")
-_OF_ONE_KIND = ("aspect_ratio", "captions", "depth", "label_path")
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*_CHOICES, *_OTHERS, *_OF_ONE_KIND)}
+# The flag for each argument of `from_path`.
+_GENERAL = ("bgr", "flip", "format", "last_action", "on_error", "rotate")
+_OF_ONE_KIND = ("aspect_ratio", "captions", "depth", "label_path", "max_age", "rate", "reference")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*_GENERAL, *_OF_ONE_KIND)}
 _FLAGS["topics"] = "--topic"
 # Fixes for which a command has another way: what to say in their place, and its flag.
 _PHRASES = {
@@ -35,19 +35,22 @@ _PHRASES = {
 own_flags: set[str] = set()
 
 
-def import_tensorflow_quietly() -> Any:
-    """Its C++ libraries write to standard error as they load, before they read the log level."""
+def quieten() -> None:
+    """This also holds for workers, and for a TensorFlow that is imported only later."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+
+
+def import_tensorflow_quietly() -> None:
+    """Its C++ libraries write to standard error as they load, before they read the log level."""
     original = os.dup(_STDERR)
     try:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), _STDERR)
-        import tensorflow as tf
+        importlib.import_module("tensorflow")
     finally:
         os.dup2(original, _STDERR)
         os.close(original)
-    return tf
 
 
 def _with_flags(text: str) -> str:
@@ -59,8 +62,8 @@ def _with_flags(text: str) -> str:
 
     def of_argument(match: re.Match[str]) -> str:
         value = match[2] or ""
-        value = value.strip("'") if match[1] in _CHOICES else value
-        return flag(_FLAGS[match[1]], value)
+        # A shell needs the quotation marks only around such as a glob.
+        return flag(_FLAGS[match[1]], re.sub(r"^'(\w+)'$", r"\1", value))
 
     for phrase, (words, name) in _PHRASES.items():
         text = re.sub(phrase, f"{words} {flag(name)}", text)

@@ -153,6 +153,8 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
         data_digest=source.current_id,
         name=options.name or DatasetName.of(source.root),
         files=lambda: DatasetFiles(source.root, source.format, source.files),
+        paths=[source.root],
+        about=lambda: source.about,
         # With skipping, other keys decide which episodes there are.
         read_keys=None if options.skips else read_keys,
     )

@@ -13,8 +13,14 @@ class Format:
     markers: tuple[str, ...] = ()
     # Below `dlimp._formats`, if that is not its name. It offers `_base.sources.Reader`.
     module: str = ""
+    # If it can be written, the module that offers `_base.sources.Output`.
+    output: str = ""
+    # Whether several datasets of it share the folder that a conversion writes in.
+    shares_folder: bool = False
     # The options that no other format takes.
     options: tuple[str, ...] = ()
+    # Whether `find` can list the episodes that lack a file, if `Options.defers_missing` is set.
+    lists_missing: bool = False
     # Whether its files leave open which arrays have a time axis.
     is_loose: bool = False
     # Whether an episode can have one more observation than actions.
@@ -25,7 +31,7 @@ class Format:
     on_error: str = "raise"
 
 
-RLDS, TFRECORD = "rlds", "tfrecord"
+LEROBOT, RLDS, TFRECORD = "lerobot", "rlds", "tfrecord"
 _ARRAYS: dict[str, Any] = {"is_loose": True, "may_end_on_observation": True}
 FORMATS = {
     "hdf5": Format(
@@ -33,10 +39,12 @@ FORMATS = {
         (".hdf5", ".h5", ".hdf"),
         **_ARRAYS,
     ),
-    "lerobot": Format(
+    LEROBOT: Format(
         "a LeRobot dataset of version 2.0, 2.1 or 3.0",
         markers=("meta/info.json",),
         module="lerobot.source",
+        output="lerobot.output",
+        lists_missing=True,
     ),
     "numpy": Format(
         "a folder with one .npz or .npy file per episode",
@@ -44,7 +52,11 @@ FORMATS = {
         **_ARRAYS,
     ),
     RLDS: Format(
-        "an RLDS dataset", markers=("dataset_info.json", "features.json"), module="rlds.source"
+        "an RLDS dataset",
+        markers=("dataset_info.json", "features.json"),
+        module="rlds.source",
+        output="rlds.sink",
+        shares_folder=True,
     ),
     "rosbag": Format(
         "ROS 1 or ROS 2 bags, one per episode",
@@ -52,7 +64,12 @@ FORMATS = {
         module="rosbag.source",
         options=("topics", "reference", "rate", "max_age"),
     ),
-    TFRECORD: Format("dlimp's TFRecords", (".tfrecord", ".tfrecords"), module="tfrecords.source"),
+    TFRECORD: Format(
+        "dlimp's TFRecords",
+        (".tfrecord", ".tfrecords"),
+        module="tfrecords.source",
+        output="tfrecords.sink",
+    ),
     "video": Format(
         "a folder of clips",
         (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
@@ -90,6 +107,11 @@ FORMATS = {
 IN_PLACE = [name for name, known in FORMATS.items() if known.suffixes or known.markers]
 # Those that open their files through `storage`. The library for bags wants local ones.
 IN_BUCKETS = [name for name in IN_PLACE if name != "rosbag"]
+WRITTEN = [name for name, known in FORMATS.items() if known.output]
+
+
+def output_of(name: str) -> Any:
+    return importlib.import_module(f"dlimp._formats.{FORMATS[name].output}")
 
 
 def reader_of(name: str) -> Any:

@@ -382,8 +382,10 @@ def _steps(numbering: Any, length: int) -> np.ndarray | None:
     """None unless it holds a whole number for each step."""
     # A fault in it is reported only if its own key is wanted.
     with contextlib.suppress(ValueError):
-        if not isinstance(numbering, Column | Frames | None):
-            steps = np.asarray(loaded(numbering))
+        if not isinstance(numbering, Frames | None):
+            steps = np.asarray(
+                numbering.rows if isinstance(numbering, Column) else loaded(numbering)
+            )
             if steps.dtype.kind in "iu" and steps.ndim and steps.size == len(steps) >= length:
                 return steps.reshape(-1)[:length].astype(np.int64)
     return None

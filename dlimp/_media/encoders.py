@@ -140,12 +140,10 @@ def cut(index: PacketIndex, stamps: Sequence[int], fps: int) -> Clip | None:
 class Joiner:
     """Writes clips into one file, one after another. Each must be able to follow the first."""
 
-    def __init__(self, path: str, first: Clip, fps: int, *, hides_lead: bool = False) -> None:
-        """With `hides_lead`, players skip the first clip's lead, so that its frames start at 0."""
+    def __init__(self, path: str, first: Clip, fps: int) -> None:
         self.first, self._fps = first, fps
-        self.frames = -first.lead if hides_lead else 0
-        self.bytes = 0
-        self._decoded = self.frames - first.delay
+        self.frames = self.bytes = 0
+        self._decoded = -first.delay
         # With its index in front, a browser can play the file while it loads.
         self._container = av.open(path, "w", format="mp4", options={"movflags": "faststart"})
         with _opened(first.contents) as template:

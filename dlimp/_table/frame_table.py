@@ -119,6 +119,13 @@ class FrameTable:
         caches = {path: buckets.cache_for(path) for path in fetching.in_buckets(self._shards)}
         return _reopen, (self._store.path, self._shards, self._digest, caches)
 
+    @functools.cached_property
+    def _paths(self) -> list[str]:
+        """The files and folders that it refers to or was built from."""
+        files, sources = fetching.split(self._shards)
+        referred = [*(one.path for one in files.values()), *(one.root for one in sources.values())]
+        return [*referred, *self._store.description.get("read_from", ())]
+
     @property
     def _member(self) -> Member:
         cameras = ((trees.join(c.path), c.encoding) for c in self._columns if c.encoding)

@@ -126,7 +126,10 @@ class Frames:
         # A state of tf.data's own holds offsets into gathers and batches, so their sizes count too.
         sequence, sizes = self.sequence, (limit, size, self.batch_size, self.drop_remainder)
         where = (sequence.seed, self.start, sequence.end, sequence.host, sequence.hosts, *sizes)
-        origin = lineage.Origin(lambda: [self.identity(), *where], self.is_seeded, frames=self)
+        paths = [path for table in self.spec.tables for path in table._paths]
+        origin = lineage.Origin(
+            lambda: [self.identity(), *where], self.is_seeded, frames=self, paths=paths
+        )
         return lineage.with_origin(dataset.with_options(options), origin)
 
     def _cardinality(self) -> int:

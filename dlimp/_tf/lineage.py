@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,6 +48,9 @@ class Origin:
     # Its `DatasetName`, and its `DatasetFiles`, if it reads files.
     name: Any = None
     files: Callable[[], Any] = lambda: None
+    # The files and folders that it reads or was built from, and the `Schema` of its dataset.
+    paths: Sequence[str] = ()
+    about: Callable[[], Any] = lambda: None
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:

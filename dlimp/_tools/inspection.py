@@ -65,6 +65,7 @@ def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dic
         "fps": about.fps,
         "robot_type": about.robot_type,
         "names": dict(about.names),
+        "texts": {key: dict(about.texts[table]) for key, table in about.pointers.items()},
         "description": about.description,
         "citation": about.citation,
     }

@@ -14,6 +14,7 @@ from dlimp._formats.opening import ALL, StoredDataset
 from dlimp._formats.source import EpisodeError, Source
 from dlimp._tools.reading import with_progress
 from dlimp._tools.scenes import holds_instructions, names_instruction
+from dlimp._write.tags import Tagger
 
 # From about here, reading all records takes minutes.
 _MANY_BYTES = 10**10
@@ -28,7 +29,10 @@ def list_episodes(stored: StoredDataset, source: Source, split: str) -> dict[str
     texts: dict[bytes, int] = {}
     rows: list[dict[str, Any]] = []
     entries = with_progress(_entries(stored, source, split), f"listing {split}", len(source))
+    tagger = Tagger({n: (source.format, source.locate(n)) for n in range(len(source))})
     for number, entry in enumerate(entries):
+        # Now, while the bar shows the progress and the episode's file is in memory.
+        tagger.contents(number)
         try:
             # No episode has a reserved key, so asking for those reads only the length.
             episode = source.read(number, keys or RESERVED, lazy=True)
@@ -39,6 +43,7 @@ def list_episodes(stored: StoredDataset, source: Source, split: str) -> dict[str
         own = dict.fromkeys(text for column in columns for text in column.rows.flat)
         positions = [texts.setdefault(text, len(texts)) for text in own if text.strip()]
         rows.append({"entry": entry, "texts": positions, "length": episode.length})
+    rows = [{**row, "tag": str(tagger.tag(number))} for number, row in enumerate(rows)]
     if damaged := sum("fault" in row for row in rows):
         warn_once(
             f"{counted(damaged, 'episode')} cannot be read, as the page's list shows. "

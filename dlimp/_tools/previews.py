@@ -13,6 +13,7 @@ from dlimp._formats.opening import ALL, StoredDataset
 from dlimp._formats.source import EpisodeError, Source
 from dlimp._tools import listing, page, scenes
 from dlimp._tools.reading import with_progress
+from dlimp._write.tags import Tagger
 
 _FPS = 10
 _MOST_RANGES_NAMED = 6
@@ -107,15 +108,22 @@ def _choose(stored: StoredDataset, split: str, total: int, settings: Settings) -
 def _listed(stored: StoredDataset, split: str, total: int, text: str) -> list[int]:
     """Plain numbers are of this split. A file for the whole dataset may name other splits too."""
     try:
-        chosen = episode_lists.read([text], {split: total}, "--episodes")
+        chosen, tagged = episode_lists.read(text, {split: total}, "--episodes")
     except ValueError as error:
         if split not in stored.splits:
             raise
         counts = {name: len(stored.source(name)) for name in stored.splits}
         try:
-            chosen = episode_lists.read([text], counts, "--episodes")
+            chosen, tagged = episode_lists.read(text, counts, "--episodes")
         except ValueError:
             raise error from None
+    if tagged:
+        names = stored.splits if split in stored.splits else [split]
+        sources = {name: stored.source(name) for name in names}
+        places = ((name, number) for name in names for number in range(len(sources[name])))
+        tagger = Tagger({at: (stored.format, sources[at[0]].locate(at[1])) for at in places})
+        for name, number in filter(None, map(tagger.find, tagged)):
+            chosen[name] = sorted({*chosen.get(name, ()), number})
     others = [name for name, numbers in chosen.items() if numbers and name != split]
     advice = f" Pass --split {others[0]} to see those of {others[0]}." if others else ""
     if not chosen[split]:

@@ -15,7 +15,7 @@ from dlimp._base.keys import is_selected
 from dlimp._base.limits import MAX_PIXELS
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
-from dlimp._base.sources import EpisodeSource
+from dlimp._base.sources import EpisodeSource, Handle
 from dlimp._base.wording import counted
 from dlimp._formats.opening import StoredDataset, end_to_end
 from dlimp._formats.records.spans import episode_count
@@ -27,6 +27,7 @@ from dlimp._tools import stored_images
 from dlimp._tools.inventory import Fault, Inventory
 from dlimp._tools.reading import first_string, split_names, with_progress
 from dlimp._tools.suspects import Place, Suspects, thumbnail
+from dlimp._write.tags import Tagger
 
 # Bounds the memory that decoded video takes.
 _IMAGES_AT_ONCE = 16
@@ -48,11 +49,17 @@ class Verification:
         self.suspects = Suspects()
         # Those of the episode that is being read, by camera.
         self._thumbnails: dict[str, list[np.ndarray | None]] = {}
+        self._handles: dict[Place, tuple[str, Handle]] = {}
+        self._tagger = Tagger(self._handles)
         self._numbering = functools.cache(functools.partial(_numbering, stored))
 
     def place(self, split: str, number: int) -> Place:
         """Where an episode of a slice or a union lies in its own whole split."""
         return (split, number) if split in self._stored.splits else self._numbering(split)(number)
+
+    def tag(self, place: Place) -> str:
+        """How the episode's line in a list ends. That of a lost shard has only its number."""
+        return f" {self._tagger.tag(place)}" if place in self._handles else ""
 
     def faults(self, split: str | None) -> Iterator[Fault]:
         with ThreadPoolExecutor(loky.cpu_count()) as self._decoders:
@@ -82,6 +89,7 @@ class Verification:
             # A record keeps the number that it was written with, even after a missing shard.
             number = getattr(handle.details, "episode", index)
             self._thumbnails = {}
+            self._handles[self.place(split, number)] = self._stored.format, handle
             try:
                 episode = source.read(index, lazy=True)
                 length, problems = episode.length, list(self._in_episode(source, episode, number))

@@ -1,123 +1,240 @@
 """`dlimp convert`: the episodes of any format, edited, into a sink."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dlimp._base import storage
+from dlimp._base import schema, storage
 from dlimp._base.keys import joined
 from dlimp._base.notices import warn_once
-from dlimp._base.schema import Schema
-from dlimp._base.sources import ORIGIN, EpisodeSink, Options
+from dlimp._base.schema import Fields, Schema
+from dlimp._base.sources import ORIGIN, EpisodeSink, Options, OutputFlags
 from dlimp._formats.records.manifest import Manifest
-from dlimp._formats.registry import FORMATS
+from dlimp._formats.registry import FORMATS, output_of
 from dlimp._media.images import Size
-from dlimp._write import inputs, outputs, splits, survey
+from dlimp._write import inputs, outputs, repeats, splits, survey
 from dlimp._write import options as writing
-from dlimp._write.edits import Editor, Edits
+from dlimp._write.edits import Editor, Edits, Sample
+from dlimp._write.history import History, Made
 from dlimp._write.picks import Choice, Input, Pick
+from dlimp._write.texts import Texts
 from dlimp._write.write import write
-from dlimp._write.writers import SHARD_BYTES
-
-_JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True)
 class Conversion:
     """Everything that shapes the output. None stands for the default of the input's format."""
 
-    kind: str
-    inputs: Sequence[str]
-    output: outputs.Output
+    sources: Sequence[Input]
+    output: str
+    format: str
+    flags: OutputFlags
     options: Options
     choice: Choice
     edits: Edits
+    allows_other_edits: bool
     fps: float | None
+    names: inputs.Names
     train_proportion: float | None
     seed: int | None
     shard_size: int | None
     resize: Mapping[str, Size]
     fit: str
-    image_format: str | None
     jpeg_quality: int | None
 
-    def run(
-        self, *, overwrite: bool, on_error: str | None, workers: int | None, **beam: Any
-    ) -> None:
-        """`beam` goes to the writer."""
-        sources = inputs.named(self.kind, self.inputs, self.options)
-        # Only the formats that `auto` never finds have defaults of their own.
-        known, sink = FORMATS[sources[0].kind], self.output.sink(sources)
-        held = sink.held() if self.output.appends else {}
-        if held and len(sources) == 1:
-            # As in a merge, since each day has its own episode_0.
-            sources = [replace(sources[0], name=os.path.basename(sources[0].root))]
-        picks, abouts, chosen = self._chosen(sources)
+    def run(self, *, overwrite: bool, on_error: str | None, **running: Any) -> None:
+        """`running` goes to the writer."""
+        folder, appends = writing.output_folder(self.output), self.flags.appends
+        outputs.require_usable(folder, [one.root for one in self.sources])
+        with outputs.taking_turns(folder) if appends else contextlib.nullcontext():
+            outputs.require_own_format(folder, self.format, appends=appends, overwrites=overwrite)
+            sink = output_of(self.format).for_conversion(folder, self.flags, self.sources[0].root)
+            # Only the formats that `auto` never finds have defaults of their own.
+            on_error = on_error or FORMATS[self.sources[0].kind].on_error
+            self._into(sink, overwrite, {**running, "on_error": on_error})
+            outputs.remove_earlier_drafts(sink)
+            if overwrite:
+                outputs.remove_other_formats(folder, self.format)
+
+    def _into(self, sink: EpisodeSink, overwrite: bool, running: dict[str, Any]) -> None:
+        held = sink.held() if self.flags.appends else {}
+        earlier = Schema.from_about(next(iter(held.values())).about) if held else Schema()
+        history = History.from_json(earlier.history, sink.root)
+        picks, taken_out, abouts = self._chosen(is_added=bool(held))
+        if held:
+            about = inputs.following(earlier, sink.root, abouts, self.fps, self.names)
+        else:
+            about = inputs.merged(abouts, self.fps, self.names)
+        about = (texts := Texts.of(earlier, abouts, picks)).added_to(about)
+        record_format = sink.record_format(about, lambda: survey.videos_in(picks, self.edits))
+        beam = {name: running.pop(name) for name in ("runner", "pipeline_options")}
+        options = self._writing(picks or taken_out, record_format.image_format, running)
+        forces = (self.flags.image_format is not None, self.jpeg_quality is not None)
+        editor = Editor(self.options, self.edits, options.images(), *forces)
+        editor = self._following(editor, held) if held else editor
+
+        workers, count = options.worker_count, len(picks)
+        if self.edits.require_camera and picks:
+            picks, lacking = survey.with_cameras(picks, editor, workers)
+            taken_out += lacking
+        histories = {one: History.from_json(own.history, one.root) for one, own in abouts.items()}
+        gone = history.taken_out.union(*(one.taken_out for one in histories.values()))
+        sifted = self._sifted(picks, sink, held, gone, editor, workers)
+        gone = (gone | self._identities(taken_out, held, editor, workers)) - sifted.identities
+        picks, history = sifted.picks, replace(history, taken_out=gone)
+        if self.flags.appends:
+            print(f"{len(picks):,} of {count:,} episode(s) are new.")
+        if not picks and not held:
+            raise ValueError("No episode is left to convert. Check --episodes and --exclude.")
+        if not picks:
+            if history != History.from_json(earlier.history, sink.root):
+                sink.revise(replace(earlier, history=history.to_json()).about())
+            return
+
+        counts = {split: len(contents.identities) for split, contents in held.items()}
+        parts = self._split(sifted, counts)
+        if not (overwrite or held):
+            outputs.require_empty(sink, list(parts), self.flags.appends)
+        samples = survey.samples_of(picks, editor)
+        fields = {one: survey.fields_of(own, editor, record_format) for one, own in samples.items()}
+        editor = self._checked(editor, {one: own for one, own in fields.items() if own}, held)
+        made = self._made(picks, samples, histories, history.made, sink.root)
+        about = replace(about, history=replace(history, made=made).to_json())
+        editor = replace(editor, video=record_format.video, texts=texts)
+        labels = [(pick.split, pick.number, pick.instruction) for pick in picks if pick.instruction]
+        inputs_named = [(one.kind, one.name) for one in abouts]
+        settings = storage.digest_of([editor.settings(), inputs_named, labels])
+        options = replace(options, load=editor, **beam)
+        self._report(
+            sink, write(parts, sink, record_format, options, about, settings, held), counts
+        )
+
+    def _writing(
+        self, picks: Sequence[Pick], image_format: str, running: Mapping[str, Any]
+    ) -> writing.Options:
         keys = survey.require_matches(picks, self.options, self.edits)
         sizes = survey.renamed_sizes(self.resize, keys, self.edits)
         # The first glob that matches decides, so the one for all images goes last.
-        if general := sizes.pop("*", known.resize):
+        if general := sizes.pop("*", FORMATS[self.sources[0].kind].resize):
             sizes["*"] = general
-        is_lerobot = self.output.format == "lerobot"
-        options = writing.Options(
-            load=None,
+        given: dict[str, Any] = {
+            "jpeg_quality": self.jpeg_quality,
+            "shard_bytes": self.shard_size and sys.maxsize,
+            "shard_episodes": self.shard_size,
+        }
+        return writing.Options(
             overwrite=True,
-            on_error=on_error or known.on_error,
-            image_format=self.image_format or ("png" if is_lerobot else "jpeg"),
-            jpeg_quality=self.jpeg_quality or _JPEG_QUALITY,
+            image_format=self.flags.image_format or image_format,
             resize=sizes,
-            shard_bytes=sys.maxsize if self.shard_size else SHARD_BYTES,
-            shard_episodes=self.shard_size,
-            progress=sys.stderr.isatty(),
-            workers=workers,
-            runner=None,
-            pipeline_options=None,
             fit=self.fit,
+            progress=sys.stderr.isatty(),
+            **{name: value for name, value in given.items() if value},
+            **running,
         )
-        forces = (self.image_format is not None, self.jpeg_quality is not None)
-        editor = Editor(self.options, self.edits, options.images(), *forces)
-        if self.edits.require_camera:
-            picks = survey.with_cameras(picks, editor, options.worker_count)
-        if held:
-            editor = self._following(editor, held)
-        if self.output.appends:
-            count, identities = len(picks), (i for m in held.values() for i in m.identities)
-            picks = survey.not_held(picks, identities, editor, options.worker_count)
-            print(f"{len(picks):,} of {count:,} episode(s) are new.")
-        if not picks:
-            return outputs.remove_earlier_drafts(sink)
-        proportion = (
-            known.train_proportion if self.train_proportion is None else self.train_proportion
-        )
-        counts = {split: len(contents.identities) for split, contents in held.items()}
-        parts = splits.assign(picks, proportion, self.seed, counts)
-        if not (overwrite or held):
-            outputs.require_empty(sink, list(parts), self.output.appends)
 
-        abouts = {pick.input: abouts[pick.input] for pick in picks}
-        if len(sources) > 1:
-            merging = survey.for_merging(editor, picks, sink)
-            editor = editor if held else merging
-            chosen["inputs"] = [(one.kind, one.name) for one in sources]
-        if held:
-            earlier = Schema.from_about(next(iter(held.values())).about)
-            about = inputs.following(earlier, sink.root, abouts, self.fps)
-        else:
-            about = inputs.merged(abouts, self.fps)
-        settings: dict[str, Any] = {}
-        if is_lerobot:
-            sink = own = self.output.for_episodes(picks, self.edits, about, self.image_format, held)
-            video_sink, settings = own if own.video else None, own.settings()
-            editor = replace(editor, video_sink=video_sink, copies_video=self.output.crf is None)
-        settings["conversion"] = editor.settings(sources[0].kind)
-        if chosen:
-            settings["conversion"]["chosen"] = storage.digest_of(chosen)
-        options = replace(options, load=editor, **beam)
-        manifests = write(parts, sink, options, about.about(), settings, held)
-        outputs.remove_earlier_drafts(sink)
-        self._report(sink, manifests, counts)
+    def _sifted(
+        self,
+        picks: list[Pick],
+        sink: EpisodeSink,
+        held: Mapping[str, Manifest],
+        taken_out: frozenset[str],
+        editor: Editor,
+        workers: int,
+    ) -> repeats.Sifted:
+        if not self.flags.appends and len(self.sources) == 1:
+            return repeats.Sifted(picks, identities={pick.identity for pick in picks})
+
+        def held_picks() -> list[Pick]:
+            return inputs.contents(Input(self.format, sink.root), Options()).picks
+
+        identities = [identity for contents in held.values() for identity in contents.identities]
+        return repeats.sift(
+            picks, identities, held_picks, taken_out, editor, workers, appends=self.flags.appends
+        )
+
+    def _identities(
+        self, taken_out: Sequence[Pick], held: Mapping[str, Manifest], editor: Editor, workers: int
+    ) -> set[str]:
+        unknown = [pick for pick in taken_out if not pick.identity]
+        found = iter(repeats.identities_of(unknown, editor, workers))
+        identities = [pick.identity or next(found)[0] for pick in taken_out]
+        there = {identity for contents in held.values() for identity in contents.identities}
+        if stay := [p for p, own in zip(taken_out, identities, strict=True) if own in there]:
+            warn_once(
+                f"The dataset holds {survey.named(stay)} already, or a copy, and --append takes "
+                "nothing out. To do that, convert the dataset into a new folder with --exclude."
+            )
+        return set(identities)
+
+    def _split(self, sifted: repeats.Sifted, held: Mapping[str, int]) -> splits.Splits:
+        default = FORMATS[self.sources[0].kind].train_proportion
+        proportion = default if self.train_proportion is None else self.train_proportion
+        leaders = [pick for pick in sifted.picks if pick.place not in sifted.follows]
+        parts = splits.assign(leaders, proportion, self.seed, held)
+        split_of = {pick.place: split for split, own in parts.items() for pick in own}
+        return {
+            split: [
+                p for p in sifted.picks if split_of[sifted.follows.get(p.place, p.place)] == split
+            ]
+            for split in parts
+        }
+
+    def _checked(
+        self, editor: Editor, fields: Mapping[Input, Fields], held: Mapping[str, Manifest]
+    ) -> Editor:
+        """Raises unless the inputs come out alike, and as the flags and the dataset say."""
+        origins = [own.pop(joined(self.edits.renamed(ORIGIN)), None) for own in fields.values()]
+        survey.require_alike(fields)
+        stored = schema.from_json(next(iter(held.values())).fields) if held else {}
+        for own in fields.values():
+            survey.require_names(own, self.names)
+            for key, field in own.items() if not self.allows_other_edits else ():
+                if key in stored and (stored[key].image_format, field.image_format) == (
+                    "png",
+                    "jpeg",
+                ):
+                    raise ValueError(
+                        f"The dataset holds {key!r} as PNG, but it would be added as JPEG. Pass "
+                        "--image-format png, or if that is meant, --allow-other-edits."
+                    )
+        is_merge = len(self.sources) > 1 and not held
+        return replace(editor, adds_origin=any(origins)) if is_merge else editor
+
+    def _made(
+        self,
+        picks: Sequence[Pick],
+        samples: Mapping[Input, Sample],
+        histories: Mapping[Input, History],
+        held: Made | None,
+        root: str,
+    ) -> Made | None:
+        """How the latest episodes are made. Raises if the others were made otherwise."""
+        latest, name, is_noted = held, root, held is not None
+        for one, sample in samples.items():
+            own, before = [pick for pick in picks if pick.input == one], histories[one].made
+            if before is None and own[0].identity:
+                continue
+            first, *others = {pick.instruction for pick in own}
+            made = (before or Made()).then(
+                replace(sample.made, instruction=None if others else first)
+            )
+            is_noted |= before is not None
+            # The flags of one command are meant as they stand, whatever they do to each input.
+            if latest and is_noted and not self.allows_other_edits:
+                latest.require_like(made, name, one.root)
+                label = (
+                    held and not (self.choice.instructions or made.instruction) and held.instruction
+                )
+                if label and label != sample.instruction:
+                    raise ValueError(
+                        f"{root} was labelled with --instruction {label!r}. Give that, or the "
+                        "label of these, or to keep their own, --allow-other-edits."
+                    )
+            latest, name = made, one.root
+        return latest
 
     def _following(self, editor: Editor, held: Mapping[str, Manifest]) -> Editor:
         """New episodes say where they are from if the dataset's do, and only then."""
@@ -127,10 +244,12 @@ class Conversion:
             editor, options=replace(self.options, drop=[*self.options.drop, joined(ORIGIN)])
         )
 
-    def _chosen(
-        self, sources: Sequence[Input]
-    ) -> tuple[list[Pick], dict[Input, Schema], dict[str, Any]]:
-        """The episodes to convert, what is known of each input, and what the choice came to."""
+    def _chosen(self, is_added: bool) -> tuple[list[Pick], list[Pick], dict[Input, Schema]]:
+        """The episodes to convert, those that are taken out, and what is known of each input."""
+        sources = self.sources
+        if is_added and len(sources) == 1:
+            # As in a merge, since each day has its own episode_0.
+            sources = [replace(sources[0], name=os.path.basename(sources[0].root))]
         chooses = bool(self.choice.episodes or self.choice.exclude or self.edits.require_camera)
         found = {one: inputs.contents(one, self.options, is_chosen_from=chooses) for one in sources}
         picks = [pick for contents in found.values() for pick in contents.picks]
@@ -139,13 +258,15 @@ class Conversion:
         counts = {one: contents.counts for one, contents in found.items()}
         for split in {s for own in counts.values() for s in own} - {pick.split for pick in picks}:
             warn_once(f"The split {split} has no episodes, and is left out.")
-        abouts = {one: self._renamed(contents.about) for one, contents in found.items()}
-        picks, meaning = self.choice.apply(picks, counts)
-        return picks, abouts, meaning
+        picks, taken_out = self.choice.apply(picks, counts)
+        abouts = {one: found[one].about for one in dict.fromkeys(pick.input for pick in picks)}
+        if not (picks or is_added):
+            raise ValueError("No episode is left to convert. Check --episodes and --exclude.")
+        return picks, taken_out, {one: own.with_keys(self._new_name) for one, own in abouts.items()}
 
-    def _renamed(self, about: Schema) -> Schema:
-        paths = {key: self.edits.renamed(tuple(key.split("/"))) for key in about.names}
-        return replace(about, names={joined(paths[key]): n for key, n in about.names.items()})
+    def _new_name(self, key: str) -> str | None:
+        path = tuple(key.split("/"))
+        return joined(self.edits.renamed(path)) if self.options.wants(path) else None
 
     def _report(
         self, sink: EpisodeSink, manifests: Mapping[str, Manifest], held: Mapping[str, int]
@@ -160,14 +281,9 @@ class Conversion:
             )
         cameras = [f for m in manifests.values() for f in m.fields.values() if f["kind"] == "image"]
         formats = {camera["image_format"] for camera in cameras}
-        if self.image_format and not cameras:
+        if self.flags.image_format and not cameras:
             warn_once("--image-format did nothing, since no key holds images.")
         if self.jpeg_quality and formats <= {"png", "video"}:
             warn_once("--jpeg-quality did nothing, since no image is a JPEG.")
-        if (self.output.video_codec or self.output.crf) and "video" not in formats:
+        if (self.flags.video_codec or self.flags.crf) and "video" not in formats:
             warn_once("--video-codec and --crf did nothing, since no camera is stored as video.")
-        if self.output.format == "lerobot" and len({*manifests, *held}) > 1:
-            warn_once(
-                "LeRobot's own loader takes all splits for training. Give it as `episodes` those "
-                "that meta/info.json lists under train."
-            )

@@ -17,12 +17,12 @@ from dlimp._base import storage
 from dlimp._formats.records.manifest import Shard
 from dlimp._write.tasks import Inputs, Task
 
-VERSION = 1
+VERSION = 2
 _SETTINGS, _MOVES, _LOCK = "settings.json", "moves.json", "lock"
-# What version 1 stores of a `ShardInfo`.
+# What is stored of a `ShardInfo`.
 _INFO_KEYS = (
     *("episodes", "frames", "bytes", "fingerprints", "skipped", "fields"),
-    *("first_number", "first_checksum"),
+    *("first_number", "first_checksum", "identities"),
 )
 
 
@@ -39,7 +39,7 @@ class ShardInfo:
     # The input number and the checksum of its first record.
     first_number: int = -1
     first_checksum: str = ""
-    # Of its episodes, in a conversion. Earlier releases stored none.
+    # Of its episodes, in a conversion.
     identities: list[str] = field(default_factory=list)
 
 
@@ -74,6 +74,11 @@ class Draft:
                     stack.close()
                     storage.remove(self.folder)
 
+    def discard(self) -> None:
+        """Deletes it, unless another process is writing it."""
+        with contextlib.suppress(FileExistsError), self.claimed(self.folder):
+            self.clear()
+
     def open(self, settings: dict[str, Any], output: str, *, is_published: bool) -> None:
         """Finds the finished shards of an earlier run with the same settings."""
         settings = json.loads(json.dumps({"version": VERSION, **settings}))
@@ -92,8 +97,7 @@ class Draft:
             stored = self._read(f"{number}.json")
             if not stored or storage.size(self.shard_path(number)) != stored["bytes"]:
                 break
-            known = {key: stored[key] for key in _INFO_KEYS}
-            self.shard_infos.append(ShardInfo(**known, identities=stored.get("identities", [])))
+            self.shard_infos.append(ShardInfo(**{key: stored[key] for key in _INFO_KEYS}))
         self.keep(len(self.shard_infos))
 
     def remaining(self, inputs: Inputs, is_current: Callable[[Task, str], bool]) -> Iterator[Task]:
@@ -125,7 +129,6 @@ class Draft:
 
     def add(self, info: ShardInfo) -> None:
         stored = {key: getattr(info, key) for key in _INFO_KEYS}
-        stored |= {"identities": info.identities} if info.identities else {}
         storage.write_json(self.path(f"{len(self.shard_infos)}.json"), stored)
         self.shard_infos.append(info)
 

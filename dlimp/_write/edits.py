@@ -1,11 +1,13 @@
 """A worker's job in a conversion: reads an episode, and applies the flags that change it."""
 
+import bisect
 import contextlib
 import itertools
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +16,17 @@ from dlimp._base.corrections import Corrections
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, is_selected, joined
 from dlimp._base.notices import notice
-from dlimp._base.sources import ORIGIN, Frames, Options
+from dlimp._base.sources import ORIGIN, Frames, Options, VideoMaker
 from dlimp._formats.arrays import may_be_fitted
-from dlimp._formats.registry import reader_of
+from dlimp._formats.registry import FORMATS, reader_of
 from dlimp._formats.source import assemble, loaded, set_upright
 from dlimp._media import images, resizing
 from dlimp._media.frame_edits import FrameEditor, picture_axes, require_effects
+from dlimp._write.history import KeyEdit, Made
 from dlimp._write.identity import Identity
 from dlimp._write.picks import Pick
-
-if TYPE_CHECKING:
-    from dlimp._formats.lerobot.sink import LerobotSink
+from dlimp._write.scenes import sampled_steps
+from dlimp._write.texts import Texts
 
 # Other keys that hold the instruction, or its embedding.
 _LANGUAGE_NAME = re.compile(r"(?<![a-z])lang(uage)?(?![a-z])|instruction", re.IGNORECASE)
@@ -62,6 +64,23 @@ class Edits(Corrections):
 
 
 @dataclass(frozen=True)
+class Sample:
+    """An episode that is quick to make, since its video is read only at `sampled_steps`."""
+
+    episode: Episode
+    made: Made
+
+    @property
+    def first_step(self) -> Episode:
+        return Episode([replace(c, rows=c.rows[:1]) for c in self.episode.columns], 1)
+
+    @property
+    def instruction(self) -> str:
+        texts = (t for c in self.episode.columns if c.path == (INSTRUCTION,) for t in c.rows.flat)
+        return next((t.decode(errors="replace") for t in texts if isinstance(t, bytes)), "")
+
+
+@dataclass(frozen=True)
 class Editor:
     """`pick` says where an episode is from, `edits.renamed` where each of its keys goes."""
 
@@ -73,12 +92,33 @@ class Editor:
     forces_quality: bool
     # Whether every episode needs `converted_from`, since it is merged with some that have it.
     adds_origin: bool = False
-    # The sink, if it makes video of cameras, and whether it may copy that of the input.
-    video_sink: "LerobotSink | None" = None
-    copies_video: bool = True
+    video: VideoMaker | None = None
+    texts: Texts = field(default_factory=Texts)
 
-    def __call__(self, pick: Pick, *, is_sample: bool = False) -> Episode:
-        """A sample has its first step alone, and is quick to make."""
+    def __call__(self, pick: Pick) -> Episode:
+        return self._edited(pick, is_sample=False)[0]
+
+    def sample(self, pick: Pick) -> Sample | None:
+        """None for a bad episode, which is reported when it is converted."""
+        # Each format's library has errors of its own.
+        with contextlib.suppress(Exception), notices.collecting(), warnings.catch_warnings():
+            # Advice on reading single frames is for training.
+            warnings.filterwarnings("ignore", "dlimp: The keyframes")
+            episode, editors = self._edited(pick, is_sample=True)
+            keys = {joined(one.key): self._edit_of(one) for one in editors.values()}
+            has_choice = FORMATS[pick.input.kind].may_end_on_observation
+            last_action = self.options.last_action or "drop" if has_choice else None
+            return Sample(episode, Made(keys, last_action))
+        return None
+
+    def _edit_of(self, editor: FrameEditor) -> KeyEdit:
+        if not editor.has_frames:
+            return KeyEdit(joined(editor.old_key))
+        swaps = (editor.has_colour or editor.is_bgr) and editor.swaps != editor.is_bgr
+        fit = self.image_options.fit if self.image_options.size_for(joined(editor.key)) else None
+        return KeyEdit(joined(editor.old_key), editor.turn, swaps, fit)
+
+    def _edited(self, pick: Pick, is_sample: bool) -> tuple[Episode, dict[Key, FrameEditor]]:
         edits, kind = self.edits, pick.input.kind
         editors: dict[Key, FrameEditor] = {}
         has_floats, identity = {}, Identity()
@@ -90,8 +130,9 @@ class Editor:
                 value = list(value)
                 value = value if isinstance(value[0], bytes) else np.stack(value)
             if is_sample and isinstance(value, Frames):
-                positions = value.positions()
-                return editors[key](iter(value.read(positions[:1]))) * len(positions)
+                steps = sampled_steps(len(positions := value.positions()))
+                frames = editors[key](iter(value.read([positions[step] for step in steps])))
+                return [frames[bisect.bisect(steps, n) - 1] for n in range(len(positions))]
             if video := self._as_video(key, value, editors[key]):
                 has_floats[key] = False
                 return video
@@ -116,11 +157,11 @@ class Editor:
             for column in self._with_origin(columns, pick)
         ]
         episodes.require_distinct(column.path for column in columns)
+        columns = self.texts.renumbered(columns, pick)
         if pick.instruction is not None:
             columns = _with_instruction(columns, pick.instruction, episode.length)
-        if is_sample:
-            return Episode([replace(column, rows=column.rows[:1]) for column in columns], 1)
-        return replace(episode, columns=columns, identity=identity.of(episode.length))
+        own = pick.identity or identity.of(episode.length)
+        return replace(episode, columns=columns, identity=own), editors
 
     def identify(self, pick: Pick) -> str:
         """What converting it would give, in less time. "" for a bad one, which that reports."""
@@ -151,32 +192,23 @@ class Editor:
             return {key: is_whole for key, is_whole in found.items() if is_whole is not None}
         return None
 
-    def settings(self, kind: str) -> dict[str, Any]:
-        """What a run must share with an earlier one to use its shards, as drafts hold it."""
-        options, stored = self.image_options, asdict(self.edits)
-        reading = asdict(replace(self.options, skip_missing=False))
-        return {
-            "kind": kind,
-            "options": {name: value for name, value in reading.items() if name != "corrections"},
-            "bgr": stored.pop("bgr"),
-            "float32": stored.pop("float32"),
-            "image_options": {n: getattr(options, n) for n in ("format", "jpeg_quality", "sizes")},
-            "forces_format": self.forces_format,
-            "forces_quality": self.forces_quality,
-            # Only if given, since earlier releases knew none of these.
-            **{n: v for n, v in {**stored, "adds_origin": self.adds_origin}.items() if v},
-            **({} if self.copies_video else {"copies_video": False}),
-        }
+    def settings(self) -> list[Any]:
+        """What a run must share with an earlier one to use its shards."""
+        reading, forces = (
+            replace(self.options, skip_missing=False),
+            (self.forces_format, self.forces_quality),
+        )
+        return [asdict(reading), asdict(self.edits), forces, self.adds_origin, self.texts.numbers]
 
     def _as_video(self, key: Key, value: Any, editor: FrameEditor) -> Column | None:
         """A camera as the sink holds it, if its frames can go there one by one or as they are."""
-        sink, options = self.video_sink, self.image_options
+        sink, options = self.video, self.image_options
         if not (sink and editor.keeps_pixels and isinstance(value, Frames | Iterator)):
             return None
         if isinstance(value, Frames):
             if may_be_fitted(key, value):
                 return None
-            may_copy = self.copies_video and not (editor.swaps or editor.turn)
+            may_copy = not (editor.swaps or editor.turn)
             if may_copy and (copied := sink.copied(editor.key, value, options)):
                 editor.has_frames = True
                 return replace(copied, path=key)
@@ -195,8 +227,7 @@ class Editor:
             self.image_options,
             self.forces_format,
             self.forces_quality,
-            keeps_pixels=bool(self.video_sink)
-            and not (is_sample or is_metadata or new[0] == METADATA),
+            keeps_pixels=bool(self.video) and not (is_sample or is_metadata or new[0] == METADATA),
         )
 
     def _path_of(self, path: Key, is_in_place: bool) -> Key:
@@ -216,7 +247,7 @@ class Editor:
             return columns
         is_inside = handle.root not in ("", handle.path)
         origin = f"{name}/{handle.origin}" if is_inside else f"{name} {handle.part}".strip()
-        if not handle.root and pick.input.kind != "lerobot":
+        if not handle.root and handle.number is None:
             origin = f"{name} {pick.split}:{pick.number}"
         return [*(c for c in columns if c.path != ORIGIN), episodes.as_column(ORIGIN, origin)]
 

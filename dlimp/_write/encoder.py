@@ -9,10 +9,10 @@ import numpy as np
 
 from dlimp._base import episodes, faults, notices, references
 from dlimp._base.episodes import Column, Episode
-from dlimp._base.keys import METADATA, RESERVED, Key, is_selected
+from dlimp._base.keys import FRAME_INDEX, METADATA, RECORDED_INDEX, RESERVED, Key, is_selected
 from dlimp._base.limits import MAX_RECORD_BYTES
 from dlimp._base.schema import Fields
-from dlimp._base.sources import EpisodeSink
+from dlimp._base.sources import RecordFormat
 from dlimp._formats.records import wire
 from dlimp._media import images
 from dlimp._media.headers import TIFF
@@ -52,7 +52,7 @@ class Encoder:
 
     load: Callable[[Any], Any] | None
     image_options: images.ImageOptions
-    sink: EpisodeSink
+    format: RecordFormat
 
     def __call__(self, item: Any) -> Outcome:
         try:
@@ -69,9 +69,9 @@ class Encoder:
 
     def _record(self, episode: Episode) -> Record:
         columns, fields, advice = [], {}, list[str]()
-        for column in self.sink.complete(episode).columns:
+        for column in self.format.complete(episode).columns:
             if column.camera or images.holds_images(column):
-                column, fields[column.key] = self.sink.encode_images(column, self.image_options)
+                column, fields[column.key] = self.format.encode_images(column, self.image_options)
             else:
                 fields[column.key] = column.describe()
                 advice += filter(None, [_missed_images(column)])
@@ -86,7 +86,7 @@ class Encoder:
                 )
         for message in advice:
             notices.notice(message)
-        contents = self.sink.encode(replace(episode, columns=columns))
+        contents = self.format.encode(replace(episode, columns=columns))
         return Record(contents, len(contents), contents[-4:].hex(), episode.length, fields)
 
 
@@ -105,7 +105,9 @@ def storable(episode: Any, *, copy: bool = False, is_loaded: bool = False) -> Ep
             ((_stored_path(p), v) for p, v in episodes.leaves(episode)),
             key=lambda pair: "/".join(pair[0]),
         )
+        steps = _steps(episode.get(FRAME_INDEX, episode.get(RECORDED_INDEX)))
         episode = episodes.from_leaves((p, _stored_column(p, v, copy, is_loaded)) for p, v in given)
+        episode = replace(episode, steps=steps)
     if not episode.length:
         raise ValueError("It has no steps. At least one key needs an array with a time axis.")
     episodes.require_distinct((column.key,) for column in episode.columns)
@@ -115,6 +117,11 @@ def storable(episode: Any, *, copy: bool = False, is_loaded: bool = False) -> Ep
         if column.rows.dtype != object and column.rows.nbytes > MAX_RECORD_BYTES:
             raise wire.too_large(column.key, column.rows.nbytes)
     return episode
+
+
+def _steps(numbering: Any) -> np.ndarray | None:
+    steps = np.array(numbering if isinstance(numbering, np.ndarray | list) else ())
+    return steps.astype(np.int64).ravel() if steps.dtype.kind in "iu" else None
 
 
 def _stored_path(path: Key) -> Key:

@@ -5,6 +5,7 @@ The first is of the numbers that move, which outlast new labels, new names for k
 is encoded again. If none move, it is of all but the instruction.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from dlimp._base import episodes
 from dlimp._base.episodes import Column
 from dlimp._base.keys import INSTRUCTION, METADATA, Key, joined
-from dlimp._base.sources import ORIGIN, Frames
+from dlimp._base.sources import ORIGIN, Deferred, Frames
 from dlimp._media import images
 
 # These change when LeRobot deletes an earlier episode, or when a file is moved.
@@ -64,6 +65,20 @@ class Identity:
             checksums.append(_checksum(frame))
             yield frame
         self._values.append(_digest(checksums))
+
+
+def of_values(values: Iterable[tuple[Key, Any]]) -> str:
+    """A quicker digest of what a format gives: no labels, no video, and one frame of a camera."""
+    identity = Identity()
+    for key, value in values:
+        if isinstance(value, Frames):
+            if not value.path:
+                identity._values += map(_checksum, value.read(value.positions()[:1]))
+        elif not isinstance(value, Iterator):
+            # A key that cannot be read may well be left out later.
+            with contextlib.suppress(ValueError):
+                identity.watched(key, value.load() if isinstance(value, Deferred) else value)
+    return _digest(sorted(identity._values)).hex() if identity._values else ""
 
 
 def recording_of(identity: str) -> str:

@@ -1,19 +1,21 @@
 """The inputs of a conversion: lists their episodes, and merges what is known of them."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dlimp._base import storage
+from dlimp._base.limits import RATE_TOLERANCE
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Options
 from dlimp._base.storage import as_path, is_remote
-from dlimp._formats.detection import warn_if_unfinished
+from dlimp._formats.detection import detect, warn_if_unfinished
 from dlimp._formats.opening import (
-    open_dataset,
     require_last_action,
     require_own_options,
     require_readable,
@@ -22,8 +24,7 @@ from dlimp._formats.registry import FORMATS, RLDS, TFRECORD, reader_of
 from dlimp._formats.source import find
 from dlimp._write.picks import Input, Pick
 
-# Measured rates vary a little, and 29.97 frames a second go by the name of 30.
-RATE_TOLERANCE = 0.01
+Names = Mapping[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
     if not all(paths):
         raise ValueError("The input path is empty.")
     roots = list(map(as_path, paths))
-    kinds = [open_dataset(root).format if kind == "auto" else kind for root in roots]
+    kinds = [detect(root) if kind == "auto" else kind for root in roots]
     others = {name for other in kinds if other != kinds[0] for name in FORMATS[other].options}
     require_own_options(kinds[0], replace(options, **{n: getattr(Options(), n) for n in others}))
     require_last_action(kinds, options.last_action)
@@ -59,17 +60,15 @@ def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
     return list(map(Input, kinds, roots, names))
 
 
-def contents(one: Input, options: Options, *, is_chosen_from: bool) -> Contents:
+def contents(one: Input, options: Options, *, is_chosen_from: bool = False) -> Contents:
     """`is_chosen_from` says that flags may leave out the episodes that lack a file."""
-    # A conversion asks for every key, so a declared camera without files is an error.
-    options = replace(options, keys=["*"])
-    is_lerobot, reader = one.kind == "lerobot", reader_of(one.kind)
-    defers = is_lerobot and is_chosen_from and not options.skip_missing
+    options, reader = replace(options, takes_all=True), reader_of(one.kind)
+    defers = FORMATS[one.kind].lists_missing and is_chosen_from and not options.skip_missing
     splits = whole = find(one.kind, one.root, replace(options, defers_missing=defers))
     if not any(splits.values()):
         raise ValueError(f"{one.root} has no episodes to convert.")
     # An episode keeps its number when `--skip-missing` leaves out one before it.
-    if is_lerobot and options.skip_missing:
+    if FORMATS[one.kind].lists_missing and options.skip_missing:
         whole = find(one.kind, one.root, replace(options, defers_missing=True))
     elif one.kind == RLDS and options.skip_missing:
         whole = {split: reader.handles_of(one.root, split) for split in splits}
@@ -81,12 +80,13 @@ def contents(one: Input, options: Options, *, is_chosen_from: bool) -> Contents:
         elif whole is not splits:
             places = {handle.part: number for number, handle in enumerate(whole[split])}
             numbers = [places[handle.part] for handle in handles]
-        picks += [Pick(one, split, *pair) for pair in zip(numbers, handles, strict=True)]
+        stored = getattr(reader, "identities", lambda *_: itertools.repeat(""))(one.root, handles)
+        triples = zip(numbers, handles, stored, strict=False)
+        picks += [Pick(one, split, n, handle, identity=known) for n, handle, known in triples]
     describe = getattr(reader, "describe", lambda *_: Schema())
     about = describe(one.root, next(filter(None, splits.values())))
-    names = {key: names for key, names in about.names.items() if options.wants((key,))}
     counts = {split: len(handles) for split, handles in whole.items()}
-    return Contents(picks, counts, replace(about, names=names))
+    return Contents(picks, counts, about)
 
 
 def require_apart(picks: Sequence[Pick]) -> None:
@@ -100,8 +100,8 @@ def require_apart(picks: Sequence[Pick]) -> None:
             )
 
 
-def merged(abouts: Mapping[Input, Schema], fps: float | None) -> Schema:
-    """What is known of all inputs together. `fps` is that of `--fps`."""
+def merged(abouts: Mapping[Input, Schema], fps: float | None, names: Names) -> Schema:
+    """What is known of all inputs together. `fps` and `names` are those of the flags."""
 
     def each(name: str, separator: str) -> str | None:
         texts = filter(None, (getattr(about, name) for about in abouts.values()))
@@ -110,15 +110,24 @@ def merged(abouts: Mapping[Input, Schema], fps: float | None) -> Schema:
     return Schema(
         fps=fps or _common_rate(abouts),
         robot_type=each("robot_type", ", "),
-        names=_common_names(abouts),
+        names=_common_names(abouts, names),
+        groups=_common_groups(abouts),
         description=each("description", "\n\n"),
         citation=each("citation", "\n\n"),
     )
 
 
-def following(held: Schema, root: str, abouts: Mapping[Input, Schema], fps: float | None) -> Schema:
+def following(
+    held: Schema, root: str, abouts: Mapping[Input, Schema], fps: float | None, names: Names
+) -> Schema:
     """What is known of the dataset at `root`, if the inputs that are added to it agree."""
-    _common_names({Input("", root): held, **abouts})
+    everything = {Input("", root): held, **abouts}
+    _common_names(everything, names)
+    for key in (key for key in names if held.names.get(key) != names[key]):
+        raise ValueError(
+            f"--names: {root} has {held.names.get(key, 'none')} for {key!r}, and --append changes "
+            "none. Convert the dataset to name them anew."
+        )
     rates = {"--fps": fps} if fps else {one.root: about.fps for one, about in abouts.items()}
     for name, rate in rates.items():
         if rate and held.fps and not math.isclose(rate, held.fps, rel_tol=RATE_TOLERANCE):
@@ -126,7 +135,7 @@ def following(held: Schema, root: str, abouts: Mapping[Input, Schema], fps: floa
                 f"{root} has {held.fps:g} frames a second, but {name} has {rate:g}. Write "
                 f"elsewhere, or pass --fps {held.fps:g}, which adds no frame and leaves none out."
             )
-    return held
+    return replace(held, groups=_common_groups(everything))
 
 
 def _common_rate(abouts: Mapping[Input, Schema]) -> float | None:
@@ -150,16 +159,33 @@ def _common_rate(abouts: Mapping[Input, Schema]) -> float | None:
     return rate
 
 
-def _common_names(abouts: Mapping[Input, Schema]) -> dict[str, list[str]]:
+def _common_names(abouts: Mapping[Input, Schema], given: Names) -> dict[str, list[str]]:
+    """Lists of two lengths say nothing of each other, since one of them names only the axis."""
     known: dict[str, tuple[Input, list[str]]] = {}
     for other, about in abouts.items():
         for key, names in about.names.items():
             first, kept = known.setdefault(key, (other, names))
-            problem = f"Key {key!r} holds {kept} in {first.root}, but {names} in {other.root}."
-            if names != kept and sorted(names) == sorted(kept):
+            ours, theirs = ([name.casefold() for name in some] for some in (kept, names))
+            if key not in given and len(ours) == len(theirs) and ours != theirs:
+                same = f", or if they mean the same, pass --names '{key}={','.join(kept)}'"
                 raise ValueError(
-                    f"{problem} Leave it out with --drop, or convert the inputs one by one."
+                    f"Key {key!r} holds {kept} in {first.root}, but {names} in {other.root}. Leave "
+                    "it out with --drop, or convert the inputs one by one"
+                    f"{same if sorted(ours) != sorted(theirs) else ''}."
                 )
-            if names != kept and len(names) == len(kept):
-                warn_once(f"{problem} The first names are kept.")
-    return {key: names for key, (_, names) in known.items()}
+    return {key: names for key, (_, names) in known.items()} | dict(given)
+
+
+def _common_groups(abouts: Mapping[Input, Schema]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for other, about in abouts.items():
+        for section, entries in about.groups.items():
+            for name, entry in entries.items():
+                kept = groups.setdefault(section, {}).setdefault(name, entry)
+                if {**kept, "original_key": ""} != {**entry, "original_key": ""}:
+                    raise ValueError(
+                        f"The {section} {name!r} of meta/modality.json is {entry} in {other.root}, "
+                        f"but {kept} before. Correct one, or convert the inputs one by one."
+                    )
+            groups.setdefault(section, {})
+    return groups

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from dlimp._base import annotations, episode_lists
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Handle
 from dlimp._base.storage import as_path
+from dlimp._write.tags import Tagger
 
 _COLUMNS = ("episode", "instruction")
 _OTHER_NAMES = {
@@ -42,6 +42,14 @@ class Pick:
     handle: Handle
     # From `--instruction`. It is "" where that gives a text only to other episodes.
     instruction: str | None = None
+    # The identity that an earlier conversion gave it, which outlasts all further ones.
+    identity: str = ""
+    # Whether `--episodes` names it.
+    is_named: bool = False
+
+    @property
+    def place(self) -> "Place":
+        return self.input, self.split, self.number
 
     def __str__(self) -> str:
         return str(self.handle)
@@ -49,7 +57,7 @@ class Pick:
 
 # How many numbers each split of each input has. Some may belong to lost episodes.
 Counts = Mapping[Input, Mapping[str, int]]
-_Place = tuple[Input, str, int]
+Place = tuple[Input, str, int]
 
 
 @dataclass(frozen=True)
@@ -60,31 +68,26 @@ class Choice:
     exclude: Sequence[str] = ()
     instructions: Sequence[str] = ()
 
-    def apply(self, picks: Sequence[Pick], counts: Counts) -> tuple[list[Pick], dict[str, Any]]:
-        """The episodes that stay, and what the flags came to, for the settings of a draft."""
-        numbering = _Numbering(counts)
+    def apply(self, picks: Sequence[Pick], counts: Counts) -> tuple[list[Pick], list[Pick]]:
+        """The episodes that stay, and those that are taken out for good.
+
+        `--episodes` takes the others out of a dataset, but of recordings only passes them over.
+        """
+        numbering = _Numbering(counts, picks)
         kept = numbering.listed(self.episodes, "--episodes")
         excluded = numbering.listed(self.exclude, "--exclude")
         limited = {i for text in self.episodes for i in numbering.scope(text)[0]}
         texts, rows = numbering.instructions(self.instructions)
         unset = "" if self.instructions else None
-        chosen = [
-            replace(pick, instruction=rows.get(place, texts.get(pick.input, unset)))
-            for pick in picks
-            if (place := (pick.input, pick.split, pick.number)) not in excluded
-            and (place in kept or pick.input not in limited)
-        ]
-        if not chosen:
-            raise ValueError("No episode is left to convert. Check --episodes and --exclude.")
-        if kept or excluded or rows:
-            _warn_of_own_numbers(picks)
-        meaning = {
-            "episodes": sorted((i.name, *rest) for i, *rest in kept),
-            "exclude": sorted((i.name, *rest) for i, *rest in excluded),
-            "texts": sorted((i.name, text) for i, text in texts.items()),
-            "rows": sorted((i.name, *rest, text) for (i, *rest), text in rows.items()),
-        }
-        return chosen, {name: value for name, value in meaning.items() if value}
+        chosen, taken_out = [], []
+        for pick in picks:
+            is_passed_over = pick.input in limited and pick.place not in kept
+            if pick.place in excluded or (is_passed_over and pick.identity):
+                taken_out.append(pick)
+            elif not is_passed_over:
+                instruction = rows.get(pick.place, texts.get(pick.input, unset))
+                chosen.append(replace(pick, instruction=instruction, is_named=pick.place in kept))
+        return chosen, taken_out
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class _Numbering:
     """In each split, numbers run on from one input to the next, unless a value names its input."""
 
     counts: Counts
+    picks: Sequence[Pick]
 
     def scope(self, text: str) -> tuple[list[Input], str]:
         """The inputs that a flag's value is for, and the rest of it."""
@@ -102,19 +106,24 @@ class _Numbering:
                     return [one], text[sign.end() :]
         return list(self.counts), text
 
-    def listed(self, values: Sequence[str], flag: str) -> set[_Place]:
-        places: set[_Place] = set()
+    def listed(self, values: Sequence[str], flag: str) -> set[Place]:
+        places: set[Place] = set()
         for inputs, text in map(self.scope, values):
-            for split, numbers in episode_lists.read([text], self._totals(inputs), flag).items():
+            totals = self._totals(inputs)
+            listed = episode_lists.read(text, totals, flag)
+            for split, numbers in listed.numbers.items():
                 places.update(self._places(inputs, split, numbers))
                 if numbers:
                     self._explain(inputs, split, flag)
+            if listed.tagged:
+                own = {p.place: (p.input.kind, p.handle) for p in self.picks if p.input in inputs}
+                places.update(filter(None, map(Tagger(own).find, listed.tagged)))
         return places
 
-    def instructions(self, values: Sequence[str]) -> tuple[dict[Input, str], dict[_Place, str]]:
+    def instructions(self, values: Sequence[str]) -> tuple[dict[Input, str], dict[Place, str]]:
         """The texts for whole inputs, and those of tables, which come before them."""
         texts: dict[tuple[Input, ...], str] = {}
-        rows: dict[_Place, str] = {}
+        rows: dict[Place, str] = {}
         for inputs, text in map(self.scope, values):
             path = os.path.expanduser(text)
             if os.path.exists(path) and not os.path.isdir(path):
@@ -127,23 +136,20 @@ class _Numbering:
         widest_first = sorted(texts, key=len, reverse=True)
         return {one: texts[inputs] for inputs in widest_first for one in inputs}, rows
 
-    def _read_table(self, path: Path, inputs: list[Input], rows: dict[_Place, str]) -> None:
+    def _read_table(self, path: Path, inputs: list[Input], rows: dict[Place, str]) -> None:
         totals, table = self._totals(inputs), annotations.read_csv(path, _COLUMNS, _OTHER_NAMES)
         if not table:
             raise ValueError(f"{path} has no rows below its header. Fill it in, or leave it out.")
         named = set()
         for row in table:
-            cell, text = row.word("episode"), row.word("instruction")
-            if re.fullmatch(r"\d+,0+", cell):
-                # A spreadsheet's decimal comma.
-                cell = str(row.integer("episode"))
+            cell, text = episode_lists.as_entries(row), row.word("instruction")
             own_split = row.values.get("split", "")
-            for split, numbers in episode_lists.parse(f'"{cell}"', totals, row.where, own_split):
+            for split, numbers in episode_lists.parse(cell, totals, row.where, own_split):
                 named.add(split)
                 for place in self._places(inputs, split, numbers):
                     if rows.setdefault(place, text) != text:
                         raise ValueError(
-                            f"{row.where} gives {cell!r} a second instruction. Remove one."
+                            f"{row.where} gives {cell[1:-1]!r} a second instruction. Remove one."
                         )
         for split in sorted(named):
             self._explain(inputs, split, "--instruction")
@@ -159,12 +165,13 @@ class _Numbering:
                 yield one, range(start, start + count)
                 start += count
 
-    def _places(self, inputs: list[Input], split: str, numbers: Sequence[int]) -> Iterator[_Place]:
+    def _places(self, inputs: list[Input], split: str, numbers: Sequence[int]) -> Iterator[Place]:
         for one, span in self._spans(inputs, split):
             yield from ((one, split, number - span.start) for number in numbers if number in span)
 
     def _explain(self, inputs: list[Input], split: str, flag: str) -> None:
         """A list that was made for the second input alone would name episodes of the first."""
+        _warn_of_own_numbers(self.picks)
         spans = [f"{one.name} is {s[0]}-{s[-1]}" for one, s in self._spans(inputs, split)]
         if len(spans) > 1:
             shown = spans if len(spans) <= 6 else [*spans[:4], "...", spans[-1]]
@@ -191,9 +198,9 @@ def _require_text(text: str, has_inputs: bool) -> None:
 
 def _warn_of_own_numbers(picks: Sequence[Pick]) -> None:
     for pick in picks:
-        if pick.input.kind == "lerobot" and pick.handle.details.number != pick.number:
+        if pick.handle.number not in (None, pick.number):
             warn_once(
                 f"Episodes count from 0 without gaps, as in `dlimp verify`. In {pick.input.root}, "
-                f"number {pick.number} has the episode_index {pick.handle.details.number}.",
+                f"number {pick.number} has the episode_index {pick.handle.number}.",
                 topic=f"episode_index {pick.input.root}",
             )

@@ -3,23 +3,22 @@
 import collections
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from dlimp._base import notices
+from dlimp._base import notices, storage
 from dlimp._base.episodes import Column
 from dlimp._base.keys import METADATA, Key, is_selected, joined
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Field, Fields
-from dlimp._base.sources import ORIGIN, EpisodeSink, Options
+from dlimp._base.sources import Frames, Options, RecordFormat
 from dlimp._formats.arrays import TimeAxis
 from dlimp._formats.registry import FORMATS, reader_of
 from dlimp._media import images
 from dlimp._media.images import Size
 from dlimp._write import local
-from dlimp._write.edits import Editor, Edits
-from dlimp._write.identity import recording_of
+from dlimp._write.edits import Editor, Edits, Sample
 from dlimp._write.picks import Input, Pick
 from dlimp._write.tasks import Task
 
@@ -82,9 +81,11 @@ def renamed_sizes(sizes: Mapping[str, Size], keys: Iterable[Key], edits: Edits) 
     return found
 
 
-def with_cameras(picks: Sequence[Pick], editor: Editor, workers: int) -> list[Pick]:
-    """Those that have every frame of each camera that `--require-camera` finds in any episode."""
-    found = _for_each(editor.cameras, picks, workers)
+def with_cameras(
+    picks: Sequence[Pick], editor: Editor, workers: int
+) -> tuple[list[Pick], list[Pick]]:
+    """Those that have every frame of each camera that `--require-camera` finds, and the rest."""
+    found = for_each(editor.cameras, picks, workers)
     edits, keys = editor.edits, {key for cameras in found for key in cameras or ()}
     for glob in edits.require_camera:
         if not any(edits.selects(key, [glob]) for key in keys):
@@ -104,55 +105,58 @@ def with_cameras(picks: Sequence[Pick], editor: Editor, workers: int) -> list[Pi
     if not kept:
         raise ValueError(f"No episode has all of {required}. Give --require-camera fewer.")
     for name, left_out in lacking.items():
-        warn_once(f"Left out {len(left_out):,} episode(s) that lack {name!r}: {_named(left_out)}.")
-    return kept
+        warn_once(f"Left out {len(left_out):,} episode(s) that lack {name!r}: {named(left_out)}.")
+    return kept, [pick for left_out in lacking.values() for pick in left_out]
 
 
-def not_held(
-    picks: Sequence[Pick], held: Iterable[str], editor: Editor, workers: int
-) -> list[Pick]:
-    """Those that a dataset with the identities `held` lacks, and of exact copies the first."""
-    seen, identities = set(held), _for_each(editor.identify, picks, workers)
-    # Generated episodes may share their motion. One that is among the picks has not been changed.
-    recordings, new, changed = (
-        {*map(recording_of, seen - {*identities})},
-        list[Pick](),
-        list[Pick](),
-    )
-    for pick, identity in zip(picks, identities, strict=True):
-        if not identity or identity not in seen:
-            (changed if recording_of(identity) in recordings else new).append(pick)
-            seen.add(identity)
-    if changed:
-        warn_once(
-            f"Left out {len(changed):,} episode(s) whose recording the dataset holds with other "
-            f"frames, labels or keys: {_named(changed)}. --append changes no episode. To replace "
-            "them, or to have both, convert the dataset and these into a new folder."
-        )
-    return new
+def samples_of(picks: Sequence[Pick], editor: Editor) -> dict[Input, Sample]:
+    """One of each input, unless its first episodes are all bad."""
+    found = {}
+    for one, own in itertools.groupby(picks, lambda pick: pick.input):
+        tried = map(editor.sample, itertools.islice(own, _TRIED))
+        if sample := next(filter(None, tried), None):
+            found[one] = sample
+    return found
 
 
-def for_merging(editor: Editor, picks: Sequence[Pick], sink: EpisodeSink) -> Editor:
-    """Raises unless the inputs come out alike, or `--on-error skip` would leave out a whole one."""
+def fields_of(sample: Sample, editor: Editor, record_format: RecordFormat) -> Fields:
+    """Empty if the format refuses it, which is reported when it is converted."""
 
     def field(column: Column) -> Field:
         is_camera = images.holds_images(column)
         return images.encode(column, editor.image_options)[1] if is_camera else column.describe()
 
-    fields: dict[Input, Fields] = {}
-    for one, own in itertools.groupby(picks, lambda pick: pick.input):
-        for pick in itertools.islice(own, _TRIED):
-            # A bad episode is reported when it is converted, whatever its library raises.
-            with contextlib.suppress(Exception), notices.collecting():
-                sample = sink.complete(editor(pick, is_sample=True))
-                fields[one] = {column.key: field(column) for column in sample.columns}
-                break
-    origins = [own.pop(joined(editor.edits.renamed(ORIGIN)), None) for own in fields.values()]
-    _require_alike(fields)
-    return replace(editor, adds_origin=any(origins))
+    with contextlib.suppress(OSError, ValueError), notices.collecting():
+        return {c.key: field(c) for c in record_format.complete(sample.first_step).columns}
+    return {}
 
 
-def _require_alike(fields: Mapping[Input, Fields]) -> None:
+def videos_in(picks: Sequence[Pick], edits: Edits) -> dict[Key, str]:
+    """By its new key, a file of each camera that could be copied. The first input decides."""
+    videos: dict[Key, str] = {}
+    for one, (pick, *_) in itertools.groupby(picks, lambda pick: pick.input):
+        # A bad episode is reported when it is converted.
+        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as opened:
+            opened.enter_context(notices.collecting())
+            for key, value in reader_of(one.kind).read(pick.handle, opened):
+                is_video = isinstance(value, Frames) and value.video_settings is not None
+                if is_video and storage.exists(value.path):
+                    videos.setdefault(edits.renamed(key), value.path)
+    return videos
+
+
+def require_names(fields: Fields, names: Mapping[str, list[str]]) -> None:
+    for key, given in names.items():
+        if key not in fields or fields[key].dtype == "string":
+            raise ValueError(
+                f"--names: {key!r} is no key with numbers. The keys are {_some({*fields})}."
+            )
+        if (size := math.prod(side or 1 for side in fields[key].shape)) != len(given):
+            raise ValueError(f"--names: {key!r} has {size} dimensions, but got {len(given)} names.")
+
+
+def require_alike(fields: Mapping[Input, Fields]) -> None:
+    """In a merge, `--on-error skip` would otherwise leave out a whole input."""
     for (first, ours), (other, theirs) in itertools.pairwise(fields.items()):
         problem = f"The inputs {first.root} and {other.root} differ."
         if ours.keys() != theirs.keys():
@@ -174,13 +178,13 @@ def _require_alike(fields: Mapping[Input, Fields]) -> None:
             )
 
 
-def _for_each(job: Callable[[Pick], Any], picks: Sequence[Pick], workers: int) -> list[Any]:
+def for_each(job: Callable[[Pick], Any], picks: Sequence[Pick], workers: int) -> list[Any]:
     tasks = [Task(number, pick, 0, str(pick)) for number, pick in enumerate(picks)]
     outcomes = local.outcomes(job, tasks, min(workers, len(tasks)), in_processes=True)
     return [outcome for _, outcome in outcomes]
 
 
-def _named(picks: Sequence[Pick]) -> str:
+def named(picks: Sequence[Pick]) -> str:
     listed = [f"{p.input.name} {p.split}:{p.number}".strip() for p in picks[:_LISTED]]
     return ", ".join(listed) + (" and more" if picks[_LISTED:] else "")
 

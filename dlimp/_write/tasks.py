@@ -7,7 +7,6 @@ import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -54,21 +53,28 @@ class Inputs:
     is_light: bool
 
 
+def pipeline_of(episodes: Any) -> Any:
+    """The dataset, if they are a tf.data dataset or dlimp's iterator of one."""
+    # Without TensorFlow there can be no dataset, and no need to import it.
+    tf, dataset = sys.modules.get("tensorflow"), getattr(episodes, "_pipeline", episodes)
+    return dataset if tf is not None and isinstance(dataset, tf.data.Dataset) else None
+
+
 def read(episodes: Iterable[Any], has_load: bool, output: str) -> Inputs:
     if isinstance(episodes, Mapping | str | bytes | os.PathLike):
         raise TypeError(
             f"Pass a list or another iterable of episodes, not a {type(episodes).__name__}. "
             "Put a single one in a list."
         )
-    # Without TensorFlow there can be no dataset, and no need to import it.
-    tf = sys.modules.get("tensorflow")
-    is_dataset = tf is not None and isinstance(episodes, tf.data.Dataset)
-    is_loaded = hasattr(episodes, "is_flattened")
-    is_copy = is_dataset and _is_from_files(episodes)
+    pipeline, is_loaded = pipeline_of(episodes), hasattr(episodes, "is_flattened")
+    is_dataset, is_copy = pipeline is episodes, False
+    if pipeline is not None:
+        from dlimp._write import pipelines
+
+        pipelines.require_apart(pipeline, output)
     if is_dataset:
-        count = _check_dataset(tf, episodes, output)
-        fetched = episodes.fetch() if hasattr(episodes, "fetch") else episodes
-        episodes = _numpy_elements(tf, fetched)
+        count, is_copy = pipelines.count_of(pipeline), pipelines.is_from_files(pipeline)
+        episodes = pipelines.elements(pipeline)
     else:
         count = len(episodes) if isinstance(episodes, Sized) else None
     if not has_load:
@@ -122,7 +128,7 @@ def _handle_task(number: int, item: Any, output: str | None) -> Task:
         stream.write(ascii(handle).encode())
     if output is not None:
         for path in pickler.paths:
-            _require_apart(path, output)
+            storage.require_outside(path, output)
     text = " ".join(str(handle).split())
     if len(text) > _LABEL_LENGTH:
         text = f"{text[: _LABEL_LENGTH // 2]}...{text[-_LABEL_LENGTH // 2 :]}"
@@ -162,42 +168,3 @@ class _Fingerprinter(cloudpickle.Pickler):
                     if buckets.serves(path) and storage.is_file(path):
                         return path, *storage.stamp(path)
         return None
-
-
-def _require_apart(path: str, output: str) -> None:
-    if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(output)):
-        raise ValueError(f"The output {output} is or holds the input {path}. Write elsewhere.")
-
-
-def _is_from_files(dataset: Any) -> bool:
-    from dlimp._tf import lineage
-
-    origin = lineage.origin_of(lineage.plain(dataset))
-    return bool(origin and origin.build_for_service)
-
-
-def _check_dataset(tf: Any, dataset: Any, output: str) -> int | None:
-    """The number of episodes, if it is known."""
-    from dlimp._tf import lineage
-
-    if getattr(dataset, "is_flattened", False):
-        raise ValueError("The writers take trajectories, not frames. Call unflatten() first.")
-    count = int(dataset.cardinality())
-    if lineage.is_endless(dataset):
-        raise ValueError("The dataset repeats for ever. Write it before repeat(), or use take().")
-    if storage.exists(output):
-        # A dataset's files are named nowhere but in its graph, which some datasets cannot give.
-        with contextlib.suppress(tf.errors.OpError):
-            graph = tf.raw_ops.DatasetToGraphV2(
-                input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
-            ).numpy()
-            if any(os.fsencode(f"{name}/") in graph for name in (output, os.path.realpath(output))):
-                raise ValueError(f"The output {output} is or holds the input. Write elsewhere.")
-    return count if count >= 0 else None
-
-
-def _numpy_elements(tf: Any, dataset: Any) -> Iterator[Any]:
-    def as_numpy(value: Any) -> Any:
-        return value.numpy() if isinstance(value, tf.Tensor) else value
-
-    return (tf.nest.map_structure(as_numpy, element) for element in dataset)

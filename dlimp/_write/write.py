@@ -9,7 +9,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from dlimp._base import schema, storage
-from dlimp._base.sources import EpisodeSink
+from dlimp._base.schema import Schema
+from dlimp._base.sources import EpisodeSink, RecordFormat
 from dlimp._base.storage import is_remote
 from dlimp._formats.records.manifest import Manifest, Shard
 from dlimp._write import tasks
@@ -26,16 +27,17 @@ _LISTED_SKIPS = 20
 def write(
     splits: Mapping[str, Iterable[Any]],
     sink: EpisodeSink,
+    record_format: RecordFormat,
     options: Options,
-    about: Mapping[str, Any] | None = None,
-    settings: Mapping[str, Any] | None = None,
+    about: Schema,
+    settings: Any = None,
     held: Mapping[str, Manifest] | None = None,
 ) -> dict[str, Manifest]:
     """`about` goes into each manifest. `settings` are whatever else shapes the records.
 
     With `held`, which is what `sink.held` gave, the episodes are added to those.
     """
-    encoder = Encoder(options.load, options.images(), sink)
+    encoder = Encoder(options.load, options.images(), record_format)
     local = LocalRunner(encoder, options.worker_count)
     runner = local if options.runner is None else BeamRunner(encoder, options, local.is_current)
     inputs = {
@@ -51,7 +53,7 @@ def write(
 
     def drafted(split: str) -> Manifest:
         draft, count = drafts[split], inputs[split].count
-        all_settings = {**options.settings(), **(settings or {})}
+        all_settings = {**options.settings(), "format": record_format.settings(), "load": settings}
         if held:
             # So that no draft is used again, or takes its shards back, once it has been added.
             all_settings["follows"] = storage.digest_of(_identities(held).get(split))
@@ -87,7 +89,7 @@ def write(
             shards,
             schema.to_json(planner.fields),
             planner.skipped,
-            about=dict(about or {}),
+            about=about.about(),
             identities=identities if len(identities) == sum(s.episodes for s in shards) else [],
         )
 
@@ -104,8 +106,10 @@ def write(
             sink.publish(manifests, drafts)
         elif _identities(sink.held()) != _identities(held):
             raise FileExistsError(f"Another process has changed {sink.root}. Run this again.")
-        elif added := {split: m for split, m in manifests.items() if m.shards}:
-            sink.extend(added, drafts)
+        else:
+            sink.revise(about.about())
+            if added := {split: m for split, m in manifests.items() if m.shards}:
+                sink.extend(added, drafts)
         for draft in drafts.values():
             draft.clear()
 
@@ -116,8 +120,8 @@ def write(
         for split, m in manifests.items()
         if m.skipped
     ]
-    for message in [*skips, *sink.advice(fields)]:
-        warnings.warn(f"dlimp: {message}", stacklevel=3)
+    for message in [*skips, *record_format.advice(fields, {*manifests, *(held or ())})]:
+        warnings.warn(f"dlimp: {message}", stacklevel=4)
     return manifests
 
 

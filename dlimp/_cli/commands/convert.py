@@ -4,14 +4,15 @@ import argparse
 import re
 
 from dlimp._base.keys import METADATA, RESERVED
-from dlimp._cli import options
-from dlimp._formats.registry import FORMATS
+from dlimp._cli import messages, options
+from dlimp._formats.registry import FORMATS, RLDS, TFRECORD, WRITTEN
 
 _KINDS = {"auto": "whichever of these each INPUT is, apart from the last four"}
 _KINDS |= {name: known.summary for name, known in FORMATS.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(needs_tensorflow=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.usage = "%(prog)s KIND INPUT... OUTPUT [options]"
     parser.epilog = "kinds:" + "".join(f"\n  {kind:20}{text}" for kind, text in _KINDS.items())
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add(
         "--format",
-        choices=["tfrecord", "rlds", "lerobot"],
+        choices=WRITTEN,
         default="tfrecord",
         help="default: tfrecord",
     )
@@ -32,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fps", type=_rate, help="the frame rate to record (default: that of the inputs)")
     add("--overwrite", action="store_true", help="replace a dataset once the new one is complete")
     add("--append", action="store_true", help="add the episodes that the dataset does not hold yet")
+    add(
+        "--allow-other-edits",
+        action="store_true",
+        help="append or merge episodes that are turned, recoloured or labelled unlike the others",
+    )
     add("--train-proportion", type=_proportion, metavar="P", help="the rest becomes the split val")
     add("--seed", type=int, help="chooses the episodes of val (default: 0)")
     add("--shard-size", type=_count, metavar="N", help="episodes per file (default: go by bytes)")
@@ -62,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--drop", **globs, help="leave out these keys")
     add("--metadata", **globs, help="these keys describe the episode, and have no time axis")
     add("--rename", **repeated, type=_names, metavar="OLD=NEW", help="a key, or a group of them")
+    add("--names", **repeated, type=_dimensions, metavar="KEY=A,B", help="name a key's dimensions")
     add(
         "--rotate",
         **repeated,
@@ -140,27 +147,36 @@ def run(arguments: argparse.Namespace) -> int:
             if first.setdefault(name, value) != value:
                 raise ValueError(f"--{flag} gives {name!r} both {first[name]!r} and {value!r}.")
 
+    from dlimp._base.buckets import serves
+    from dlimp._base.sources import OutputFlags
+    from dlimp._base.storage import is_remote
+    from dlimp._write import inputs
     from dlimp._write.convert import Conversion
     from dlimp._write.edits import Edits
-    from dlimp._write.outputs import Output
     from dlimp._write.picks import Choice
 
     names = ["skip_missing", "drop", "metadata", "last_action"]
     names += ["captions", "depth", "aspect_ratio", "label_path"]
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    reading = options.read_options(arguments, **given)
+    if any(is_remote(path) and not serves(path) for path in (*arguments.inputs, arguments.output)):
+        messages.import_tensorflow_quietly()
+    sources = inputs.named(arguments.kind, arguments.inputs, reading)
+    if any(one.kind in (RLDS, TFRECORD) for one in sources):
+        messages.import_tensorflow_quietly()
     Conversion(
-        kind=arguments.kind,
-        inputs=arguments.inputs,
-        output=Output(
-            path=arguments.output,
-            format=arguments.format,
+        sources=sources,
+        output=arguments.output,
+        format=arguments.format,
+        flags=OutputFlags(
             appends=arguments.append,
             name=arguments.name,
-            version=arguments.lerobot_version,
+            lerobot_version=arguments.lerobot_version,
             video_codec=arguments.video_codec,
             crf=arguments.crf,
+            image_format=arguments.image_format,
         ),
-        options=options.read_options(arguments, **given),
+        options=reading,
         choice=Choice(arguments.episodes, arguments.exclude, arguments.instruction),
         edits=Edits(
             bgr=arguments.bgr,
@@ -171,13 +187,14 @@ def run(arguments: argparse.Namespace) -> int:
             flip=arguments.flip,
             require_camera=arguments.require_camera,
         ),
+        allows_other_edits=arguments.allow_other_edits,
         fps=arguments.fps,
+        names=dict(arguments.names),
         train_proportion=arguments.train_proportion,
         seed=arguments.seed,
         shard_size=arguments.shard_size,
         resize=dict(arguments.resize),
         fit=arguments.fit,
-        image_format=arguments.image_format,
         jpeg_quality=arguments.jpeg_quality,
     ).run(
         overwrite=arguments.overwrite,
@@ -214,6 +231,13 @@ def _names(text: str) -> tuple[str, str]:
     if new == METADATA or new.split("/")[0] in RESERVED:
         raise argparse.ArgumentTypeError(f"dlimp has its own use for the name {new!r}")
     return old, new
+
+
+def _dimensions(text: str) -> tuple[str, list[str]]:
+    key, _, listed = text.partition("=")
+    if not key.strip() or not all(names := [name.strip() for name in listed.split(",")]):
+        raise argparse.ArgumentTypeError(f"must be like action=x,y,gripper, not {text!r}")
+    return key.strip(), names
 
 
 def _rotation(text: str) -> tuple[str, int]:

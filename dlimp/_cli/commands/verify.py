@@ -3,7 +3,7 @@
 import argparse
 import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dlimp._cli import messages, options
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
                 for number in fault.episodes:
                     place = verification.place(fault.split, number)
                     listed[place].append(f"fault: {fault.problem.removesuffix('.')}")
-            _write_list(arguments.suspects, listed, has_splits)
+            _write_list(arguments.suspects, listed, has_splits, verification.tag)
     checked = ", ".join(counted(count, noun) for noun, count in verification.checked.items())
     print(f"{counted(len(faults), 'fault') if faults else 'No faults'}. Checked {checked}.")
     return 1 if faults else 0
@@ -92,12 +92,18 @@ def _require_replaceable(path: Path, dataset: Path) -> None:
     raise ValueError(f"{path} is there, and is no list of suspects. Give --suspects another name.")
 
 
-def _write_list(path: Path, reasons: Mapping[tuple[str, int], list[str]], has_splits: bool) -> None:
+def _write_list(
+    path: Path,
+    reasons: Mapping[tuple[str, int], list[str]],
+    has_splits: bool,
+    tag: Callable[[tuple[str, int]], str],
+) -> None:
     from dlimp._base import storage
     from dlimp._base.wording import one_line
 
     lines = [
-        f"{f'{split}:' if has_splits else ''}{number}  # {one_line('; '.join(found))}\n"
+        f"{f'{split}:' if has_splits else ''}{number}  # {one_line('; '.join(found))}"
+        f"{tag((split, number))}\n"
         for (split, number), found in sorted(reasons.items())
     ]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,17 +12,27 @@ from typing import Any
 import numpy as np
 
 from dlimp._base import storage
-from dlimp._base.keys import INSTRUCTION
-from dlimp._base.schema import Encoding
-from dlimp._formats.lerobot import cameras, depth, features, manifest, meta, parquet, statistics
-from dlimp._formats.lerobot.cameras import Video
+from dlimp._base.keys import INSTRUCTION, RECORDED_INDEX, TASKS
+from dlimp._base.schema import Encoding, Schema
+from dlimp._base.sources import Options
+from dlimp._formats.lerobot import (
+    cameras,
+    depth,
+    features,
+    manifest,
+    meta,
+    modality,
+    parquet,
+    statistics,
+)
+from dlimp._formats.lerobot.cameras import Style
 from dlimp._formats.lerobot.features import Feature
 from dlimp._formats.lerobot.manifest import Manifest
+from dlimp._formats.lerobot.output import INFO
 from dlimp._formats.lerobot.parquet import pa, pq
 from dlimp._formats.lerobot.records import Record
 from dlimp._media.encoders import Clip, Joiner
 
-INFO = "meta/info.json"
 _EPISODES = "meta/episodes"
 _PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _CHUNK, _EPISODE = "chunk-{episode_chunk:03d}", "episode_{episode_index:06d}"
@@ -41,15 +51,6 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
 # LeRobot compares times as float32, to within 1e-4 s, which fails in a longer video.
 _LONGEST_SECONDS = 1000
 _ROWS_IN_A_GROUP = 1000
-# The text of a task is the index of a pandas frame.
-_TASK_FRAME = {
-    "index_columns": ["task"],
-    "column_indexes": [],
-    "columns": [
-        {"name": name, "field_name": name, "pandas_type": a, "numpy_type": b, "metadata": None}
-        for name, a, b in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
-    ],
-}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Start:
     # For `data`, `meta/episodes` and each `videos/NAME`, the number of the next file.
     file_numbers: Mapping[str, int] = field(default_factory=dict)
 
+    @property
+    def version(self) -> str:
+        return str(self.info["codebase_version"][1:])
+
     @staticmethod
     def read(root: str) -> "Start":
         """Of a dataset that dlimp wrote."""
@@ -76,7 +81,7 @@ class Start:
                 chunk, file = map(int, re.findall(r"\d+", f"{path.parent.name} {path.stem}")[:2])
                 following = chunk * info["chunks_size"] + file + 1
                 numbers[prefix] = max(numbers.get(prefix, 0), following)
-        listed = meta.list_episodes(root, skip_missing=False)
+        listed = meta.list_episodes(root, Options())
         return Start(
             info,
             manifest.read(root) or Manifest(),
@@ -109,15 +114,23 @@ class Assembly:
     """Writes in `folder` the files that are new or changed, and leaves `start.root` as it is."""
 
     def __init__(
-        self, folder: str, start: Start, encodings: Mapping[str, Encoding], video: Video
+        self,
+        folder: str,
+        start: Start,
+        about: Schema,
+        encodings: Mapping[str, Encoding],
+        style: Style,
     ) -> None:
-        """`encodings` are those of the cameras, and `video` is for any that an episode lacks."""
-        self._folder, self._start, self._encodings, self._video = folder, start, encodings, video
+        """`encodings` are those of the cameras, and `style` is for any that an episode lacks."""
+        self._folder, self._start, self._about = folder, start, about
+        self._encodings, self._style = encodings, style
         self._features: dict[str, Feature] = start.info["features"]
         self._is_packed = start.info["codebase_version"].startswith("v3")
         self._episodes, self._frames = start.info["total_episodes"], start.info["total_frames"]
         self._splits = dict(start.info.get("splits") or {})
-        self._tasks = {task: number for number, task in enumerate(start.tasks)}
+        # The tasks that other columns point at have their numbers already.
+        tasks = dict.fromkeys([*start.tasks, *about.texts.get(TASKS, {}).values()])
+        self._tasks = {task: number for number, task in enumerate(tasks)}
         self._histograms = {n: np.array(h, float) for n, h in start.manifest.histograms.items()}
         self._numbers = {prefix: number - 1 for prefix, number in start.file_numbers.items()}
         self._tables, self._metadata = list(start.tables), list[Any]()
@@ -143,11 +156,16 @@ class Assembly:
     def finish(self, contents: Manifest) -> None:
         self._list_episodes()
         self.close()
-        self._write_tasks()
+        self._write_texts(TASKS, list(self._tasks), as_lines=not self._is_packed)
+        for kind in self._about.texts.keys() - {TASKS}:
+            self._write_texts(kind, list(self._about.texts[kind].values()), as_lines=False)
+        if self._about.groups:
+            stored = modality.to_json(self._about.groups, self._features)
+            storage.write_json(self._new(modality.NAME), stored)
         self._write_metadata()
         histograms = {n: np.ceil(h).astype(int).tolist() for n, h in self._histograms.items()}
         contents = replace(contents, histograms=histograms, splits=self._splits)
-        Path(self._new(manifest.NAME)).write_text(json.dumps(contents.to_json()) + "\n")
+        Path(self._new(manifest.NAME)).write_text(contents.to_text())
         self.names.sort(key=lambda name: name == self._listing)
         storage.write_json(self._new("meta/stats.json"), self._statistics())
         totals = {"episodes": self._episodes, "frames": self._frames, "tasks": len(self._tasks)}
@@ -169,19 +187,22 @@ class Assembly:
         tasks = [task.decode() for task in values.pop(INSTRUCTION).to_pylist()]
         own = {
             "timestamp": (np.arange(length) / self._start.info["fps"]).astype(np.float32),
-            "frame_index": np.arange(length),
+            # A record has these only if steps were lost.
+            RECORDED_INDEX: np.asarray(values.get(RECORDED_INDEX, range(length))),
             "episode_index": np.full(length, self._episodes),
             "index": np.arange(self._frames, self._frames + length),
             "task_index": np.array([self._tasks.setdefault(t, len(self._tasks)) for t in tasks]),
         }
         values |= {name: pa.array(rows) for name, rows in own.items()}
-        row = {"episode_index": self._episodes, "tasks": [*dict.fromkeys(tasks)], "length": length}
+        listed = dict.fromkeys([*tasks, *self._annotations(values)])
+        row = {"episode_index": self._episodes, "tasks": [*listed], "length": length}
         summaries, places = {}, dict[str, Any]()
         for key, encoding in self._encodings.items():
             name, camera = features.name_of(key), record.cameras.get(key)
             if camera is None:
-                video = self._video if self._features[name]["dtype"] == "video" else None
-                column = cameras.black(key, encoding, length, video)
+                is_video = self._features[name]["dtype"] == "video"
+                style = self._style if is_video else replace(self._style, video=None)
+                column = cameras.black(key, encoding, length, style)
                 camera, values[name] = column.camera, features.to_arrow(column.rows)
             if camera.clip:
                 places |= self._add_clip(name, camera.clip, length)
@@ -200,6 +221,15 @@ class Assembly:
         if record.metadata.num_columns:
             self._metadata.append(record.metadata)
         self._episodes, self._frames = self._episodes + 1, self._frames + length
+
+    def _annotations(self, values: Mapping[str, Any]) -> Iterator[str]:
+        """GR00T lists their texts among the tasks of an episode."""
+        texts = self._about.texts.get(TASKS, {})
+        for key, kind in self._about.pointers.items():
+            name = features.name_of(key)
+            if kind == TASKS and name in values and name not in features.BOOKKEEPING:
+                numbers = np.unique(parquet.to_numpy(pa.chunked_array([values[name]]), name))
+                yield from (texts[number] for number in map(str, numbers) if number in texts)
 
     def _table(self, values: dict[str, Any]) -> Any:
         columns = {
@@ -224,7 +254,7 @@ class Assembly:
         return self._place("data") | span
 
     def _add_clip(self, name: str, clip: Clip, length: int) -> dict[str, Any]:
-        prefix, fps = f"videos/{name}", self._video.fps
+        prefix, fps = f"videos/{name}", self._start.info["fps"]
         file: Joiner | None = self._open.get(prefix)
         if file and not (
             clip.can_follow(file.first) and file.frames + clip.count <= _LONGEST_SECONDS * fps
@@ -232,7 +262,7 @@ class Assembly:
             self._open.pop(prefix).close()
         if prefix not in self._open:
             path = self._next_file(prefix, self._start.info["video_path"], video_key=name)
-            self._open[prefix] = Joiner(path, clip, fps, hides_lead=not self._is_packed)
+            self._open[prefix] = Joiner(path, clip, fps)
         start = self._open[prefix].add(clip)
         if not self._is_packed:
             self._open.pop(prefix).close()
@@ -262,13 +292,13 @@ class Assembly:
             self._listing = self.names[-1]
         self._open[_EPISODES].write_table(table)
 
-    def _write_tasks(self) -> None:
-        rows = [{"task_index": number, "task": task} for task, number in self._tasks.items()]
-        if not self._is_packed:
-            Path(self._new("meta/tasks.jsonl")).write_text(_lines(rows), "utf-8")
+    def _write_texts(self, kind: str, texts: list[str], *, as_lines: bool) -> None:
+        rows = [{f"{kind}_index": number, kind: text} for number, text in enumerate(texts)]
+        if as_lines:
+            Path(self._new(f"meta/{kind}s.jsonl")).write_text(_lines(rows), "utf-8")
             return
-        table = pa.Table.from_pylist(rows, metadata={"pandas": json.dumps(_TASK_FRAME)})
-        pq.write_table(table, self._new("meta/tasks.parquet"))
+        table = pa.Table.from_pylist(rows, metadata={"pandas": json.dumps(_pandas_frame(kind))})
+        pq.write_table(table, self._new(f"meta/{kind}s.parquet"))
 
     def _write_metadata(self) -> None:
         if not self._metadata:
@@ -287,18 +317,25 @@ class Assembly:
                 np.concatenate([parquet.to_numpy(t[name], name) for t in tables])
             )
 
-        return {
+        summaries = {
             name: self._of_histogram(name, self._histograms[name], self._frames)
             if name in self._histograms
             else of_column(name)
             for name in self._summarised()
         }
+        # In version 2.1 only GR00T reads this file, and it takes every figure by dimension.
+        for summary in () if self._is_packed else summaries.values():
+            del summary["count"]
+        return summaries
 
     def _summarised(self) -> list[str]:
         return [n for n, feature in self._features.items() if features.has_statistics(n, feature)]
 
     def _of_histogram(self, name: str, counts: np.ndarray, frames: int) -> statistics.Summary:
         unit = depth.settings_of(self._features[name]).get("depth_unit")
+        if not self._is_packed and "image" in name and len(counts) == 1:
+            # The LeRobot of version 2.1 demands three channels under such a name.
+            counts = np.repeat(counts, 3, 0)
         return statistics.of_histogram(counts, frames, in_metres=unit == "m")
 
     def _next_file(self, prefix: str, template: str, **values: str) -> str:
@@ -328,6 +365,19 @@ class Assembly:
         path = os.path.join(self._folder, name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return path
+
+
+def _pandas_frame(kind: str) -> dict[str, Any]:
+    """LeRobot expects the texts to be the index of a pandas frame."""
+    columns = ((f"{kind}_index", "int64", "int64"), (kind, "unicode", "object"))
+    return {
+        "index_columns": [kind],
+        "column_indexes": [],
+        "columns": [
+            {"name": name, "field_name": name, "pandas_type": a, "numpy_type": b, "metadata": None}
+            for name, a, b in columns
+        ],
+    }
 
 
 def _lines(rows: list[dict[str, Any]]) -> str:

@@ -1,5 +1,6 @@
 """An episode's camera as LeRobot holds it: colour as video, and the rest as exact images."""
 
+import contextlib
 import io
 import itertools
 import warnings
@@ -35,9 +36,19 @@ class Video:
     crf: int
     # By feature, the codec of video that exists already. LeRobot's tools need one for each camera.
     codecs: Mapping[str, str] = field(default_factory=dict)
+    # Whether video that has that codec is copied, rather than encoded with `crf`.
+    copies: bool = True
 
     def codec_for(self, key: str) -> str:
         return self.codecs.get(key.replace("/", "."), self.codec)
+
+
+@dataclass(frozen=True)
+class Style:
+    # None keeps colour images in the parquet files.
+    video: Video | None
+    # Its readers take frames by their number, know no depth video, and read uint16 as int16.
+    is_version_2: bool
 
 
 @dataclass(frozen=True)
@@ -55,9 +66,7 @@ class Camera:
         return Field(path, "string", (), "image", self.encoding, self.has_gaps, image_format)
 
 
-def encode(
-    path: Key, frames: Iterable[Frame], options: ImageOptions, video: Video | None
-) -> Column:
+def encode(path: Key, frames: Iterable[Frame], options: ImageOptions, style: Style) -> Column:
     """Reads `frames` once, one at a time. Those that are `""` become black."""
     key, remaining, blanks = joined(path), iter(frames), 0
     for first in remaining:
@@ -67,15 +76,17 @@ def encode(
     else:
         return Column(path, _strings([b""] * blanks), False)
     frames = itertools.chain([b""] * blanks, [first], remaining)
-    if video and is_colour(first, key):
+    if style.video and is_colour(first, key):
         size = options.size_for(key) or _shape_of(first, key)[:2]
-        return _as_video(path, frames, size, options, video)
-    return _as_images(path, frames, options)
+        return _as_video(path, frames, size, options, style.video)
+    return _as_images(path, frames, options, style)
 
 
-def copy(path: Key, frames: Frames, options: ImageOptions, video: Video) -> Column | None:
+def copy(path: Key, frames: Frames, options: ImageOptions, style: Style) -> Column | None:
     """The packets of a LeRobot dataset's video, unless its frames must be encoded again."""
-    if frames.video_settings is None:
+    if frames.video_settings is None or not (video := style.video) or not video.copies:
+        return None
+    if style.is_version_2 and depth.scale_of(frames.video_settings):
         return None
     key, stamps, index = joined(path), frames.positions(), packets.index_of(frames.path)
     if options.size_for(key) not in (None, (index.header.height, index.header.width)):
@@ -85,6 +96,12 @@ def copy(path: Key, frames: Frames, options: ImageOptions, video: Video) -> Colu
         return None
     if clip.codec != video.codec_for(key) and not depth.scale_of(frames.video_settings):
         notice(f"Key {key!r} is encoded again, from {clip.codec} to {video.codec_for(key)}.")
+        return None
+    # Some episodes may have to be encoded again, and all need one codec.
+    if style.is_version_2 and (clip.count != len(stamps) or clip.codec not in encoders.CODECS):
+        notice(
+            f"Key {key!r} is encoded again, since a file of 2.1 holds only its episode's frames."
+        )
         return None
     if frames.video_settings.get("has_audio"):
         notice(f"The sound in the videos of {key!r} is left out.")
@@ -106,23 +123,25 @@ def copy(path: Key, frames: Frames, options: ImageOptions, video: Video) -> Colu
     return _column(path, [b""] * len(stamps), camera)
 
 
-def black(key: str, encoding: Encoding, length: int, video: Video | None) -> Column:
+def black(key: str, encoding: Encoding, length: int, style: Style) -> Column:
     """For an episode that lacks a camera which others have."""
-    if video and encoding.dtype != "uint8":
+    if style.video and encoding.dtype != "uint8":
         raise ValueError(
             f"Some episodes lack the depth video {key!r}, which LeRobot cannot leave empty. Leave "
             "out those episodes, or that key."
         )
     frames = [np.zeros([side or 0 for side in encoding.shape], encoding.dtype)] * length
     options = ImageOptions("png", 100, {})
-    if video:
-        return _as_video((key,), frames, frames[0].shape[:2], options, video)
-    return _as_images((key,), frames, options)
+    if style.video:
+        return _as_video((key,), frames, frames[0].shape[:2], options, style.video)
+    return _as_images((key,), frames, options, style)
 
 
 def codec_of(path: str) -> str:
-    with packets.opened(path) as stream:
+    """Empty for a damaged file, which is reported when its episode is converted."""
+    with contextlib.suppress(ValueError), packets.opened(path) as stream:
         return str(stream.codec_context.codec.canonical_name)
+    return ""
 
 
 def is_colour(frame: Frame, key: str) -> bool:
@@ -189,7 +208,7 @@ def _as_video(
     return _column(path, [b""] * clip.count, camera)
 
 
-def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Column:
+def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions, style: Style) -> Column:
     key = joined(path)
     pairs = list(images.encoded(frames, key, options))
     dtype, shape = next(pixels for _, pixels in pairs if pixels)
@@ -197,8 +216,9 @@ def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Col
     if has_gaps := not all(strings):
         blank = images.png(np.zeros(shape, dtype))
         strings = [string or blank for string in strings]
-    if dtype == "float32":
-        strings = list(map(_as_tiff, strings))
+    is_widened = style.is_version_2 and (dtype, shape[2]) == ("uint16", 1)
+    if dtype == "float32" or is_widened:
+        strings = [_as_tiff(string, dtype) for string in strings]
     is_depth_map = is_depth(key) and dtype != "uint8" and shape[2] == 1
     # As in LeRobot, floats are metres and integers are millimetres.
     settings = {"is_depth_map": True, "depth_unit": "m" if dtype == "float32" else "mm"}
@@ -206,17 +226,18 @@ def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions) -> Col
     camera = Camera(
         Encoding(dtype, *shape),
         None,
-        settings if is_depth_map else {},
+        settings if is_depth_map else {depth.NARROW: True} if is_widened else {},
         statistics.histogram(sample, len(strings)),
         has_gaps,
     )
     return _column(path, strings, camera)
 
 
-def _as_tiff(png: bytes) -> bytes:
-    """`images.png` keeps floats as the RGBA of their bytes, which LeRobot would take for colour."""
+def _as_tiff(png: bytes, dtype: str) -> bytes:
+    """Of 32 bits. `images.png` keeps floats as RGBA, which LeRobot would take for colour."""
     file = io.BytesIO()
-    values = np.asarray(images.opened(png)).view("<f4")[..., 0]
+    values = np.asarray(images.opened(png))
+    values = values.view("<f4")[..., 0] if dtype == "float32" else values.astype(np.int32)
     Image.fromarray(values).save(file, "TIFF", compression="tiff_adobe_deflate")
     return file.getvalue()
 

@@ -12,6 +12,8 @@ from dlimp._media import clips
 
 _CODE_BITS = 12
 # In metres.
+# Among the settings of an image, it says that its 32-bit integers hold uint16.
+NARROW = "is_uint16"
 _DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 # All that says how a camera's values are to be read.
 SETTINGS = ("is_depth_map", "depth_unit", *_DEFAULTS)
@@ -51,7 +53,8 @@ def frame_reader(name: str, settings: Mapping[str, Any]) -> Callable[[Any], np.n
 
 def from_image(values: np.ndarray, name: str, settings: Mapping[str, Any]) -> np.ndarray | None:
     """`[H, W, 1]`, or None if `values` are floats or wide integers that are not known as depth."""
-    if values.dtype.itemsize > 2 and not (settings.get("is_depth_map") or is_depth(name)):
+    is_known = settings.get("is_depth_map") or settings.get(NARROW) or is_depth(name)
+    if values.dtype.itemsize > 2 and not is_known:
         return None
     is_float = values.dtype.kind == "f"
     if is_float:

@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from dlimp._base import episodes
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import INSTRUCTION, METADATA, joined
 from dlimp._base.notices import notice
-from dlimp._base.schema import Field
-from dlimp._formats.lerobot import meta
+from dlimp._base.schema import Field, Schema
+from dlimp._formats.lerobot import depth, meta
 from dlimp._formats.lerobot.cameras import Camera
 from dlimp._formats.lerobot.parquet import pa
 from dlimp._media import images
@@ -47,11 +47,12 @@ def is_feature(field: Field | Column) -> bool:
     return field.path[0] != METADATA and field.path != (INSTRUCTION,)
 
 
-def complete(episode: Episode, fps: int) -> Episode:
+def complete(episode: Episode, about: Schema) -> Episode:
     """With an instruction, without LeRobot's own columns, and with every key at every step."""
     given = {column.key: column for column in episode.columns}
     if "episode_index" in given and given.keys() & {"frame_index", "task_index"}:
-        _say_if_retimed(given.get("timestamp"), fps)
+        _say_if_retimed(given.get("timestamp"), int(about.fps or 0))
+        _require_texts(given.values(), about)
         given = {key: column for key, column in given.items() if key not in BOOKKEEPING}
     if INSTRUCTION not in given:
         task = given.get("task")
@@ -62,6 +63,22 @@ def complete(episode: Episode, fps: int) -> Episode:
     columns = [_fitted(column, episode.length) for column in given.values()]
     episodes.require_distinct((name_of(column.key),) for column in columns)
     return replace(episode, columns=columns)
+
+
+def _require_texts(columns: Iterable[Column], about: Schema) -> None:
+    """For an episode from another dataset, whose tasks are numbered anew here."""
+    known = set(map(name_of, about.pointers))
+    for column in columns:
+        name = name_of(column.key)
+        if (
+            name.startswith(meta.ANNOTATION)
+            and column.rows.dtype.kind in "iu"
+            and name not in known
+        ):
+            raise ValueError(
+                f"Key {column.key!r} holds the numbers of another dataset's tasks, whose texts are "
+                "not known here. Write that dataset with `dlimp convert`, or leave the key out."
+            )
 
 
 def _say_if_retimed(column: Column | None, fps: int) -> None:
@@ -129,12 +146,11 @@ def require_names(columns: list[Column], names: Mapping[str, list[str]]) -> None
 
 
 def of_values(field: Field, names: list[str] | None, is_binary: bool, version: str) -> Feature:
-    if joined(field.path) in LANGUAGE:
+    # The readers of version 2.1 take only numbers, images and text.
+    if joined(field.path) in LANGUAGE and version == "3.0":
         return {"dtype": "language", "shape": [1], "names": None}
     feature = {"dtype": field.dtype, "shape": list(field.shape or [1]), "names": names}
-    if is_binary and version == "2.1":
-        return feature | {"dtype": "binary"}
-    # LeRobot 0.6 fails on every row of a dataset with a column of bytes.
+    # LeRobot fails on every row of a dataset with a column of bytes.
     return feature | {"info": {"encoding": "base64"}} if is_binary else feature
 
 
@@ -144,8 +160,7 @@ def of_camera(camera: Camera, fps: int, version: str) -> Feature:
     settings = dict(camera.settings)
     flag = "is_depth_map" if version == "3.0" else "video.is_depth_map"
     info: dict[str, Any] = {flag: bool(settings.pop("is_depth_map", False))}
-    if "depth_unit" in settings:
-        info["depth_unit"] = settings.pop("depth_unit")
+    info |= {name: settings.pop(name) for name in ("depth_unit", depth.NARROW) if name in settings}
     if clip := camera.clip:
         stream = {"height": height, "width": width, "codec": clip.codec}
         stream |= {"pix_fmt": clip.pixel_format, "fps": fps, "channels": channels}
@@ -156,7 +171,7 @@ def of_camera(camera: Camera, fps: int, version: str) -> Feature:
         "dtype": "video" if clip else "image",
         "shape": [height, width, channels],
         "names": ["height", "width", "channels"],
-        **({"info": info} if clip or info[flag] else {}),
+        **({"info": info} if clip or any(info.values()) else {}),
     }
 
 
@@ -182,7 +197,7 @@ def to_column(values: Any, name: str, feature: Feature) -> Any:
     if kind == "image":
         paths = pa.nulls(len(values), pa.string())
         return pa.StructArray.from_arrays([values.cast(pa.binary()), paths], fields=list(_IMAGE))
-    if name in LANGUAGE:
+    if kind == "language":
         return pa.array([json.loads(text or "null") for text in values.to_pylist()], LANGUAGE[name])
     if meta.is_base64(feature):
         return pa.array([base64.b64encode(one).decode() for one in values.to_pylist()])

@@ -3,6 +3,7 @@
 LeRobot ignores both files, and the dataset reads without them.
 """
 
+import json
 import re
 import sys
 from collections.abc import Mapping
@@ -36,9 +37,10 @@ class Manifest:
     # Those of meta/info.json, which LeRobot resets to one `train` whenever it records an episode.
     splits: dict[str, str] = field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_text(self) -> str:
         held_out = {"splits": self.splits} if self.splits.keys() - {TRAIN} else {}
-        return {"version": VERSION, **{key: getattr(self, key) for key in _KEYS}, **held_out}
+        stored = {"version": VERSION, **{key: getattr(self, key) for key in _KEYS}, **held_out}
+        return json.dumps(stored) + "\n"
 
 
 _KEYS = ("fields", "about", "skipped", "identities", "histograms")
@@ -81,6 +83,12 @@ def split_ranges(root: str, info: Mapping[str, Any]) -> dict[str, list[range]]:
             "held-out ones under splits in meta/info.json, or take splits out of this file."
         )
     return ranges
+
+
+def split_of(number: int, ranges: Mapping[str, list[range]]) -> str:
+    """An episode that is listed both for training and as held out is held out."""
+    owners = (name for name in ranges if any(number in one for one in ranges[name]))
+    return next((name for name in owners if name != TRAIN), TRAIN)
 
 
 def _ranges(episodes: Any, name: str, where: str) -> list[range]:

@@ -15,11 +15,14 @@ import numpy as np
 from dlimp._base import annotations, faults, storage
 from dlimp._base.annotations import Row
 from dlimp._base.notices import warn_once
+from dlimp._base.sources import Options
 from dlimp._formats.finding import in_natural_order, matching, stop_or_warn
 from dlimp._formats.lerobot import manifest, parquet
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 EPISODE_INDEX = "episode_index"
+# How the names of GR00T's columns begin, whose numbers are those of tasks.
+ANNOTATION = "annotation."
 
 
 class Video(NamedTuple):
@@ -62,7 +65,7 @@ def read_info(root: Path | str) -> Row:
     return info
 
 
-def list_episodes(root: Path | str, *, skip_missing: bool) -> list[Episode]:
+def list_episodes(root: Path | str, options: Options) -> list[Episode]:
     info = read_info(root)
     cameras = [name for name, f in info.get("features").items() if f.get("dtype") == "video"]
     listing = _packed_episodes if _is_packed(info) else _single_episodes
@@ -77,7 +80,7 @@ def list_episodes(root: Path | str, *, skip_missing: bool) -> list[Episode]:
     frames = sum(episode.length for episode in episodes.values())
     if len(episodes) < (total := totals.get("total_episodes", 0)):
         problem = f"{root}/meta lists only {len(episodes)} of the {total} episodes."
-        stop_or_warn(problem, "convert those", skip=skip_missing)
+        stop_or_warn(problem, "convert those", skip=options.skip_missing)
     elif totals.get("total_frames", frames) != frames:
         warn_once(
             f"{info.where} counts {totals['total_frames']} frames, but its episodes have {frames}."
@@ -89,8 +92,8 @@ def list_episodes(root: Path | str, *, skip_missing: bool) -> list[Episode]:
     if is_growing:
         tables = list(dict.fromkeys(episode.table for episode in listed))
     if _is_packed(info):
-        return _with_video_limits(_with_rows(listed, tables), info.get("fps"))
-    _say_unlisted(sorted(set(tables) - {episode.table for episode in listed}))
+        return _with_video_limits(_with_rows(listed, tables, options), info.get("fps"))
+    _say_unlisted(sorted(set(tables) - {episode.table for episode in listed}), options)
     return listed
 
 
@@ -175,7 +178,7 @@ def _episode(root: Path | str, row: Row, table: str, videos: dict[str, Video]) -
     )
 
 
-def _with_rows(episodes: list[Episode], tables: list[str]) -> list[Episode]:
+def _with_rows(episodes: list[Episode], tables: list[str], options: Options) -> list[Episode]:
     """Goes by each row's own episode, since merging datasets leaves the metadata's ranges wrong."""
     found: dict[int, dict[str, range]] = collections.defaultdict(dict)
     for path in tables:
@@ -195,7 +198,9 @@ def _with_rows(episodes: list[Episode], tables: list[str]) -> list[Episode]:
             distinct.tolist(), starts.tolist(), stops.tolist(), strict=True
         ):
             found[number][path] = range(start, stop)
-    _say_unlisted([f"episode {n}" for n in sorted(found.keys() - {e.number for e in episodes})])
+    _say_unlisted(
+        [f"episode {n}" for n in sorted(found.keys() - {e.number for e in episodes})], options
+    )
 
     def located(episode: Episode) -> Episode:
         places = found[episode.number]
@@ -221,12 +226,11 @@ def _with_video_limits(episodes: list[Episode], fps: float) -> list[Episode]:
     return episodes
 
 
-def _say_unlisted(names: list[str]) -> None:
+def _say_unlisted(names: list[str], options: Options) -> None:
+    """A conversion's output may take the place of its input, and so must lose none of them."""
     if names:
-        warn_once(
-            f"meta/ does not list {len(names)} episode(s) with rows, such as {names[0]}. "
-            "They are left out."
-        )
+        problem = f"meta/ does not list {len(names)} episode(s) with rows, such as {names[0]}."
+        stop_or_warn(problem, "leave them out", skip=options.skip_missing or not options.takes_all)
 
 
 def _rows(path: str, table: Any) -> list[Row]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from dlimp._base import storage
 from dlimp._base.episodes import Episode
-from dlimp._base.keys import METADATA
+from dlimp._base.keys import METADATA, RECORDED_INDEX
 from dlimp._base.schema import Encoding
 from dlimp._formats.lerobot import features
 from dlimp._formats.lerobot.cameras import Camera
@@ -58,6 +58,8 @@ def encode(episode: Episode) -> bytes:
             }
             histogram = zlib.compress(camera.histogram.astype("<f8").tobytes(), 1)
             parts += [histogram, clip.contents if clip else b""]
+    if (recorded := episode.gapped_steps) is not None:
+        steps[RECORDED_INDEX] = features.to_arrow(recorded)
     parts += map(_serialized, (steps, metadata))
     strings = (c for c in episode.columns if c.rows.dtype == object and not c.camera)
     header = {

@@ -1,95 +1,91 @@
 """The folder that `write_lerobot` fills."""
 
 import contextlib
+import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dlimp._base import schema, storage
-from dlimp._base.episodes import Column, Episode
+from dlimp._base.arguments import require_choice, require_whole
 from dlimp._base.keys import Key
-from dlimp._base.schema import Field, Fields, Schema
-from dlimp._base.sources import Drafted, Frames
-from dlimp._formats.finding import matching
-from dlimp._formats.lerobot import assembly, cameras, depth, features, manifest, meta, records
-from dlimp._formats.lerobot.assembly import INFO, Assembly, Start
-from dlimp._formats.lerobot.cameras import Camera, Video
+from dlimp._base.limits import RATE_TOLERANCE
+from dlimp._base.notices import warn_once
+from dlimp._base.schema import Fields, Schema
+from dlimp._base.sources import Drafted, OutputFlags
+from dlimp._formats.lerobot import (
+    assembly,
+    cameras,
+    depth,
+    features,
+    manifest,
+    meta,
+    records,
+    source,
+)
+from dlimp._formats.lerobot.assembly import Assembly, Start
+from dlimp._formats.lerobot.cameras import Camera, Style, Video
+from dlimp._formats.lerobot.encoding import LerobotFormat
 from dlimp._formats.lerobot.features import Feature
+from dlimp._formats.lerobot.output import INFO, own_files
 from dlimp._formats.records.manifest import DRAFT, Manifest, cannot_extend
-from dlimp._media import images
 
 # `_MOVING` marks the time after a new dataset's files are all written.
 _FILES, _MOVING = f"{manifest.STAGE}/files", f"{manifest.STAGE}/moving"
-# The files of either version, and so those that a writer replaces.
-_OWN_FILES = (
-    *(INFO, manifest.NAME, manifest.METADATA_NAME, "meta/stats.json"),
-    *(f"meta/{name}.{kind}" for name in ("tasks", "subtasks") for kind in ("jsonl", "parquet")),
-    *("meta/episodes.jsonl", "meta/episodes_stats.jsonl", "meta/episodes/chunk-*/*.parquet"),
-    *("data/chunk-*/*.parquet", "videos/*/chunk-*/*.mp4", "videos/chunk-*/*/*.mp4"),
-)
+_VERSIONS = ("3.0", "2.1")
+_CRF, _CRF_RANGES = 30, {"av1": (1, 63), "h264": (1, 51)}
+# LeRobot finds a frame to within 1e-4 seconds.
+_HIGHEST_FPS = 5_000
+# What of a `Schema` has no place in LeRobot's own files.
+_KEPT = ("description", "citation", "pointers", "history")
 
 
 @dataclass(frozen=True)
 class LerobotSink:
     root: str
-    version: str
-    about: Schema
-    # None keeps colour images in the parquet files.
-    video: Video | None
-    # False for names that come from another dataset, which are kept as they are.
+    flags: OutputFlags
     checks_names: bool = True
 
+    def __post_init__(self) -> None:
+        require_choice("version", self.flags.lerobot_version or _VERSIONS[0], _VERSIONS)
+        require_choice("image_format", self.flags.image_format or "video", ("video", "jpeg", "png"))
+        require_choice("video_codec", self._codec, tuple(_CRF_RANGES))
+        require_whole("crf", self._crf, *_CRF_RANGES[self._codec])
+
     @property
-    def fps(self) -> int:
-        return int(self.about.fps or 0)
+    def _codec(self) -> str:
+        return self.flags.video_codec or "av1"
 
-    def settings(self) -> dict[str, Any]:
-        """What shapes its records."""
-        return {"lerobot": [records.VERSION, self.fps, self.video and asdict(self.video)]}
+    @property
+    def _crf(self) -> int:
+        return _CRF if self.flags.crf is None else self.flags.crf
 
-    def complete(self, episode: Episode) -> Episode:
-        episode = features.complete(episode, self.fps)
-        if self.checks_names:
-            features.require_names(episode.columns, self.about.names)
-        return episode
+    def record_format(
+        self, about: Schema, videos: Callable[[], Mapping[Key, str]] = dict
+    ) -> LerobotFormat:
+        """A camera keeps the codec that it has in the dataset, or else in the input."""
+        flags, version = self.flags, self.flags.lerobot_version or _VERSIONS[0]
+        if flags.appends and storage.exists(self._path(INFO)):
+            info = meta.read_info(self.root).values
+            version, codecs = info["codebase_version"][1:], _codecs_in(info)
+            _require_same("--lerobot-version", flags.lerobot_version, {version}, self.root)
+            _require_same("--video-codec", flags.video_codec, set(codecs.values()), self.root)
+        else:
+            files = {} if flags.video_codec else videos()
+            codecs = {".".join(key): cameras.codec_of(path) for key, path in files.items()}
+            codecs = {name: codec for name, codec in codecs.items() if codec}
+        about = replace(about, fps=_whole_rate(about.fps))
+        style = self._style(version, int(about.fps or 0), codecs)
+        is_video = flags.image_format in (None, "video")
+        return LerobotFormat(
+            about, style if is_video else replace(style, video=None), self.checks_names
+        )
 
-    def encode_images(self, column: Column, options: images.ImageOptions) -> tuple[Column, Field]:
-        if not features.is_feature(column):
-            rows, field = images.encode(column, options)
-            return replace(column, rows=rows), field
-        if not column.camera:
-            column = cameras.encode(column.path, column.rows, options, self.video)
-        return column, column.camera.describe(column.path)
-
-    def streamed(
-        self, path: Key, frames: Iterable[cameras.Frame], options: images.ImageOptions
-    ) -> Column:
-        """Encodes a camera while it is read, since all its pixels may not fit in memory."""
-        return cameras.encode(path, frames, options, self.video)
-
-    def copied(self, path: Key, frames: Frames, options: images.ImageOptions) -> Column | None:
-        return cameras.copy(path, frames, options, self.video) if self.video else None
-
-    def encode(self, episode: Episode) -> bytes:
-        return records.encode(episode)
-
-    def advice(self, fields: Fields) -> list[str]:
-        stored = {key: field for key, field in fields.items() if features.is_feature(field)}
-        numbers = [key for key, field in stored.items() if field.dtype != "string"]
-        findings = {
-            "LeRobot has no missing frames, so those of {} are black.": [
-                key for key, field in stored.items() if field.has_gaps
-            ],
-            "{} have no statistics, since LeRobot's tools would take them for cameras.": [
-                key for key in numbers if "image" in key
-            ],
-            "LeRobot's loader hides {} behind its own task. Rename it to see it there.": [
-                key for key in numbers if key == "task"
-            ],
-        }
-        return [text.format(keys) for text, keys in findings.items() if keys]
+    def _style(self, version: str, fps: int, codecs: Mapping[str, str]) -> Style:
+        video = Video(fps, self._codec, int(self._crf), codecs, copies=self.flags.crf is None)
+        return Style(video, is_version_2=version != _VERSIONS[0])
 
     def label(self, split: str) -> str:
         return self.root
@@ -118,15 +114,13 @@ class LerobotSink:
     def publish(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """A dataset exists only while meta/info.json does, so that goes first and comes last."""
         self._finish_append()
-        shards = _Shards(manifests, drafts)
-        fields = shards.fields({})
-        declared = self._declared(fields, *shards.survey())
-        about = {k: v for k, v in self.about.about().items() if k in ("description", "citation")}
-        info = assembly.empty_info(self.version, self.fps, self.about.robot_type, declared)
-        start = Start(info, manifest.Manifest(about=about))
-        with self._staged(shards, start, fields) as (folder, names):
+        shards, version = _Shards(manifests, drafts), self.flags.lerobot_version or _VERSIONS[0]
+        fields, about = shards.fields({}), shards.about
+        declared = _declared(fields, *shards.survey(), about, version)
+        info = assembly.empty_info(version, _whole_rate(about.fps), about.robot_type, declared)
+        with self._staged(shards, Start(info), fields) as (folder, names):
             storage.write_json(self._path(_MOVING), True)
-            self._withdraw()
+            storage.remove_under(self.root, own_files(self.root))
             for name in names:
                 _bring(os.path.join(folder, name), self._path(name))
         storage.remove(self._path(manifest.STAGE))
@@ -140,27 +134,31 @@ class LerobotSink:
         info, kept = meta.read_info(self.root), manifest.read(self.root)
         if not kept or len(kept.identities) != info.integer("total_episodes"):
             raise cannot_extend(self.root, "lerobot")
-        own = Schema(fps=info.get("fps"), robot_type=info.values.get("robot_type"))
-        names = {
-            k: info.get("features").get(features.name_of(k), {}).get("names") for k in kept.fields
-        }
-        names = {k: n for k, n in names.items() if n and kept.fields[k]["kind"] != "image"}
-        about = kept.about | replace(own, names=names).about()
-        return {
-            split: Manifest(
-                fields=kept.fields,
-                about=about,
-                identities=[kept.identities[number] for one in ranges for number in one],
+        source.forget()
+        about, ranges = (
+            source.describe(self.root, ()).about(),
+            manifest.split_ranges(self.root, info.values),
+        )
+        held: dict[str, Manifest] = {}
+        for number, identity in enumerate(kept.identities):
+            split = manifest.split_of(number, ranges)
+            held.setdefault(split, Manifest(fields=kept.fields, about=about)).identities.append(
+                identity
             )
-            for split, ranges in manifest.split_ranges(self.root, info.values).items()
-        }
+        return held
+
+    def revise(self, about: Mapping[str, Any]) -> None:
+        kept = replace(manifest.read(self.root) or manifest.Manifest(), about=_kept(about))
+        storage.remove_partials(self._path("meta"))
+        with storage.creating(self._path(manifest.NAME)) as file:
+            file.write(kept.to_text().encode())
 
     def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """The new episodes count once meta/info.json does, which comes last."""
         start, shards = Start.read(self.root), _Shards(manifests, drafts)
         fields = shards.fields(schema.from_json(start.manifest.fields))
         likes, binary = shards.survey()
-        declared = self._declared(fields, likes, binary)
+        declared = _declared(fields, likes, binary, shards.about, start.version)
         for name in {*map(features.name_of, {*likes, *binary})} & declared.keys():
             _require_alike(name, declared[name], start.info["features"][name])
         with self._staged(shards, start, fields) as (_, names):
@@ -181,20 +179,6 @@ class LerobotSink:
         storage.remove(path)
         storage.remove(self._path(manifest.STAGE))
 
-    def _declared(
-        self, fields: Fields, likes: Mapping[str, Camera], binary: set[str]
-    ) -> dict[str, Feature]:
-        names = {features.name_of(key): given for key, given in self.about.names.items()}
-        declared = {}
-        for key, field in sorted(fields.items()):
-            name = features.name_of(key)
-            if key in likes:
-                declared[name] = features.of_camera(likes[key], self.fps, self.version)
-            elif features.is_feature(field):
-                is_binary = key in binary
-                declared[name] = features.of_values(field, names.get(name), is_binary, self.version)
-        return declared
-
     @contextlib.contextmanager
     def _staged(
         self, shards: "_Shards", start: Start, fields: Fields
@@ -206,6 +190,7 @@ class LerobotSink:
         contents = replace(
             earlier,
             fields=schema.to_json(fields),
+            about=_kept(shards.about.about()),
             skipped=[*(s for s in earlier.skipped if s not in shards.skipped()), *shards.skipped()],
             identities=[*earlier.identities, *shards.identities()],
         )
@@ -220,7 +205,8 @@ class LerobotSink:
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
             else:
                 storage.remove(folder := self._path(_FILES))
-            files = Assembly(folder, start, encodings, self.video or Video(self.fps, "av1", 30))
+            style = self._style(start.version, start.info["fps"], _codecs_in(start.info))
+            files = Assembly(folder, start, shards.about, encodings, style)
             try:
                 with contextlib.closing(files):
                     for split in shards.manifests:
@@ -231,22 +217,47 @@ class LerobotSink:
                 raise
             yield folder, files.names
 
-    def _withdraw(self) -> None:
-        for pattern in _OWN_FILES:
-            storage.remove_all(paths := matching(self._path(pattern)))
-            for folder in {os.path.dirname(path) for path in paths}:
-                while folder != self.root and _remove_if_empty(folder):
-                    folder = os.path.dirname(folder)
-
     def _path(self, *names: str) -> str:
         return os.path.join(self.root, *names)
 
 
-def settings_in(root: str) -> tuple[str, dict[str, str]]:
-    """The version of a dataset, and the codec of each camera that is video."""
-    info = meta.read_info(root)
-    codecs = {name: depth.settings_of(f).get("codec") for name, f in info.get("features").items()}
-    return info.text("codebase_version")[1:], {name: c for name, c in codecs.items() if c}
+def _whole_rate(fps: float | None) -> int:
+    if not fps:
+        raise ValueError("LeRobot needs a frame rate, and none is known. Pass --fps.")
+    if not math.isclose(fps, round(fps), rel_tol=RATE_TOLERANCE):
+        raise ValueError(f"LeRobot needs a whole frame rate, not {fps:g}. Pass one with --fps.")
+    if fps != round(fps):
+        warn_once(f"LeRobot needs a whole frame rate, so {fps:g} is recorded as {round(fps)}.")
+    require_whole("fps", round(fps), 1, _HIGHEST_FPS)
+    return round(fps)
+
+
+def _codecs_in(info: Mapping[str, Any]) -> dict[str, str]:
+    codecs = {name: depth.settings_of(f).get("codec") for name, f in info["features"].items()}
+    return {name: codec for name, codec in codecs.items() if codec}
+
+
+def _require_same(flag: str, given: str | None, held: set[str], root: str) -> None:
+    if given and held and given not in held:
+        raise ValueError(f"{root} has {min(held)}, not {given}. Leave out {flag}.")
+
+
+def _kept(about: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: about[name] for name in _KEPT if name in about}
+
+
+def _declared(
+    fields: Fields, likes: Mapping[str, Camera], binary: set[str], about: Schema, version: str
+) -> dict[str, Feature]:
+    names = {features.name_of(key): given for key, given in about.names.items()}
+    declared = {}
+    for key, field in sorted(fields.items()):
+        name = features.name_of(key)
+        if key in likes:
+            declared[name] = features.of_camera(likes[key], _whole_rate(about.fps), version)
+        elif features.is_feature(field):
+            declared[name] = features.of_values(field, names.get(name), key in binary, version)
+    return declared
 
 
 @dataclass(frozen=True)
@@ -255,6 +266,10 @@ class _Shards:
 
     manifests: Mapping[str, Manifest]
     drafts: Mapping[str, Drafted]
+
+    @property
+    def about(self) -> Schema:
+        return Schema.from_about(next(iter(self.manifests.values())).about)
 
     def of(self, split: str, **options: bool) -> Iterator[Iterator[records.Record]]:
         for number, shard in enumerate(self.manifests[split].shards):
@@ -299,10 +314,9 @@ def _require_alike(name: str, ours: Feature, theirs: Feature) -> None:
         )
 
 
-def _remove_if_empty(folder: str) -> bool:
-    if is_empty := not storage.names_in(folder):
+def _remove_if_empty(folder: str) -> None:
+    if not storage.names_in(folder):
         storage.remove(folder)
-    return is_empty
 
 
 def _bring(local: str, path: str) -> None:

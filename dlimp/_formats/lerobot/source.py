@@ -1,6 +1,7 @@
 """LeRobot datasets: rows in parquet files, and cameras in video files or in the rows."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlimp._base import storage
-from dlimp._base.keys import FRAME_INDEX, INSTRUCTION, RECORDED_INDEX, Key, joined
+from dlimp._base.keys import FRAME_INDEX, INSTRUCTION, RECORDED_INDEX, TASKS, Key, joined
 from dlimp._base.names import TRAIN
 from dlimp._base.notices import notice, warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Values
 from dlimp._formats.finding import SKIP_EPISODES, present, report_missing, walk
-from dlimp._formats.lerobot import depth, manifest, meta, parquet
+from dlimp._formats.lerobot import depth, manifest, meta, modality, parquet
 from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
 from dlimp._media import clips, images, packets
 from dlimp._media.headers import format_of
@@ -31,7 +32,7 @@ _LONGEST_STEP = 2.5
 def find(root: str, options: Options) -> Splits:
     skip = options.skip_missing
     forget()
-    listed = meta.list_episodes(root, skip_missing=skip)
+    listed = meta.list_episodes(root, options)
     handles = [Handle(episode.table, f"episode {episode.number}", episode) for episode in listed]
     if not options.defers_missing:
         handles = present(handles, "parquet files of episodes", skip=skip)
@@ -57,7 +58,7 @@ def find(root: str, options: Options) -> Splits:
                 f"videos of {camera}",
                 absent,
                 "leave out that camera",
-                skip=options.keys is None or skip,
+                skip=skip or not (options.keys or options.takes_all),
                 instead="leave that camera out of keys=",
             )
     # Listed among each episode's files, so that a change to one of them is noticed.
@@ -77,16 +78,13 @@ def find(root: str, options: Options) -> Splits:
         )
 
     ranges = manifest.split_ranges(root, info := meta.read_info(root).values)
-    held_out_first = sorted(ranges, key=TRAIN.__eq__)
     # References count the episodes of dlimp's own datasets split by split.
     is_own = storage.exists(storage.under(root, manifest.NAME))
     splits = {name: list[Handle]() for name in (info.get("splits") or () if is_own else ())}
     for handle in map(completed, handles):
-        number = handle.details.number
-        owners = (name for name in held_out_first if any(number in one for one in ranges[name]))
-        split = next(owners, TRAIN)
+        split = manifest.split_of(handle.details.number, ranges)
         listing = splits.setdefault(split if split in splits else TRAIN, [])
-        listing.append(dataclasses.replace(handle, split=split))
+        listing.append(dataclasses.replace(handle, split=split, number=handle.details.number))
     return dict(splits)
 
 
@@ -106,7 +104,44 @@ def describe(root: str, handles: Sequence[Handle]) -> Schema:
         and (found := _names(feature.get("names")))
     }
     robot_type = meta.read_info(root).values.get("robot_type")
-    return dataclasses.replace(_additions(root).about, fps=fps, robot_type=robot_type, names=names)
+    about = dataclasses.replace(_additions(root).about, fps=fps, robot_type=robot_type, names=names)
+    try:
+        groups = modality.read(root, lambda name: joined(_key(name, features)))
+    except ValueError as error:
+        groups = {}
+        warn_once(f"GR00T's groups are left out: {error}")
+    return _with_texts(root, dataclasses.replace(about, groups=groups))
+
+
+def identities(root: str, handles: Sequence[Handle]) -> list[str]:
+    """They hold for the first episodes after LeRobot has added others, but not after a deletion."""
+    kept = (manifest.read(root) or manifest.Manifest()).identities
+    total = meta.read_info(root).values.get("total_episodes", 0)
+    by_number = dict(enumerate(kept if len(kept) <= total else ()))
+    return [by_number.get(handle.details.number, "") for handle in handles]
+
+
+def _with_texts(root: str, about: Schema) -> Schema:
+    """`task_index` counts only beside other pointers, since each step has its text as well."""
+    features, _, texts = _described(root)
+    labels = {entry["key"] for entry in about.groups.get("annotation", {}).values()}
+    pointers = dict(about.pointers)
+    for name, feature in features.items():
+        key = joined(_key(name, features))
+        if "int" in str(feature.get("dtype")) and (
+            name.startswith(meta.ANNOTATION) or key in labels
+        ):
+            pointers[key] = TASKS
+    pointers |= {"task_index": TASKS} if TASKS in pointers.values() else {}
+    pointers |= {"subtask_index": "subtask"} if "subtask_index" in features else {}
+    tables = {}
+    for kind in sorted(set(pointers.values())):
+        # Reading an episode reports a table that is damaged.
+        with contextlib.suppress(ValueError):
+            if known := texts(kind):
+                tables[kind] = {str(number): known[number] for number in sorted(known)}
+    pointers = {key: kind for key, kind in pointers.items() if kind in tables}
+    return dataclasses.replace(about, pointers=pointers, texts=tables)
 
 
 def read(handle: Handle, opened: ExitStack) -> Values:
@@ -121,7 +156,8 @@ def read(handle: Handle, opened: ExitStack) -> Values:
         values = (
             values if np.array_equal(rows, np.arange(first, stop)) else values.take(rows - first)
         )
-        is_language = features.get(name, {}).get("dtype") == "language" or name in _LANGUAGE
+        kind = features.get(name, {}).get("dtype")
+        is_language = kind == "language" or (name in _LANGUAGE and kind != "string")
         if is_language or parquet.is_nested(values):
             return parquet.to_json(values, name)
         if meta.is_base64(features.get(name, {})):

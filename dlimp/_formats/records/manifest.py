@@ -1,6 +1,8 @@
 """The record that a writer leaves beside its shards. Reading it needs no TensorFlow."""
 
 import contextlib
+import fnmatch
+import itertools
 import json
 import os
 import re
@@ -50,7 +52,7 @@ class Manifest:
             shards=[*self.shards, *more.shards],
             fields=schema.to_json(schema.merge(fields[0], fields[1], "the dataset")),
             skipped=[*(skip for skip in self.skipped if skip not in more.skipped), *more.skipped],
-            about=self.about or more.about,
+            about=more.about or self.about,
             identities=[*self.identities, *more.identities],
             arriving=[],
         )
@@ -84,6 +86,11 @@ def name_for_split(split: str) -> str:
     return f"dlimp-manifest-{split}.json"
 
 
+def paths_in(folder: str) -> list[str]:
+    names = fnmatch.filter(storage.names_in(folder), NAME.replace(".", "*."))
+    return [os.path.join(folder, name) for name in names]
+
+
 def unfinished_splits(folder: str) -> list[str]:
     """A dataset with splits keeps a draft for each beside them."""
     names = storage.names_in(folder)
@@ -113,6 +120,21 @@ def read_about(paths: Iterable[str]) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             return read(path).about
     return {}
+
+
+def identities_of(handles: Iterable[Any], paths: Iterable[str]) -> list[str]:
+    """For each handle of a record, the identity that one of these manifests holds, or `""`."""
+    by_shard: dict[str, list[str]] = {}
+    for path in filter(storage.exists, paths):
+        with contextlib.suppress(ValueError):
+            contents = read(path)
+            identities = iter(contents.identities)
+            for shard in contents.shards if contents.identities else ():
+                own = list(itertools.islice(identities, shard.episodes))
+                file = os.path.join(os.path.dirname(path), shard.name)
+                if len(own) == shard.episodes and storage.size(file) == shard.bytes:
+                    by_shard[file] = own
+    return [by_shard[h.path][h.details.number] if h.path in by_shard else "" for h in handles]
 
 
 def parse(contents: bytes, path: str) -> Manifest:

@@ -5,13 +5,15 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
-
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
-from dlimp._core.trees import Tree
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from dlimp._core.trees import Tree
 
 
 class Span(NamedTuple):
@@ -36,6 +38,9 @@ def numbered(spans: Iterable[Span]) -> list[Span]:
 
 def as_columns(spans: Sequence[Span]) -> Span:
     """One `Span` whose fields are vectors."""
+
+    # Only now, since a conversion counts records without TensorFlow.
+    import tensorflow as tf
 
     def column(field: str) -> tf.Tensor:
         dtype = tf.string if field in ("path", "compression") else tf.int64
@@ -84,7 +89,8 @@ def read_shard(shard: Any) -> tuple[int, int]:
 @dataclass(frozen=True)
 class ReadOptions:
     shuffle: bool = True
-    num_parallel_reads: int | None = tf.data.AUTOTUNE
+    # This is tf.data.AUTOTUNE.
+    num_parallel_reads: int | None = -1
     seed: int | None = None
     shard: tuple[int, int] | None = None
     on_error: str = "raise"
@@ -113,7 +119,7 @@ class IndexFiles:
     # What the references in them point into.
     shards: Mapping[str, Any]
     # From one of their records to the one to parse, and the size of the original.
-    unwrap: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+    unwrap: "Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]"
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,7 @@ class RecordFiles:
     file_format: str
     bytes_per_episode: int
     # From a record, and the words that name it in errors, to a trajectory and its length.
-    parse: Callable[[tf.Tensor, tf.Tensor], tuple[Tree, tf.Tensor]]
+    parse: "Callable[[tf.Tensor, tf.Tensor], tuple[Tree, tf.Tensor]]"
     # Stored keys whose strings are numbers in bytes, and whether strings can be whole tensors.
     opaque_keys: Collection[str] = ()
     holds_tensors: bool = False

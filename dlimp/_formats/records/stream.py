@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from dlimp._base import storage
 from dlimp._base.names import DatasetName
+from dlimp._base.schema import Schema
 from dlimp._base.storage import open_binary
 from dlimp._core import seeds
 from dlimp._core.graph import checked, first_where, waiting_options, without_autograph
@@ -19,7 +20,7 @@ from dlimp._core.trajectories import with_reserved_keys
 from dlimp._core.trees import Tree
 from dlimp._core.vectorize import resolve_parallelism
 from dlimp._formats.changes import DatasetFiles
-from dlimp._formats.records import containers, digests, entries, examples
+from dlimp._formats.records import containers, digests, entries, examples, manifest
 from dlimp._formats.records.entries import Entry
 from dlimp._formats.records.spans import (
     IndexFiles,
@@ -81,6 +82,8 @@ def trajectories(source: RecordFiles, options: ReadOptions) -> tf.data.Dataset:
         data_digest=lambda: _data_digest(spans, source.file_format),
         name=options.name or DatasetName.of(folder),
         files=lambda: DatasetFiles(folder, source.file_format, paths),
+        paths=paths,
+        about=lambda: Schema.from_about(manifest.read_about(manifest.paths_in(folder))),
     )
 
 

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from dlimp._base import storage
 from dlimp._base.buckets import BucketError
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE, names_in, natural_key, read_json
@@ -16,8 +14,6 @@ from dlimp._formats.records.manifest import DRAFT
 
 # Dataset, config, version.
 _DEPTH = 3
-# A search that serves an error message also looks above the path, where access may be denied.
-_REFUSALS = (BucketError, tf.errors.PermissionDeniedError)
 
 
 def find_version_folder(path: str) -> str:
@@ -74,6 +70,13 @@ def _search(folder: str, depth: int) -> Iterator[str | None]:
             yield from _search(os.path.join(folder, name), depth - 1)
 
 
+def _past_refusals() -> contextlib.suppress:
+    """A search that serves an error message looks above the path, where access may be denied."""
+    import tensorflow as tf
+
+    return contextlib.suppress(BucketError, tf.errors.PermissionDeniedError)
+
+
 def _most_places(path: str) -> int:
     """Bounds a search that only serves an error message."""
     return 30 if storage.is_bucket(path) else 2000
@@ -83,7 +86,7 @@ def _draft_near(path: str) -> str | None:
     """`write_rlds` keeps its draft beside the version folder."""
     below = [os.path.join(path, name) for name in _subfolders(path)[: _most_places(path)]]
     for folder in (path, os.path.dirname(path), *below):
-        with contextlib.suppress(*_REFUSALS):
+        with _past_refusals():
             for name in _subfolders(folder):
                 if name.startswith(f"{DRAFT}-"):
                     return os.path.join(folder, name)
@@ -108,7 +111,7 @@ def _default_config(folder: str) -> str | None:
 
 def _nearby(path: str) -> str:
     folder = path
-    with contextlib.suppress(*_REFUSALS):
+    with _past_refusals():
         while folder != os.path.dirname(folder) and not storage.is_folder(folder):
             folder = os.path.dirname(folder)
         if found := [f for f in itertools.islice(_search(folder, _DEPTH), _most_places(path)) if f]:

@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,60 @@ from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA
 from dlimp._base.notices import notice
 from dlimp._base.schema import Field, Fields
-from dlimp._base.sources import Drafted
+from dlimp._base.sources import Drafted, OutputFlags
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE
 from dlimp._formats.records import manifest, wire
 from dlimp._formats.records.framing import FRAME_BYTES
 from dlimp._formats.records.manifest import Manifest, Shard
-from dlimp._media import images
+from dlimp._formats.records.writing import RecordSink
 
 VERSION = "1.0.0"
+_ANY_VERSION = re.compile(r"\d+\.\d+\.\d+")
 _OTHERS = "the dataset's other splits"
 
 
+def for_conversion(folder: str, flags: OutputFlags, first_input: str) -> "RldsSink":
+    for version in (folder, os.path.join(folder, VERSION)):
+        if storage.exists(os.path.join(version, INFO_FILE)):
+            above = os.path.dirname(os.path.dirname(version))
+            raise ValueError(f"{folder} is an RLDS dataset. Pass {above} and --format rlds.")
+    names = _names_in(folder) if flags.appends and not flags.name else []
+    if names[1:]:
+        raise ValueError(f"{folder} holds the datasets {names}. Choose one with --name.")
+    name = flags.name or next(iter(names), None) or _name_from(first_input)
+    for version in filter(_ANY_VERSION.fullmatch, storage.names_in(os.path.join(folder, name))):
+        if storage.natural_key(version) > storage.natural_key(VERSION):
+            raise FileExistsError(
+                f"{folder} holds version {version} of {name}, which readers would take in place "
+                f"of {VERSION}. Choose another --name."
+            )
+    return RldsSink(folder, name, keeps_others=False)
+
+
+def files_in(folder: str) -> list[str]:
+    """Only those that list a dataset, since no other format replaces one of these."""
+    places = [folder, os.path.join(folder, VERSION)]
+    places += [os.path.join(folder, name, VERSION) for name in _names_in(folder)]
+    return list(filter(storage.exists, (os.path.join(place, INFO_FILE) for place in places)))
+
+
+def _names_in(folder: str) -> list[str]:
+    def is_dataset(name: str) -> bool:
+        return storage.exists(os.path.join(folder, name, VERSION, INFO_FILE))
+
+    return list(filter(is_dataset, storage.names_in(folder)))
+
+
+def _name_from(root: str) -> str:
+    """A name that TFDS takes, from the input's file or folder."""
+    path = Path(root).parent if _ANY_VERSION.fullmatch(Path(root).name) else Path(root)
+    text = path.stem if path.is_file() else path.name
+    name = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+    return name if name[:1].isalpha() else f"dataset_{name}".rstrip("_")
+
+
 @dataclass(frozen=True)
-class RldsSink:
+class RldsSink(RecordSink):
     data_dir: str
     name: str
     # Whether the splits that are not written stay in the dataset.
@@ -45,16 +87,12 @@ class RldsSink:
         return os.path.join(self.data_dir, self.name, VERSION)
 
     def complete(self, episode: Episode) -> Episode:
-        return replace(episode, columns=_with_flags(episode))
-
-    def encode_images(self, column: Column, options: images.ImageOptions) -> tuple[Column, Field]:
-        rows, field = images.encode(column, options)
-        return replace(column, rows=rows), field
+        return replace(episode, columns=_with_flags(super().complete(episode)))
 
     def encode(self, episode: Episode) -> bytes:
         return wire.record({_stored_name(c): _stored(c, episode.length) for c in episode.columns})
 
-    def advice(self, fields: Fields) -> list[str]:
+    def advice(self, fields: Fields, splits: Collection[str]) -> list[str]:
         wide = [key for key, field in fields.items() if field.dtype == "float64"]
         more = f" and {len(wide) - 3} more" if wide[3:] else ""
         return [
@@ -142,6 +180,12 @@ class RldsSink:
             contents = replace(contents, shards=shards, identities=contents.identities[:count])
             held[listed["name"]] = contents
         return held
+
+    def revise(self, about: Mapping[str, Any]) -> None:
+        for split, contents in self.held().items():
+            storage.write_json(
+                self.manifest_path(split), replace(contents, about={**about}).to_json()
+            )
 
     def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """The new shards count once dataset_info.json lists them. The old ones keep their names."""

@@ -21,7 +21,7 @@ from dlimp._formats.rlds.features import Feature, parse_fields
 from dlimp._formats.rlds.folders import read_info
 from dlimp._formats.rlds.metadata import read_metadata
 
-__all__ = ["describe", "find", "handles_of", "read"]
+__all__ = ["describe", "find", "handles_of", "identities", "read"]
 
 
 def find(root: str, options: Options) -> Splits:
@@ -43,14 +43,19 @@ def handles_of(root: str, split: str) -> Handles:
 
 
 def describe(root: str, handles: Any) -> Schema:
+    info = read_info(handles.parser.metadata.folder)
+    texts = {key: text for key, text in info.items() if key in ("description", "citation")}
+    about = manifest.read_about(_manifests(handles)) | texts
+    return replace(Schema.from_about(about), fields=handles.parser.fields)
+
+
+def identities(root: str, handles: Any) -> list[str]:
+    return manifest.identities_of(handles, _manifests(handles))
+
+
+def _manifests(handles: Any) -> list[str]:
     metadata = handles.parser.metadata
-    paths = (os.path.join(metadata.folder, manifest.name_for_split(s)) for s in metadata.splits)
-    texts = {
-        k: v for k, v in read_info(metadata.folder).items() if k in ("description", "citation")
-    }
-    return replace(
-        Schema.from_about(manifest.read_about(paths) | texts), fields=handles.parser.fields
-    )
+    return [os.path.join(metadata.folder, manifest.name_for_split(s)) for s in metadata.splits]
 
 
 class _Parser(Parser):

@@ -3,27 +3,51 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dlimp._base import storage
-from dlimp._base.episodes import Column, Episode
-from dlimp._base.schema import Field, Fields
-from dlimp._base.sources import Drafted
+from dlimp._base.episodes import Episode
+from dlimp._base.names import split_called
+from dlimp._base.schema import Fields
+from dlimp._base.sources import Drafted, OutputFlags
 from dlimp._formats.records import manifest, wire
 from dlimp._formats.records.manifest import SHARD_NAME, Manifest
-from dlimp._media import images
+from dlimp._formats.records.writing import RecordSink
+
+
+def for_conversion(folder: str, flags: OutputFlags, first_input: str) -> "TfrecordSink":
+    names = storage.names_in(folder)
+    if not flags.appends and manifest.NAME not in names and any(map(SHARD_NAME.fullmatch, names)):
+        raise FileExistsError(
+            f"{folder} holds TFRecords that dlimp did not write, which readers would take in "
+            "place of the new ones. Move them, or write elsewhere."
+        )
+    return TfrecordSink(folder, has_splits=True)
+
+
+def files_in(folder: str) -> list[str]:
+    """A folder with another name is taken for a split only if a conversion wrote it."""
+
+    def is_split(name: str) -> bool:
+        path = os.path.join(folder, name, manifest.NAME)
+        return bool(split_called(name)) or "history" in manifest.read_about([path])
+
+    names = storage.listing(folder)[0] if storage.is_folder(folder) else []
+    places = [folder, *(os.path.join(folder, name) for name in filter(is_split, names))]
+    return [
+        os.path.join(place, name)
+        # The shards of RLDS have such names too.
+        for place in places
+        if not storage.exists(os.path.join(place, storage.INFO_FILE))
+        for name in sorted(storage.names_in(place), key=manifest.NAME.__eq__)
+        if name == manifest.NAME or SHARD_NAME.fullmatch(name)
+    ]
 
 
 @dataclass(frozen=True)
-class TfrecordSink:
+class TfrecordSink(RecordSink):
     root: str
     has_splits: bool = False
-
-    def complete(self, episode: Episode) -> Episode:
-        return episode
-
-    def encode_images(self, column: Column, options: images.ImageOptions) -> tuple[Column, Field]:
-        rows, field = images.encode(column, options)
-        return replace(column, rows=rows), field
 
     def encode(self, episode: Episode) -> bytes:
         # The reader repeats a scalar or a single row.
@@ -32,9 +56,6 @@ class TfrecordSink:
             for c in episode.columns
         }
         return wire.record({key: wire.tensor_feature(rows) for key, rows in values.items()})
-
-    def advice(self, fields: Fields) -> list[str]:
-        return []
 
     def label(self, split: str) -> str:
         return self.folder(split)
@@ -75,11 +96,11 @@ class TfrecordSink:
             storage.write_json(self.manifest_path(split), unfinished.to_json())
             storage.remove_matches(self.folder(split), SHARD_NAME)
         # An earlier val would hold episodes of the new train.
-        for split in {"train", "val"} - set(splits) if self.has_splits else ():
-            storage.remove_matches(self.folder(split), SHARD_NAME)
-            storage.remove(self.manifest_path(split))
-            if not storage.names_in(self.folder(split)):
-                storage.remove(self.folder(split))
+        if self.has_splits:
+            own = set(map(self.manifest_path, splits))
+            storage.remove_under(
+                self.root, [path for path in files_in(self.root) if path not in own]
+            )
         for split, draft in drafts.items():
             draft.move_out(self.folder(split), manifests[split].shards)
         for split in reversed(splits):
@@ -105,6 +126,13 @@ class TfrecordSink:
             if contents.shards:
                 held[split] = contents
         return held
+
+    def revise(self, about: Mapping[str, Any]) -> None:
+        for split, contents in self.held().items():
+            storage.remove_partials(self.folder(split))
+            storage.write_json(
+                self.manifest_path(split), replace(contents, about={**about}).to_json()
+            )
 
     def extend(self, manifests: Mapping[str, Manifest], drafts: Mapping[str, Drafted]) -> None:
         """A split's new shards count once its manifest lists them, which it does all at once."""

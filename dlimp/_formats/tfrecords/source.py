@@ -18,7 +18,7 @@ from dlimp._formats.records.spans import Span, numbered
 from dlimp._formats.tfrecords import features
 from dlimp._formats.tfrecords.files import list_spans, split_folders
 
-__all__ = ["describe", "find", "handles_of", "read"]
+__all__ = ["describe", "find", "handles_of", "identities", "read"]
 
 
 def find(root: str, options: Options) -> Splits:
@@ -31,9 +31,17 @@ def handles_of(spans: Sequence[Span]) -> Handles:
 
 
 def describe(root: str, handles: Any) -> Schema:
-    folders = dict.fromkeys(map(os.path.dirname, handles.paths))
-    about = manifest.read_about(os.path.join(folder, manifest.NAME) for folder in folders)
+    about = manifest.read_about(_manifests(handles))
     return replace(Schema.from_about(about), fields=handles.parser.fields)
+
+
+def identities(root: str, handles: Any) -> list[str]:
+    return manifest.identities_of(handles, _manifests(handles))
+
+
+def _manifests(handles: Handles) -> list[str]:
+    folders = dict.fromkeys(map(os.path.dirname, handles.paths))
+    return [os.path.join(folder, manifest.NAME) for folder in folders]
 
 
 def _first_features(spans: Sequence[Span]) -> dict[str, features.Feature]:

@@ -180,9 +180,9 @@ class EpisodeList {
 
   // A file for `dlimp convert --exclude`. No character of a comment may end its line.
   save() {
-    const lines = this.rows.filter((row) => this.marks.has(row.number)).map(({ entry, texts, fault }) => {
+    const lines = this.rows.filter((row) => this.marks.has(row.number)).map(({ entry, tag, texts, fault }) => {
       const comment = (fault ?? texts.join(" | ")).replace(/[\s\p{Cc}]+/gu, " ").trim();
-      return comment ? `${entry}  # ${comment}\n` : `${entry}\n`;
+      return `${entry}  # ${`${comment} ${tag}`.trim()}\n`;
     });
     const href = URL.createObjectURL(new Blob(lines, { type: "text/plain" }));
     element("a", { href, download: "exclude.txt" }).click();

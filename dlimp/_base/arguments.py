@@ -1,0 +1,16 @@
+"""Checks of arguments, with errors that name them."""
+
+import numbers
+from typing import Any
+
+
+def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}. Got {value!r}.")
+
+
+def require_whole(name: str, value: Any, low: int, high: int | None = None) -> None:
+    is_whole = isinstance(value, numbers.Real) and float(value).is_integer()
+    if not is_whole or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a whole number {bounds}. Got {value!r}.")
