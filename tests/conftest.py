@@ -16,6 +16,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 from factories import numbered_episodes, write_with_tfds
+from forms import IS_LONG
 from tensorflow_datasets.core.utils import gcs_utils
 
 from dlimp import _native
@@ -64,6 +65,19 @@ def forget_warnings_and_global_seed():
     yield
     if tf.compat.v1.random.get_seed(None)[0] is not None:
         tf.random.set_seed(None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def grappler(request):
+    """TensorFlow's graph optimiser takes a quarter of the time of a tiny pipeline.
+
+    The short form runs it only in these modules, and in every process that a test starts.
+    """
+    import tensorflow as tf
+
+    name = request.module.__name__.removeprefix("test_")
+    is_on = IS_LONG or name in ("damage", "order", "process_images", "real_data", "service")
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_on})
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -76,6 +76,7 @@ def test_grey_acts_as_three_equal_channels_and_alpha_only_moves(kernels, config,
         assert gap(with_alpha, np.concatenate([colour[..., :count], moved_alpha], -1)) <= 2
 
 
+@pytest.mark.exhaustive_but("native-*", "fallback-leading2")
 @pytest.mark.parametrize("leading", [(), (2,), (2, 2)])
 def test_unknown_shapes_and_ranks(kernels, leading):
     config = OPENVLA | {"augment_order": [*OPENVLA["augment_order"], "random_flip_left_right"]}

@@ -67,6 +67,7 @@ STAGES = {
 }
 
 
+@pytest.mark.exhaustive_but("1-*", "2-*", "3-*", "4-*", "5-*", "6-*", "7-*")
 @pytest.mark.parametrize("number, name", list(enumerate(STAGES)))
 def test_stages_before_batch(tables, number, name):
     is_rewritten, stages = STAGES[name]

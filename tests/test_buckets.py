@@ -127,14 +127,14 @@ def assert_reads_like_the_disk(front, path, tmp_path):
     return url
 
 
-@pytest.mark.exhaustive_but("npz-gs", "video-gs", "zarr-gs")
+@pytest.mark.exhaustive_but("npz-gs", "zarr-gs")
 @only_gs
 @pytest.mark.parametrize("kind", ["tfrecord", "v2.0 images", "v2.1", "npz", "npy", "video", "zarr"])
 def test_formats(front, kind, tmp_path):
     assert_reads_like_the_disk(front, write_sample(kind, tmp_path / "run[1] #2").path, tmp_path)
 
 
-@pytest.mark.exhaustive_but("gs-rlds", "s3-v3.0", "gs-hdf5")
+@pytest.mark.exhaustive_but("gs-hdf5", "s3-v3.0")
 @pytest.mark.parametrize("kind", ["rlds", "v3.0", "hdf5"])
 def test_formats_and_commands(front, kind, tmp_path):
     path = write_sample(kind, tmp_path / "data").path
@@ -179,6 +179,7 @@ def test_formats_that_need_a_disk(front, tmp_path):
         containers.reader_for("array_record", [f"{url}/0-of-1"], salvage=False)
 
 
+@pytest.mark.exhaustive_but("s3")
 def test_a_table_fetches_little_but_its_images(front, photos):
     table = load(put(front, photos), lazy=True).to_table()
     # The index reads each shard once, and the fields are taken from first records.
@@ -241,7 +242,7 @@ def test_a_passing_fault_is_tried_again(front, photos, kind, fault):
     assert [image for e in load(url).iterator() for image in e["image"]] == IMAGES
 
 
-@pytest.mark.exhaustive_but("gs-cut", "s3-403")
+@pytest.mark.exhaustive_but("s3-403")
 @pytest.mark.parametrize("fault", [403, 503, "cut"])
 def test_a_lasting_fault_names_the_object_and_skips_nothing(front, photos, fault):
     url = put(front, photos)
@@ -446,6 +447,7 @@ def test_a_resumed_conversion_notices_changed_inputs(front, tmp_path):
     assert front.files(output) == local_files(tmp_path / "out")
 
 
+@pytest.mark.exhaustive
 @only_gs
 def test_workers_read_a_bucket_and_a_script_ends_with_requests_under_way(front, tmp_path):
     url = put(front, write_sample("v2.1", tmp_path / "data").path)

@@ -148,6 +148,7 @@ def test_a_table_of_images_that_were_prepared_from_records_does_too(tmp_path):
         dl.FrameTable.open(tmp_path / "table")
 
 
+@pytest.mark.exhaustive_but("skip")
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_stream_never_pairs_old_rows_with_new_frames(tmp_path, on_error):
     root = write_lerobot(tmp_path, "v3.0", [3, 3])

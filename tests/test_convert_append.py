@@ -67,7 +67,7 @@ def held(output):
     return found
 
 
-@pytest.mark.exhaustive_but("tfrecord", "lerobot 2.1")
+@pytest.mark.exhaustive_but("lerobot 2.1")
 @every_sink
 def test_only_new_episodes_are_written_and_none_moves(tmp_path, out, flags, capsys):
     flags = [*flags, "--append", "--train-proportion", 0.8, "--shard-size", 8]
@@ -262,6 +262,7 @@ def test_stored_identities_stay_valid(tmp_path, out):
     assert stored["identities"] == ["cf0b79870cd19d99-3e09ba95", "7ddad761b33207fc-2f4dfbe7"]
 
 
+@pytest.mark.exhaustive_but("rlds", "lerobot 3.0")
 @every_sink
 def test_what_dlimp_did_not_convert_is_extended_by_way_of_a_copy(tmp_path, out, flags, capsys):
     day = record(tmp_path / "a", [0, 1])

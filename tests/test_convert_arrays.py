@@ -40,6 +40,7 @@ def assert_exact(actual, expected):
     assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.exhaustive_but("lift_image-*")
 @pytest.mark.parametrize(
     "name, flags",
     [("lift_low_dim", []), ("lift_image", []), ("lift_image", ["--format", "rlds"])],
@@ -190,6 +191,7 @@ def test_numpy_objects_are_not_unpickled(tmp_path, capsys):
     assert set(episode) == {"action", "traj_metadata/converted_from"}
 
 
+@pytest.mark.exhaustive_but("None-*", "zero-*-hdf5", "repeat-*-numpy", "drop-*-hdf5")
 @pytest.mark.parametrize("kind", ["numpy", "hdf5"])
 @pytest.mark.parametrize(
     "choice, actions, rewards",
@@ -233,6 +235,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.exhaustive_but("unit*", "int64")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_frames_in_other_layouts(tmp_path, capsys, name):
     frames, axis = LAYOUTS[name]

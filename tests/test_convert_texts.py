@@ -134,6 +134,17 @@ def test_groups_that_disagree_are_not_merged(tmp_path, days, capsys):
     assert "The action 'x' of meta/modality.json" in capsys.readouterr().err
 
 
+def test_a_modality_file_of_ones_own_is_never_lost(tmp_path, days):
+    out = tmp_path / "out"
+    for day in days:
+        (day / "meta/modality.json").unlink()
+    assert convert("auto", days[0], out, *V21) == 0
+    own = write(out / "meta/modality.json", '{"video": {"later": {}}}')
+    assert convert("auto", days[1], out, *V21, "--append") == 0
+    assert convert("auto", days[1], out, *V21, "--overwrite") == 0
+    assert own.read_text() == '{"video": {"later": {}}}'
+
+
 def test_the_real_dataset_of_gr00t(real_data, tmp_path):
     source = real_data / "raw/lerobot_v2"
     assert convert("auto", source, tmp_path, *V21, "--skip-missing") == 0

@@ -139,7 +139,7 @@ def natural(day):
     return day.name[0], int(day.name[1:])
 
 
-@pytest.mark.parametrize("seed", range(16 if IS_LONG else 3))
+@pytest.mark.parametrize("seed", range(16 if IS_LONG else 2))
 def test_any_sequence_of_steps_leaves_what_a_plain_list_says(tmp_path, seed):
     lab = Lab(tmp_path, seed)
     steps = ["record", "record", "verify", "append", "append", "exclude", "merge", "convert"]
@@ -148,6 +148,7 @@ def test_any_sequence_of_steps_leaves_what_a_plain_list_says(tmp_path, seed):
         lab.check()
 
 
+@pytest.mark.exhaustive_but("choice1")
 @pytest.mark.parametrize("choice", [[], ["--last-action", "zero"]])
 def test_a_converted_dataset_still_knows_its_recordings(tmp_path, out, choice, capsys):
     for n in range(3):
@@ -327,7 +328,8 @@ def test_typed_lists_may_have_other_columns(tmp_path, out, capsys, text, expecte
     assert re.search(expected, capsys.readouterr().err) if status else all_of(out) == expected
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations(list(SINKS)[:3], 2))
+@pytest.mark.exhaustive_but("tfrecord-lerobot*", "rlds-tfrecord", "lerobot*-rlds")
+@pytest.mark.parametrize(("old", "new"), [*itertools.permutations(list(SINKS)[:3], 2)])
 def test_overwriting_in_another_format(tmp_path, out, capsys, old, new):
     assert convert("auto", record(tmp_path / "a", [0]), out, *SINKS[old]) == 0
     notes, day = write(out / "notes.txt", "mine"), record(tmp_path / "b", [1])

@@ -49,6 +49,7 @@ def test_ignore_errors_after_the_loader_ends(damageable):
     assert sorted(firsts(load().ignore_errors(log_warning=True))) == list(range(22))
 
 
+@pytest.mark.exhaustive_but("rlds")
 def test_a_file_that_vanishes_is_an_error_and_no_hang(damageable):
     load, shard = damageable
     strict, lenient = load(), load(on_error="skip")
@@ -61,7 +62,7 @@ def test_a_file_that_vanishes_is_an_error_and_no_hang(damageable):
     assert any(f"Skipped {lost} of 23" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.exhaustive_but("rlds-keep0", "tfrecords-keep1")
+@pytest.mark.exhaustive_but("rlds-keep0")
 @pytest.mark.parametrize("keep", [slice(1, None), slice(-9)])
 def test_a_record_that_is_no_example(damageable, keep):
     load, shard = damageable

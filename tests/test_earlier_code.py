@@ -39,6 +39,7 @@ JOINS = [
 ]
 
 
+@pytest.mark.exhaustive_but("True-*0", "False-*1", "True-*2", "False-*3")
 @pytest.mark.parametrize("join", JOINS)
 @pytest.mark.parametrize("flatten", [True, False])
 def test_hand_made_elements_join_loaded_ones(join, flatten):
@@ -107,6 +108,7 @@ def with_method(builder, name, change):
     return cls(data_dir=builder._data_dir_root)
 
 
+@pytest.mark.exhaustive_but("_as_dataset")
 @pytest.mark.parametrize("name", ["as_dataset", "_as_dataset"])
 def test_a_builders_own_as_dataset_is_used(builder, name):
     own = with_method(builder, name, lambda episodes: episodes.take(2))
@@ -157,6 +159,7 @@ def test_mock_data(builder, tmp_path):
     assert all(e["action"].shape == (e["_len"][0], 2) for e in episodes)
 
 
+@pytest.mark.exhaustive
 def test_an_unfitting_tensorflow_metadata_is_named(tmp_path):
     (tmp_path / "tensorflow_metadata.py").write_text("raise RuntimeError('gencode 6.31.')")
     script = "import dlimp; dlimp.DLataset.from_rlds('.')"

@@ -45,6 +45,7 @@ def test_decoding_eagerly_is_lossless():
     assert frame["image"] == PNG
 
 
+@pytest.mark.exhaustive_but("True")
 @pytest.mark.parametrize("flatten", [False, True])
 def test_dtypes_and_shapes_survive_renames_windows_and_mixing(builder, flatten):
     def restructure(traj):
@@ -123,6 +124,7 @@ def test_resizing_chooses_by_dtype(array):
     assert shapes == {"image": (6, 8, 3), "depth_image": (3, 4, 1), "depth_scale": ()}
 
 
+@pytest.mark.exhaustive_but("False-True", "True-False")
 @pytest.mark.parametrize("traj_identical", [False, True])
 @pytest.mark.parametrize("keys_identical", [False, True])
 def test_augment_shares_draws_as_asked(traj_identical, keys_identical):

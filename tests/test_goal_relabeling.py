@@ -32,6 +32,7 @@ RELABELERS = {
 }
 
 
+@pytest.mark.exhaustive_but("uniform", "last", "geometric 0.6")
 @pytest.mark.parametrize("name", RELABELERS)
 def test_goals_follow_the_stated_distribution(name):
     relabel, weight = RELABELERS[name]

@@ -29,7 +29,7 @@ def decoders(tmp_path, key, first, second):
     ]
 
 
-@pytest.mark.exhaustive_but("0", "2", "4")
+@pytest.mark.exhaustive_but("0", "4")
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [
@@ -47,7 +47,7 @@ def test_another_encoding_is_converted_exactly(tmp_path, first, second, expected
         np.testing.assert_array_equal(decode(), expected, strict=True)
 
 
-@pytest.mark.exhaustive_but("0", "3", "6")
+@pytest.mark.exhaustive_but("0", "3")
 @pytest.mark.parametrize(
     ("key", "first", "second"),
     [
@@ -101,7 +101,7 @@ STAGES = {
 }
 
 
-@pytest.mark.exhaustive_but("if", "function", "interleave", "scan", "window")
+@pytest.mark.exhaustive_but("if", "interleave", "window")
 @pytest.mark.parametrize("name", STAGES)
 def test_the_type_is_known_after(builder, name):
     keys = [f"observation/{name}" for name in ("image", "depth", "range")]

@@ -49,7 +49,7 @@ def assert_close(found, expected, levels=2):
     assert np.abs(np.float64(found) - np.float64(expected)).max() <= levels
 
 
-@pytest.mark.exhaustive_but("order0-*", "order2-*", "order3-*")
+@pytest.mark.exhaustive_but("order0-*", "order3-*")
 @pytest.mark.parametrize(
     "order, shape, key",
     [

@@ -144,7 +144,7 @@ def test_stored_text_cannot_name_another_file(tmp_path, kernels):
     assert everything(victim.map(lambda _: beyond).fetch())[0] == beyond
 
 
-@pytest.mark.exhaustive_but("native-*0", "fallback-*1")
+@pytest.mark.exhaustive_but("native-*0")
 @pytest.mark.parametrize(
     "joined",
     [

@@ -77,7 +77,7 @@ def test_segment_equals_slicing(lengths, length, stride, drop_remainder):
         assert_same(part["_traj_index"] * 10 + part["_frame_index"], part["x"])
 
 
-@examples(7, 25)
+@examples(5, 25)
 @given(
     lengths=some_lengths,
     max_frames=st.integers(27, 60),

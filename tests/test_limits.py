@@ -25,7 +25,6 @@ from factories import (
     table_of,
     write_records,
 )
-from forms import IS_LONG
 
 import dlimp as dl
 from dlimp._cli import main
@@ -33,9 +32,10 @@ from dlimp._cli import main
 QUIET = {"workers": 0, "progress": False}
 
 
+@pytest.mark.exhaustive
 def test_a_short_damage_campaign():
     script = Path(__file__).with_name("damage_campaign.py")
-    flags = ["--rounds", "1", "--only", "flip|length|json_number" if IS_LONG else "flip"]
+    flags = ["--rounds", "1", "--only", "flip|length|json_number"]
     run = forks.run(script, *flags)
     assert run.returncode == 0, run.stdout + run.stderr
     assert {"named", "right", "skipped"} <= set(run.stdout.split())

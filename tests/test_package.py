@@ -81,7 +81,12 @@ def assert_learns(*arguments, **environment):
     return output
 
 
-def test_the_example_learns_the_demo_task_and_survives_a_kill(demo, tmp_path):
+def test_the_example_learns_the_demo_task(demo):
+    assert_learns(**demo[0])
+
+
+@pytest.mark.exhaustive
+def test_the_example_survives_a_kill(demo, tmp_path):
     expected = assert_learns(**demo[0]).splitlines()
     arguments = [ROOT / "examples/train_jax.py", "--steps", "150", "--checkpoints", tmp_path]
     with forks.start(*arguments, env=os.environ | demo[0], stdout=subprocess.PIPE) as run:

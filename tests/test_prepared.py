@@ -57,7 +57,7 @@ def write_hdf5(path, first, count):
     return path
 
 
-@pytest.mark.exhaustive_but("rlds", "v3.0", "hdf5", "ros1")
+@pytest.mark.exhaustive_but("rlds", "hdf5")
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_images_change_in_any_format(kind, tmp_path):
     sample = write_sample(kind, tmp_path / "data")
@@ -86,7 +86,7 @@ def test_slices_and_shards_prepare_only_their_own(kind, tmp_path, cache):
     assert len(chosen) == len(files(cache)) == 2
 
 
-@pytest.mark.exhaustive_but("native-jpeg-*", "fallback-raw-*")
+@pytest.mark.exhaustive_but("native-jpeg-*")
 @pytest.mark.parametrize(
     ("image_format", "start"), [("jpeg", b"\xff\xd8"), ("png", b"\x89P"), ("raw", b"BM")]
 )
@@ -156,6 +156,7 @@ def test_one_changed_pixel_is_noticed(tmp_path):
     assert decoded(flat(load(path, resize=None, image_format="raw"))[7]["image"])[1, 33, 9, 0] == 1
 
 
+@pytest.mark.exhaustive_but("v3.0", "hdf5", "rlds")
 @pytest.mark.parametrize("kind", ["v2.1", "v3.0", "hdf5", "rlds"])
 def test_only_appended_episodes_are_prepared(kind, tmp_path, cache):
     def write(count):
@@ -281,6 +282,7 @@ def test_compressed_records_and_resuming_a_stream(tmp_path):
             )
 
 
+@pytest.mark.exhaustive
 def test_ranks_share_the_work_and_go_on_after_a_kill(tmp_path, cache):
     root = write_lerobot(tmp_path / "data", "v2.1", [4] * 40)
     script = (

@@ -112,7 +112,7 @@ def check_schema(path, folder):
     assert len(list(encoded.flatten().iterator())) == sum(t["_len"][0] for t in encoded.iterator())
 
 
-@pytest.mark.exhaustive_but("bc_z", "kuka", "rlu_atari*", "robosuite*")
+@pytest.mark.exhaustive_but("bc_z", "rlu_atari*")
 @pytest.mark.parametrize("name", SAMPLED_SCHEMAS)
 def test_sampled_public_schemas(real_data, name, tmp_path):
     check_schema(real_data / "schemas" / f"{name}.json", tmp_path / "filled")

@@ -80,7 +80,7 @@ def test_statistics_are_each_datasets_own_after_the_relative_step(tables):
     assert second["num_transitions"] == 20 and second["action"]["mean"][6] > 0.9
 
 
-@pytest.mark.exhaustive_but("steps1", "steps2", "steps4")
+@pytest.mark.exhaustive_but("steps2", "steps4")
 @pytest.mark.parametrize(
     "steps",
     [

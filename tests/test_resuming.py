@@ -221,7 +221,7 @@ def frames_in(iterator):
     return [x for element in iterator for x in np.ravel(element["x"]).tolist()]
 
 
-@pytest.mark.exhaustive_but("16", "7")
+@pytest.mark.exhaustive_but("7")
 @pytest.mark.parametrize("size", [4, 8, 16, 7])
 def test_take_ends_at_the_same_frame_with_any_batch_size(size):
     frames = from_tables(table_of(300, 450), seed=0).take(800)

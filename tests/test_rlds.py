@@ -109,6 +109,7 @@ def test_unusual_features(tmp_path):
     assert len(list(dataset.frame_map(lambda frame: frame).flatten())) == 2
 
 
+@pytest.mark.exhaustive_but("keys1-*")
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [

@@ -160,6 +160,7 @@ STAGES = {
 }
 
 
+@pytest.mark.exhaustive_but("shuffle repeat flatten")
 @pytest.mark.parametrize(
     "names",
     [
@@ -243,6 +244,7 @@ def test_a_busy_port_is_refused(service, capsys):
     assert "Pass another --port" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_a_killed_worker_costs_only_the_episodes_that_it_held(service, episodes):
     endless = signed(episodes.repeat()).distribute(service.address).iterator(prefetch=0)
     one_epoch = signed(episodes).distribute(service.address).iterator(prefetch=0)
@@ -262,6 +264,7 @@ def test_a_killed_worker_costs_only_the_episodes_that_it_held(service, episodes)
     assert sorted(firsts(episodes.distribute(service.address), "id")) == EPISODES
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=4)
 @given(st.integers(0, 2**63), st.booleans(), st.integers(1, 4))
 def test_each_pass_of_the_divisible_form_is_whole(folder, seed, shuffle, hosts):

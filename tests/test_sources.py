@@ -183,12 +183,13 @@ def test_damage_is_named_or_skipped(damaged):
     assert main(["verify", str(damaged.path), *damaged.flags]) == 1
 
 
+@pytest.mark.exhaustive_but("rlds", "v2.1", "v3.0", "npz", "hdf5", "video", "zarr", "mcap")
 @pytest.mark.filterwarnings("ignore:dlimp.*(kipp|amaged)")
 def test_skipping_keeps_the_others(damaged):
     assert damaged.numbers(damaged.load(shuffle=False, on_error="skip")) == NUMBERS[:3]
 
 
-@pytest.mark.exhaustive_but("rlds", "v3.0")
+@pytest.mark.exhaustive_but("v3.0")
 def test_order_shards_and_slices(sample):
     assert len(sample.load()) == 4
     epochs = list(sample.load(seed=1).repeat(4).iterator())
@@ -205,6 +206,7 @@ def test_order_shards_and_slices(sample):
     assert sample.numbers(sample.load(shuffle=False, episodes=[1, 3])) == NUMBERS[1::2]
 
 
+@pytest.mark.exhaustive_but("rlds", "v2.0*", "v3.0", "npz", "hdf5", "video", "zarr", "mcap")
 def test_a_table_of_references(sample, tmp_path):
     sample.load(shuffle=False, lazy=True).to_table(tmp_path / "t")
     frames = dl.DLataset.from_tables(dl.FrameTable.open(tmp_path / "t"), seed=0, epochs=1)
@@ -216,7 +218,7 @@ def test_a_table_of_references(sample, tmp_path):
     ) == list(range(14))
 
 
-@pytest.mark.exhaustive_but("rlds", "v3.0", "hdf5", "video", "zarr", "mcap")
+@pytest.mark.exhaustive_but("v3.0", "hdf5", "video", "zarr", "mcap")
 def test_commands(sample, tmp_path, capsys):
     def run(command, *flags):
         capsys.readouterr()

@@ -52,7 +52,7 @@ def assert_resumes_at_every_step(make, **options):
     return max(len(json.dumps(state)) for state in states)
 
 
-@pytest.mark.exhaustive_but("True-*0", "True-*1", "False-*2", "False-*3")
+@pytest.mark.exhaustive_but("True-*1", "False-*2", "False-*3")
 @pytest.mark.parametrize(
     ("on_device", "stages"),
     [
@@ -73,7 +73,7 @@ def test_tables_resume_from_a_small_state(table, stages, on_device, monkeypatch)
     assert size < 10_000
 
 
-@pytest.mark.exhaustive_but("*0", "*1")
+@pytest.mark.exhaustive_but("*0")
 @pytest.mark.parametrize(
     "stages",
     [
@@ -98,6 +98,7 @@ def test_a_shuffle_without_a_seed_and_a_shuffled_table(table):
     assert_resumes_at_every_step(lambda: from_tables(table, seed=0, epochs=1).shuffle(4).batch(3))
 
 
+@pytest.mark.exhaustive_but("*0")
 @pytest.mark.parametrize(
     "stages",
     [

@@ -223,6 +223,7 @@ def test_a_stored_table_opens():
     assert next(frames.batch(5).iterator())["image"][:, 0, 0, 0].tolist() == [0, 10, 20, 30, 40]
 
 
+@pytest.mark.exhaustive
 def test_more_keys_and_tables_than_files_may_be_open(tmp_path):
     wide = dl.DLataset.from_episodes([{f"key {n}": [n, -n] for n in range(260)}], seed=0)
     table_of(3, path=tmp_path)

@@ -119,7 +119,7 @@ DRIFTS = {
 }
 
 
-@pytest.mark.exhaustive_but("missing", "shape")
+@pytest.mark.exhaustive_but("shape")
 @pytest.mark.parametrize("drift", DRIFTS)
 def test_a_differing_file_or_record_is_named_with_its_key(tmp_path, drift):
     record, key = DRIFTS[drift]

@@ -251,7 +251,7 @@ def test_distant_keyframes_give_one_warning(tmp_path, interval, count):
     assert all("resize=" in str(w.message) for w in shown)
 
 
-@pytest.mark.exhaustive_but("97-lerobot_v2", "97-lerobot_v3_droid")
+@pytest.mark.exhaustive_but("97-lerobot_v3_droid")
 @pytest.mark.parametrize("name", ["lerobot_v2", "lerobot_v21", "lerobot_v3", "lerobot_v3_droid"])
 @pytest.mark.parametrize("most", [97, 1])
 def test_every_frame_of_the_real_videos(real_data, name, most):

@@ -19,7 +19,7 @@ def numpy_window(values, offsets, fill):
     return result, inside
 
 
-@examples(12)
+@examples(8, 12)
 @given(
     length=st.integers(0, 6),
     offsets=st.lists(st.integers(-8, 8), min_size=1, max_size=4),
@@ -145,6 +145,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.exhaustive_but("eager")
 @pytest.mark.parametrize("way", WINDOWS)
 def test_a_window_ends_at_a_gap_but_not_at_an_even_stride(way):
     def windows(episodes):

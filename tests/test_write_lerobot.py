@@ -450,7 +450,7 @@ def packets_in(root):
     return found
 
 
-@pytest.mark.exhaustive_but("libsvtav1-3.0", "libx264-2.1")
+@pytest.mark.exhaustive_but("libsvtav1-3.0")
 @both_versions
 @pytest.mark.parametrize("codec", ["libsvtav1", "libx264"])
 def test_unchanged_video_is_copied(tmp_path, version, codec):

@@ -261,6 +261,7 @@ def test_a_stored_draft_resumes_or_starts_over(tmp_path, version, expected):
     assert firsts(dl.DLataset.from_tfrecords(tmp_path, shuffle=False), "x") == [0, 1, 2]
 
 
+@pytest.mark.exhaustive_but("rlds")
 def test_overwriting_is_asked_for_and_waits_for_the_new_data(write, tmp_path):
     folder = Path(write(map(recording, range(10, 15)), tmp_path))
     (folder / "notes.txt").write_text("mine")

@@ -146,7 +146,9 @@ def _rows(path: str) -> Iterator[Line]:
                 "those rows, or take that column out."
             )
     for row in rows:
-        yield Line(row.where, as_entries(row), row.values.get("split", ""))
+        entries, notes = as_entries(row), " ".join(row.values.values())
+        tag = _tag_in(notes, _split(entries), row.where)
+        yield Line(row.where, entries, row.values.get("split", ""), tag)
 
 
 def as_entries(row: annotations.Row) -> str:

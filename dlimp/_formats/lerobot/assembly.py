@@ -159,7 +159,8 @@ class Assembly:
         self._write_texts(TASKS, list(self._tasks), as_lines=not self._is_packed)
         for kind in self._about.texts.keys() - {TASKS}:
             self._write_texts(kind, list(self._about.texts[kind].values()), as_lines=False)
-        if self._about.groups:
+        is_there = self._start.root and Path(self._start.root, modality.NAME).exists()
+        if self._about.groups and not is_there:
             stored = modality.to_json(self._about.groups, self._features)
             storage.write_json(self._new(modality.NAME), stored)
         self._write_metadata()

@@ -77,7 +77,7 @@ def _require_texts(columns: Iterable[Column], about: Schema) -> None:
         ):
             raise ValueError(
                 f"Key {column.key!r} holds the numbers of another dataset's tasks, whose texts are "
-                "not known here. Write that dataset with `dlimp convert`, or leave the key out."
+                "not known here. Give `dlimp convert` that dataset, or leave it out with keys=."
             )
 
 

@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from dlimp._formats.lerobot.sink import LerobotSink
 
 INFO = "meta/info.json"
-# Those of either version. GR00T's other statistics would describe the episodes that are gone.
+# Those of either version, and GR00T's statistics, which would describe episodes that are gone.
+# meta/modality.json is not among them, since people write that by hand.
 _PATTERNS = (
-    *(INFO, manifest.NAME, manifest.METADATA_NAME, "meta/modality.json"),
+    *(INFO, manifest.NAME, manifest.METADATA_NAME),
     *("meta/stats.json", "meta/stats_gr00t.json", "meta/relative_stats.json"),
     *(f"meta/{name}.{kind}" for name in ("tasks", "subtasks") for kind in ("jsonl", "parquet")),
     *("meta/episodes.jsonl", "meta/episodes_stats.jsonl", "meta/episodes/chunk-*/*.parquet"),
