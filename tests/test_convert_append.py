@@ -24,6 +24,7 @@ from dlimp._media.images import ImageOptions
 from dlimp._prepared.cache import Cache
 from dlimp._write import inputs, repeats
 from dlimp._write.edits import Editor, Edits
+from dlimp._write.history import History
 
 LEROBOT = ["--format", "lerobot", "--fps", 10, "--video-codec", "h264"]
 SINKS = {
@@ -249,7 +250,8 @@ def test_looking_at_an_episode_and_converting_it_agree(real_data, kind, name, op
         picks = inputs.contents(one, options, is_chosen_from=False).picks[:4]
         editor = Editor(options, Edits(), ImageOptions("jpeg", 50, {"*": (8, 8)}), False, False)
         assert editor.identify(picks[0]) == editor(picks[0]).identity != ""
-        sifted = repeats.sift(picks, [editor.identify(picks[0])], list, (), editor, 0, appends=True)
+        first = [editor.identify(picks[0])]
+    sifted = repeats.sift(picks, first, list, History(), editor, 0, appends=True)
         assert sifted.picks == picks[1:]
 
 

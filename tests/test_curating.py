@@ -180,6 +180,75 @@ def test_one_motion_among_other_objects_is_new(tmp_path, out):
     assert held(out) == {"train": [0, 0]}
 
 
+def spotted(value, dtype=np.uint8, channels=3):
+    frames = np.full((10, 120, 160, channels), 100, dtype)
+    frames[:, 33:43, 71:81, 0] = value
+    return frames
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        lambda n: {"image": spotted(100 + 100 * n)},
+        lambda n: {"depth": spotted(100 + 900 * n, np.uint16, 1)},
+        lambda n: {"object": np.full(10, n)},
+    ],
+    ids=["a small object", "depth", "a whole number"],
+)
+def test_one_motion_is_new_for_a_small_difference(tmp_path, out, scene):
+    for n in range(2):
+        assert convert("auto", record(tmp_path / str(n), [0], **scene(n)), out, "--append") == 0
+    assert len(open_dataset(out).source()) == 2
+
+
+def test_a_key_that_moves_can_be_dropped_later(tmp_path, out):
+    day = tmp_path / "day"
+    for n in range(3):
+        speed, force = np.random.default_rng(9 + n).random((2, 10, 2))
+        record(day, [n], speed=speed, force=force)
+    assert convert("auto", day, tmp_path / "a", "--exclude", 1, "--drop", "force") == 0
+    assert convert("auto", tmp_path / "a", out, "--drop", "speed") == 0
+    assert convert("auto", day, out, "--drop", "speed", "--drop", "force", "--append") == 0
+    assert held(out) == {"train": [0, 2]}
+
+
+def test_a_take_stays_out_under_a_new_label_but_its_motion_may_come_again(tmp_path, out):
+    assert convert("auto", record(tmp_path / "a", [0, 1]), out, "--exclude", 1) == 0
+    relabelled = record(tmp_path / "b", [1], language_instruction="fold")
+    replayed = record(tmp_path / "c", [2], action=np.load(relabelled / "episode_0.npz")["action"])
+    for day in (relabelled, replayed):
+        assert convert("auto", day, out, "--append") == 0
+    assert held(out) == {"train": [0, 2]}
+
+
+def test_copies_that_look_different_stay_in_one_split(tmp_path, out):
+    a, b = record(tmp_path / "a", range(6)), record(tmp_path / "b", range(6), image=BLACK + 99)
+    assert convert("auto", a, b, out, "--train-proportion", 0.5) == 0
+    for source in map(open_dataset(out).source, ("train", "val")):
+        ids = [source.read(n, ["id"]).columns[0].rows[0] for n in range(len(source))]
+        assert len(ids) == 6 and ids[:3] == ids[3:]
+
+
+@pytest.mark.parametrize("name", ["val", "Val-1", "dev"])
+def test_a_folder_beside_train_stays_held_out(tmp_path, name):
+    (root := tmp_path / "day").mkdir()
+    train, other = record(root / "train", [0]), record(root / name, [1])
+    assert (
+        convert("auto", root, tmp_path / "a") == convert("auto", train, other, tmp_path / "b") == 0
+    )
+    for day in (train, other):
+        assert convert("auto", day, tmp_path / "c", "--append") == 0
+    for output in "abc":
+        assert held(tmp_path / output) == {"train": [0], name.lower(): [1]}
+
+
+def test_a_list_for_the_recordings_is_refused_for_their_dataset(tmp_path, out, capsys):
+    write_day("numpy", day := tmp_path / "day", [1, 2])
+    assert convert("auto", day, out) == 0
+    assert convert("auto", out, tmp_path / "b", "--exclude", suspects(day, tmp_path / "l.txt")) == 1
+    assert "names no episode of this dataset" in capsys.readouterr().err
+
+
 def test_what_was_taken_out_stays_out_until_it_is_named(tmp_path, out, capsys):
     day = record(tmp_path / "day", [0, 1])
     assert convert("auto", day, out, "--append", "--exclude", 1) == 0
@@ -362,10 +431,19 @@ def test_a_writer_never_replaces_what_it_reads(tmp_path):
     before = files_in(write_lerobot(tmp_path, "v3.0", [2, 2]))
     actions = dl.DLataset.from_path(tmp_path, shuffle=False, seed=0, keys="action")
     frames = dl.DLataset.from_tables(actions.to_table(), shuffle=False, epochs=1)
-    for episodes in (actions.map(lambda t: t), actions.iterator(), frames.unflatten()):
+    hidden = (episode for episode in actions.as_numpy_iterator())
+    for episodes in (hidden, actions.map(lambda t: t), actions.iterator(), frames.unflatten()):
         with pytest.raises(ValueError, match="is or holds the input"):
             dl.write_lerobot(episodes, tmp_path, fps=10, overwrite=True, progress=False)
+    with pytest.raises(FileExistsError, match="another format"):
+        dl.write_rlds([{"action": np.ones((2, 2))}], tmp_path, name="a", overwrite=True)
     assert files_in(tmp_path) == before
+
+
+def test_numbers_of_tasks_are_not_written_without_their_texts(out):
+    episode = {"action": np.ones((2, 2)), "annotation": {"human": np.full(2, 3)}}
+    with pytest.raises(ValueError, match="whose texts are not known"):
+        dl.write_lerobot([episode], out, fps=10, workers=0, progress=False)
 
 
 @pytest.mark.filterwarnings("ignore:dlimp")

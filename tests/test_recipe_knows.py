@@ -97,8 +97,7 @@ def test_a_dataset_that_the_recipe_does_not_know_is_refused(root, tables, recipe
     assert abs(everything(in_order(renamed), recipe.eval)["action"]).max() < 4
 
     # A batch that has left its pipeline has only a position, which here is that of `a`.
-    frames = in_order(renamed).batch(4)
-    batch = next(frames.iterator())
+    batch = next(in_order(renamed).batch(4).iterator())
     with pytest.raises(ValueError, match="tables in other positions"):
         recipe.eval(batch)
     assert abs(recipe.eval(batch, dataset="b")["action"]).max() < 4

@@ -9,19 +9,26 @@ from typing import Any
 from dlimp._base import storage
 
 TRAIN = "train"
-_TRAINING = re.compile(r"train(ing)?([_-](set|data|split))?")
-_HELD_OUT = re.compile(
+_TRAINING = r"train(ing)?([_-](set|data|split))?"
+_HELD_OUT = (
     r"(val|valid|validation|test|testing|eval|evaluation|hold[_-]?out|held[_-]?out)"
     r"([_-](set|data|split|seen|unseen))?"
 )
+_NUMBERED = r"([_ -]?\d+)?"
 _VALIDATION = ("val", "valid", "validation")
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
-def split_called(name: str) -> str | None:
-    """The split that a folder or a list of this name holds, if it is a usual name for one."""
+def split_called(name: str, *, beside_train: bool = False) -> str | None:
+    """The split that a folder or a list of this name holds, if it is a usual name for one.
+
+    Without a `train` beside them, `test1` and `dev` are more likely trials than splits.
+    """
     name = name.lower()
-    return TRAIN if _TRAINING.fullmatch(name) else name if _HELD_OUT.fullmatch(name) else None
+    if re.fullmatch(_TRAINING + _NUMBERED * beside_train, name):
+        return TRAIN
+    held_out = f"({_HELD_OUT}|dev){_NUMBERED}" if beside_train else _HELD_OUT
+    return name.replace(" ", "_") if re.fullmatch(held_out, name) else None
 
 
 def stored_name(asked: str, splits: Iterable[str]) -> str:

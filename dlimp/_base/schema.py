@@ -77,6 +77,8 @@ class Mixture:
 
 # Those of this process's pipelines of tables, by id, for frames that have left their pipeline.
 MIXTURES: weakref.WeakValueDictionary[int, Mixture] = weakref.WeakValueDictionary()
+# A batch may outlive its pipeline, so this keeps the latest of them alive.
+LATEST_MIXTURE: list[Mixture] = []
 
 
 @dataclass(frozen=True)

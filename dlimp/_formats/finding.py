@@ -1,5 +1,6 @@
 """Listing a dataset's files, and reporting those that are missing."""
 
+import functools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -108,12 +109,15 @@ def matching(pattern: str) -> list[str]:
 def splits_by_path(root: str, handles: Sequence[Handle]) -> list[str]:
     """For each episode, the split that its folder or file is named after, at any depth."""
     parts = [handle.path.removeprefix(root).split(os.sep)[1:] or [""] for handle in handles]
-    stems = [split_called(names[-1].partition(".")[0]) for names in parts]
+    stems = [names[-1].partition(".")[0] for names in parts]
+    called = functools.cache(split_called)
     # A lone `test.npz` is more likely a trial than a held-out split.
-    has_files_for_splits = TRAIN in stems
+    has_train_file = TRAIN in map(called, stems)
+    has_train = any(called(f, beside_train=True) == TRAIN for names in parts for f in names[:-1])
 
-    def split(folders: list[str], stem: str | None) -> str:
-        named = [*map(split_called, folders), stem if has_files_for_splits else None]
+    def split(folders: list[str], stem: str) -> str:
+        named = [called(folder, beside_train=has_train) for folder in folders]
+        named += [called(stem, beside_train=True)] if has_train_file else []
         return next((name for name in named if name not in (None, TRAIN)), None) or TRAIN
 
     return [split(names[:-1], stem) for names, stem in zip(parts, stems, strict=True)]

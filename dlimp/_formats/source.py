@@ -38,6 +38,8 @@ from dlimp._media.frame_edits import FrameEditor, require_effects
 _SAMPLED = 20
 # Turns a value that a format gave into one to keep, by reading it or not.
 Load = Callable[[Key, Any], Any]
+# By root, how many episodes this process has read. A writer learns from it what a generator reads.
+READS: collections.Counter[str] = collections.Counter()
 _fetching = threading.Semaphore(storage.FRAMES_AT_ONCE)
 
 
@@ -136,6 +138,7 @@ class Source:
                 for step, (position, checksum) in enumerate(zip(positions, checksums, strict=True))
             ]
 
+        READS[self.root] += 1
         if self.holds_records:
             return self._read(index, keys, strings)
         with self._watching(self.paths_of([index])):

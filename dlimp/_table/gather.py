@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dlimp._base.keys import DATASET_INDEX, MASK, VALID, is_bookkeeping, read_globs
 from dlimp._base.notices import warn_once
-from dlimp._base.schema import MIXTURES, Mixture
+from dlimp._base.schema import LATEST_MIXTURE, MIXTURES, Mixture
 from dlimp._core import encodings, selection, trees, windows
 from dlimp._core.padding import NO_EPISODE
 from dlimp._core.trees import Path, Tree
@@ -46,6 +46,7 @@ class FrameSpec:
     @functools.cached_property
     def mixture(self) -> Mixture:
         mixture = Mixture(tuple((table._member,) for table in self.tables))
+        LATEST_MIXTURE[:] = [mixture]
         return MIXTURES.setdefault(id(mixture), mixture)
 
     def only(self, wanted: Collection[Path]) -> "FrameSpec":

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +15,15 @@ from dlimp._base.sources import ORIGIN, EpisodeSink, Options, OutputFlags
 from dlimp._formats.records.manifest import Manifest
 from dlimp._formats.registry import FORMATS, output_of
 from dlimp._media.images import Size
-from dlimp._write import inputs, outputs, repeats, splits, survey
+from dlimp._write import agreement, inputs, outputs, repeats, splits, survey
 from dlimp._write import options as writing
 from dlimp._write.edits import Editor, Edits, Sample
 from dlimp._write.history import History, Made
 from dlimp._write.picks import Choice, Input, Pick
 from dlimp._write.texts import Texts
 from dlimp._write.write import write
+
+_NONE_LEFT = "No episode is left to convert. Check --episodes and --exclude."
 
 
 @dataclass(frozen=True)
@@ -81,21 +83,27 @@ class Conversion:
             picks, lacking = survey.with_cameras(picks, editor, workers)
             taken_out += lacking
         histories = {one: History.from_json(own.history, one.root) for one, own in abouts.items()}
-        gone = history.taken_out.union(*(one.taken_out for one in histories.values()))
-        sifted = self._sifted(picks, sink, held, gone, editor, workers)
-        gone = (gone | self._identities(taken_out, held, editor, workers)) - sifted.identities
+        history = history.joined(histories.values())
+        there = {identity for contents in held.values() for identity in contents.identities}
+        sifted = self._sifted(picks, sink, there, history, editor, workers)
+        gone = {**repeats.to_keep_out(taken_out, there, editor, workers), **history.taken_out}
+        gone = {name: sketch for name, sketch in gone.items() if name not in sifted.identities}
         picks, history = sifted.picks, replace(history, taken_out=gone)
+        if not all(pick.identity for pick in (*picks, *taken_out)):
+            history = replace(history, drops=history.drops | {tuple(sorted({*self.options.drop}))})
         if self.flags.appends:
             print(f"{len(picks):,} of {count:,} episode(s) are new.")
         if not picks and not held:
-            raise ValueError("No episode is left to convert. Check --episodes and --exclude.")
+            raise ValueError(_NONE_LEFT)
         if not picks:
             if history != History.from_json(earlier.history, sink.root):
                 sink.revise(replace(earlier, history=history.to_json()).about())
             return
 
         counts = {split: len(contents.identities) for split, contents in held.items()}
-        parts = self._split(sifted, counts)
+        default = FORMATS[self.sources[0].kind].train_proportion
+        proportion = default if self.train_proportion is None else self.train_proportion
+        parts = splits.assign(picks, sifted.follows, proportion, self.seed, counts)
         if not (overwrite or held):
             outputs.require_empty(sink, list(parts), self.flags.appends)
         samples = survey.samples_of(picks, editor)
@@ -108,9 +116,8 @@ class Conversion:
         inputs_named = [(one.kind, one.name) for one in abouts]
         settings = storage.digest_of([editor.settings(), inputs_named, labels])
         options = replace(options, load=editor, **beam)
-        self._report(
-            sink, write(parts, sink, record_format, options, about, settings, held), counts
-        )
+        written = write(parts, sink, record_format, options, about, settings, held)
+        self._report(sink, written, counts)
 
     def _writing(
         self, picks: Sequence[Pick], image_format: str, running: Mapping[str, Any]
@@ -139,8 +146,8 @@ class Conversion:
         self,
         picks: list[Pick],
         sink: EpisodeSink,
-        held: Mapping[str, Manifest],
-        taken_out: frozenset[str],
+        held: Collection[str],
+        history: History,
         editor: Editor,
         workers: int,
     ) -> repeats.Sifted:
@@ -150,56 +157,22 @@ class Conversion:
         def held_picks() -> list[Pick]:
             return inputs.contents(Input(self.format, sink.root), Options()).picks
 
-        identities = [identity for contents in held.values() for identity in contents.identities]
         return repeats.sift(
-            picks, identities, held_picks, taken_out, editor, workers, appends=self.flags.appends
+            picks, held, held_picks, history, editor, workers, appends=self.flags.appends
         )
-
-    def _identities(
-        self, taken_out: Sequence[Pick], held: Mapping[str, Manifest], editor: Editor, workers: int
-    ) -> set[str]:
-        unknown = [pick for pick in taken_out if not pick.identity]
-        found = iter(repeats.identities_of(unknown, editor, workers))
-        identities = [pick.identity or next(found)[0] for pick in taken_out]
-        there = {identity for contents in held.values() for identity in contents.identities}
-        if stay := [p for p, own in zip(taken_out, identities, strict=True) if own in there]:
-            warn_once(
-                f"The dataset holds {survey.named(stay)} already, or a copy, and --append takes "
-                "nothing out. To do that, convert the dataset into a new folder with --exclude."
-            )
-        return set(identities)
-
-    def _split(self, sifted: repeats.Sifted, held: Mapping[str, int]) -> splits.Splits:
-        default = FORMATS[self.sources[0].kind].train_proportion
-        proportion = default if self.train_proportion is None else self.train_proportion
-        leaders = [pick for pick in sifted.picks if pick.place not in sifted.follows]
-        parts = splits.assign(leaders, proportion, self.seed, held)
-        split_of = {pick.place: split for split, own in parts.items() for pick in own}
-        return {
-            split: [
-                p for p in sifted.picks if split_of[sifted.follows.get(p.place, p.place)] == split
-            ]
-            for split in parts
-        }
 
     def _checked(
         self, editor: Editor, fields: Mapping[Input, Fields], held: Mapping[str, Manifest]
     ) -> Editor:
         """Raises unless the inputs come out alike, and as the flags and the dataset say."""
         origins = [own.pop(joined(self.edits.renamed(ORIGIN)), None) for own in fields.values()]
-        survey.require_alike(fields)
-        stored = schema.from_json(next(iter(held.values())).fields) if held else {}
+        agreement.require_alike(fields)
         for own in fields.values():
-            survey.require_names(own, self.names)
-            for key, field in own.items() if not self.allows_other_edits else ():
-                if key in stored and (stored[key].image_format, field.image_format) == (
-                    "png",
-                    "jpeg",
-                ):
-                    raise ValueError(
-                        f"The dataset holds {key!r} as PNG, but it would be added as JPEG. Pass "
-                        "--image-format png, or if that is meant, --allow-other-edits."
-                    )
+            agreement.require_names(own, self.names)
+            if held and not self.allows_other_edits:
+                agreement.require_as_lossless(
+                    own, schema.from_json(next(iter(held.values())).fields)
+                )
         is_merge = len(self.sources) > 1 and not held
         return replace(editor, adds_origin=any(origins)) if is_merge else editor
 
@@ -212,29 +185,12 @@ class Conversion:
         root: str,
     ) -> Made | None:
         """How the latest episodes are made. Raises if the others were made otherwise."""
-        latest, name, is_noted = held, root, held is not None
-        for one, sample in samples.items():
-            own, before = [pick for pick in picks if pick.input == one], histories[one].made
-            if before is None and own[0].identity:
-                continue
-            first, *others = {pick.instruction for pick in own}
-            made = (before or Made()).then(
-                replace(sample.made, instruction=None if others else first)
-            )
-            is_noted |= before is not None
-            # The flags of one command are meant as they stand, whatever they do to each input.
-            if latest and is_noted and not self.allows_other_edits:
-                latest.require_like(made, name, one.root)
-                label = (
-                    held and not (self.choice.instructions or made.instruction) and held.instruction
-                )
-                if label and label != sample.instruction:
-                    raise ValueError(
-                        f"{root} was labelled with --instruction {label!r}. Give that, or the "
-                        "label of these, or to keep their own, --allow-other-edits."
-                    )
-            latest, name = made, one.root
-        return latest
+        made = agreement.made_from_recordings(picks, samples, histories)
+        if not self.allows_other_edits:
+            agreement.require_same_edits(made, histories, held, root)
+            if held and held.instruction and not self.choice.instructions:
+                agreement.require_labels(made, samples, held.instruction, root)
+        return [held, *made.values()][-1]
 
     def _following(self, editor: Editor, held: Mapping[str, Manifest]) -> Editor:
         """New episodes say where they are from if the dataset's do, and only then."""
@@ -252,6 +208,8 @@ class Conversion:
             sources = [replace(sources[0], name=os.path.basename(sources[0].root))]
         chooses = bool(self.choice.episodes or self.choice.exclude or self.edits.require_camera)
         found = {one: inputs.contents(one, self.options, is_chosen_from=chooses) for one in sources}
+        if self.flags.appends or len(sources) > 1:
+            found = {one: inputs.in_named_split(one, own, sources) for one, own in found.items()}
         picks = [pick for contents in found.values() for pick in contents.picks]
         if len(sources) > 1:
             inputs.require_apart(picks)
@@ -261,7 +219,7 @@ class Conversion:
         picks, taken_out = self.choice.apply(picks, counts)
         abouts = {one: found[one].about for one in dict.fromkeys(pick.input for pick in picks)}
         if not (picks or is_added):
-            raise ValueError("No episode is left to convert. Check --episodes and --exclude.")
+            raise ValueError(_NONE_LEFT)
         return picks, taken_out, {one: own.with_keys(self._new_name) for one, own in abouts.items()}
 
     def _new_name(self, key: str) -> str | None:

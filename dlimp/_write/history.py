@@ -4,11 +4,12 @@ Edits are kept by their effect on each key, from the recording on. So flags that
 otherwise, or spread over several conversions, still compare equal.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dlimp._base.corrections import Turn
+from dlimp._write.scenes import Sketch
 
 VERSION = 1
 _ANYWAY = "If that is meant, as for a camera that was mounted anew, pass --allow-other-edits."
@@ -90,8 +91,10 @@ class Made:
 class History:
     # None for a dataset whose conversion noted nothing.
     made: Made | None = None
-    # The identities of the episodes that were taken out.
-    taken_out: frozenset[str] = frozenset()
+    # By identity, the episodes that were taken out. A sketch may be empty.
+    taken_out: Mapping[str, Sketch] = field(default_factory=dict)
+    # Each `--drop` with which recordings were converted, since identities leave those keys out.
+    drops: frozenset[tuple[str, ...]] = frozenset()
 
     def to_json(self) -> dict[str, Any]:
         made = self.made and {
@@ -102,7 +105,20 @@ class History:
             "last_action": self.made.last_action,
             "instruction": self.made.instruction,
         }
-        return {"version": VERSION, "made": made, "taken_out": sorted(self.taken_out)}
+        return {
+            "version": VERSION,
+            "made": made,
+            "taken_out": sorted(self.taken_out),
+            "sketches": {name: one for name, one in sorted(self.taken_out.items()) if one},
+            "drops": sorted(self.drops),
+        }
+
+    def joined(self, others: Iterable["History"]) -> "History":
+        """With what those know of their episodes."""
+        taken_out, drops = dict(self.taken_out), self.drops
+        for other in others:
+            taken_out, drops = {**other.taken_out, **taken_out}, drops | other.drops
+        return replace(self, taken_out=taken_out, drops=drops)
 
     @staticmethod
     def from_json(stored: Mapping[str, Any], root: str) -> "History":
@@ -119,7 +135,12 @@ class History:
                 stored["made"]["last_action"],
                 stored["made"]["instruction"],
             )
-            return History(made, frozenset(map(str, stored["taken_out"])))
+            sketches = stored.get("sketches", {})
+            taken_out = {
+                str(name): {key: tuple(one) for key, one in sketches.get(name, {}).items()}
+                for name in stored["taken_out"]
+            }
+            return History(made, taken_out, frozenset(map(tuple, stored.get("drops", ()))))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The history in the manifest of {root} cannot be read ({error}). Upgrade dlimp, "

@@ -1,5 +1,6 @@
 """The inputs of a conversion: lists their episodes, and merges what is known of them."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,6 +11,7 @@ from typing import Any
 
 from dlimp._base import storage
 from dlimp._base.limits import RATE_TOLERANCE
+from dlimp._base.names import TRAIN, split_called
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Options
@@ -87,6 +89,21 @@ def contents(one: Input, options: Options, *, is_chosen_from: bool = False) -> C
     about = describe(one.root, next(filter(None, splits.values())))
     counts = {split: len(handles) for split, handles in whole.items()}
     return Contents(picks, counts, about)
+
+
+def in_named_split(one: Input, own: Contents, inputs: Sequence[Input]) -> Contents:
+    """An input such as `val/` stays held out, if a `train/` lies beside it or is an input too."""
+    parent, name = os.path.split(one.root)
+    split = split_called(name.partition(".")[0], beside_train=True)
+    if split is None or split == TRAIN or {*own.counts} - {TRAIN, "all"}:
+        return own
+    others = [os.path.basename(other.root) for other in inputs]
+    with contextlib.suppress(OSError):
+        others += storage.names_in(parent)
+    if TRAIN not in (split_called(other.partition(".")[0]) for other in others):
+        return own
+    picks = [replace(pick, split=split) for pick in own.picks]
+    return Contents(picks, {split: sum(own.counts.values())}, own.about)
 
 
 def require_apart(picks: Sequence[Pick]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import filelock
 
@@ -11,6 +12,7 @@ from dlimp._base.notices import warn_once
 from dlimp._base.sources import EpisodeSink
 from dlimp._formats.records.manifest import DRAFT
 from dlimp._formats.registry import FORMATS, WRITTEN, output_of
+from dlimp._formats.source import READS
 from dlimp._write.draft import Draft
 
 _LOCK = ".dlimp-appending"
@@ -54,6 +56,23 @@ def require_own_format(folder: str, format: str, *, appends: bool, overwrites: b
             raise FileExistsError(f"{problem}, or delete that dataset, or write elsewhere.")
         if not overwrites:
             raise FileExistsError(f"{problem} and --append, or --overwrite, or write elsewhere.")
+
+
+def require_no_rival(folder: str, format: str) -> None:
+    """For a writer that replaces nothing but its own split."""
+    if any(output_of(other).files_in(folder) for other in WRITTEN if other != format):
+        raise FileExistsError(
+            f"{folder} holds a dataset of another format, which readers would go on finding. "
+            "Delete that dataset, or write elsewhere."
+        )
+
+
+def apart_from(episodes: Iterator[Any], folder: str) -> Iterator[Any]:
+    """Raises at their end, before anything is replaced, if they were read from the folder."""
+    before = READS.copy()
+    yield from episodes
+    for root in READS.copy() - before:
+        storage.require_outside(root, folder)
 
 
 def remove_other_formats(folder: str, format: str) -> None:

@@ -117,7 +117,12 @@ class _Numbering:
                     self._explain(inputs, split, flag)
             if listed.tagged:
                 own = {p.place: (p.input.kind, p.handle) for p in self.picks if p.input in inputs}
-                places.update(filter(None, map(Tagger(own).find, listed.tagged)))
+                places.update(found := [*filter(None, map(Tagger(own).find, listed.tagged))])
+                if not found and all(p.identity for p in self.picks if p.input in inputs):
+                    raise ValueError(
+                        f"{flag}: {text} names no episode of this dataset. If it was made for the "
+                        "recordings, convert those with it, or make a list for the dataset."
+                    )
         return places
 
     def instructions(self, values: Sequence[str]) -> tuple[dict[Input, str], dict[Place, str]]:

@@ -7,17 +7,21 @@ import os
 from collections.abc import Mapping, Sequence
 
 from dlimp._base.notices import warn_once
-from dlimp._write.picks import Pick
+from dlimp._write.picks import Pick, Place
 
 Splits = dict[str, list[Pick]]
 
 
 def assign(
-    picks: Sequence[Pick], proportion: float | None, seed: int | None, held: Mapping[str, int]
+    picks: Sequence[Pick],
+    follows: Mapping[Place, Place],
+    proportion: float | None,
+    seed: int | None,
+    held: Mapping[str, int],
 ) -> Splits:
-    """`held` counts the episodes in each split of the dataset that they are added to."""
+    """`follows` has those that go wherever another does. `held` counts the dataset's episodes."""
     splits: Splits = {}
-    for pick in picks:
+    for pick in (pick for pick in picks if pick.place not in follows):
         splits.setdefault(pick.split, []).append(pick)
     if proportion is not None and picks:
         splits = hold_out(splits, proportion, seed or 0, held.get("train", 0), held.get("val", 0))
@@ -26,7 +30,12 @@ def assign(
     for split, own in splits.items():
         if not own and split not in held and proportion not in (0, 1):
             warn_once(f"The split {split} has no episodes, and is left out.")
-    return {split: own for split, own in splits.items() if own}
+    split_of = {pick.place: split for split, own in splits.items() for pick in own}
+    return {
+        split: [pick for pick in picks if split_of[follows.get(pick.place, pick.place)] == split]
+        for split, own in splits.items()
+        if own
+    }
 
 
 def hold_out(

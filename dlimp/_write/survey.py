@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -145,39 +144,6 @@ def videos_in(picks: Sequence[Pick], edits: Edits) -> dict[Key, str]:
     return videos
 
 
-def require_names(fields: Fields, names: Mapping[str, list[str]]) -> None:
-    for key, given in names.items():
-        if key not in fields or fields[key].dtype == "string":
-            raise ValueError(
-                f"--names: {key!r} is no key with numbers. The keys are {_some({*fields})}."
-            )
-        if (size := math.prod(side or 1 for side in fields[key].shape)) != len(given):
-            raise ValueError(f"--names: {key!r} has {size} dimensions, but got {len(given)} names.")
-
-
-def require_alike(fields: Mapping[Input, Fields]) -> None:
-    """In a merge, `--on-error skip` would otherwise leave out a whole input."""
-    for (first, ours), (other, theirs) in itertools.pairwise(fields.items()):
-        problem = f"The inputs {first.root} and {other.root} differ."
-        if ours.keys() != theirs.keys():
-            own = [(first, ours.keys() - theirs.keys()), (other, theirs.keys() - ours.keys())]
-            listing = " ".join(f"Only {one.name} has {_some(keys)}." for one, keys in own if keys)
-            raise ValueError(
-                f"{problem} {listing} Give keys one name with --rename OLD=NEW, or leave them out "
-                "with --drop."
-            )
-        for key in (key for key in ours if not ours[key].merged(theirs[key])):
-            a, b = ours[key], theirs[key]
-            fix = "Leave it out with --drop, or convert the inputs one by one."
-            if a.encoding and b.encoding and a.encoding.shape[:2] != b.encoding.shape[:2]:
-                fix = f"Pass --resize '{key}={a.encoding.height}x{a.encoding.width}'."
-            elif a.shape == b.shape and "float" in a.dtype and "float" in b.dtype != a.dtype:
-                fix = f"Pass --float32 '{key}'."
-            raise ValueError(
-                f"{problem} Key {key!r} is {a} in {first.name}, but {b} in {other.name}. {fix}"
-            )
-
-
 def for_each(job: Callable[[Pick], Any], picks: Sequence[Pick], workers: int) -> list[Any]:
     tasks = [Task(number, pick, 0, str(pick)) for number, pick in enumerate(picks)]
     outcomes = local.outcomes(job, tasks, min(workers, len(tasks)), in_processes=True)
@@ -187,11 +153,6 @@ def for_each(job: Callable[[Pick], Any], picks: Sequence[Pick], workers: int) ->
 def named(picks: Sequence[Pick]) -> str:
     listed = [f"{p.input.name} {p.split}:{p.number}".strip() for p in picks[:_LISTED]]
     return ", ".join(listed) + (" and more" if picks[_LISTED:] else "")
-
-
-def _some(keys: set[str]) -> str:
-    more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
-    return f"{sorted(keys)[:_LISTED]}{more}"
 
 
 def _moved_keys(values: Mapping[Key, object], kind: str, options: Options) -> list[Key]:

@@ -5,7 +5,7 @@ dl.write_rlds(paths, "~/tensorflow_datasets", name="my_robot", load=read_one_rec
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -77,6 +77,8 @@ def write_rlds(
     added where an episode lacks it. The other arguments are those of `write_tfrecords`.
     """
     sink = RldsSink(output_folder(path), name)
+    if options.get("overwrite"):
+        outputs.require_no_rival(output_folder(path), RLDS)
     return _write(RLDS, {str(split): episodes}, sink, Options(**options))
 
 
@@ -132,6 +134,8 @@ def _write(
         from dlimp._write import pipelines
 
         about = pipelines.texts_and_groups(pipeline)
+    elif isinstance(episodes, Iterator) and options.overwrite:
+        splits = {split: outputs.apart_from(episodes, sink.folder(split)) for split in splits}
     about = replace(about, **known)
     write(splits, sink, sink.record_format(about), options, about)
     if options.overwrite and not FORMATS[format].shares_folder:

@@ -50,9 +50,9 @@ def is_feature(field: Field | Column) -> bool:
 def complete(episode: Episode, about: Schema) -> Episode:
     """With an instruction, without LeRobot's own columns, and with every key at every step."""
     given = {column.key: column for column in episode.columns}
+    _require_texts(given.values(), about)
     if "episode_index" in given and given.keys() & {"frame_index", "task_index"}:
         _say_if_retimed(given.get("timestamp"), int(about.fps or 0))
-        _require_texts(given.values(), about)
         given = {key: column for key, column in given.items() if key not in BOOKKEEPING}
     if INSTRUCTION not in given:
         task = given.get("task")
@@ -66,7 +66,7 @@ def complete(episode: Episode, about: Schema) -> Episode:
 
 
 def _require_texts(columns: Iterable[Column], about: Schema) -> None:
-    """For an episode from another dataset, whose tasks are numbered anew here."""
+    """GR00T reads these as the numbers of tasks, which are given out anew here."""
     known = set(map(name_of, about.pointers))
     for column in columns:
         name = name_of(column.key)
@@ -76,8 +76,8 @@ def _require_texts(columns: Iterable[Column], about: Schema) -> None:
             and name not in known
         ):
             raise ValueError(
-                f"Key {column.key!r} holds the numbers of another dataset's tasks, whose texts are "
-                "not known here. Give `dlimp convert` that dataset, or leave it out with keys=."
+                f"Key {column.key!r} holds the numbers of tasks whose texts are not known here. "
+                "Give `dlimp convert` their dataset, or rename the key, or leave it out with keys=."
             )
 
 
