@@ -251,7 +251,7 @@ def test_looking_at_an_episode_and_converting_it_agree(real_data, kind, name, op
         editor = Editor(options, Edits(), ImageOptions("jpeg", 50, {"*": (8, 8)}), False, False)
         assert editor.identify(picks[0]) == editor(picks[0]).identity != ""
         first = [editor.identify(picks[0])]
-    sifted = repeats.sift(picks, first, list, History(), editor, 0, appends=True)
+        sifted = repeats.sift(picks, first, list, History(), editor, 0, appends=True)
         assert sifted.picks == picks[1:]
 
 
