@@ -212,7 +212,8 @@ def test_saved_marks_are_the_episodes_that_convert_leaves_out(tab, dataset, tmp_
     tab.type("#search", "tür")
     tab.click("#mark-all")
     marks = tab.download("#save")
-    comments = [line.partition("  # ")[2] for line in marks.read_text("utf-8").splitlines()]
+    lines = marks.read_text("utf-8").splitlines()
+    comments = [line.partition("  # ")[2].rpartition(" @1.")[0] for line in lines]
     assert comments[:2] == ["lift the cup", "lift the cup | Öffne die Tür"]
     flags = ["--format", "tfrecord", "--episodes", "0-5,102-104", "--exclude", marks]
     kept = converted("lerobot", dataset, tmp_path / "out", *flags)
