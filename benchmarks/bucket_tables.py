@@ -91,7 +91,7 @@ def measure(url: str, folder: Path, split: str, sent: Any, args: argparse.Namesp
     from dlimp import transforms as T
     from dlimp._base import buckets, storage
     from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
-    from dlimp._pipeline.fetch import unfetched_shards
+    from dlimp._tf.pipeline.fetch import unfetched_shards
 
     def epoch(table: dl.FrameTable, seed: int) -> tuple[int, int]:
         """The bytes that were sent, and those of the images."""

@@ -31,9 +31,9 @@ import dlimp as dl
 from dlimp import transforms as T
 from dlimp._cli import main as command
 from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
-from dlimp._images.plan import Adjustment, Plan, Sampler
-from dlimp._images.render import render
 from dlimp._media import clips, decoders, packets
+from dlimp._tf.images.plan import Adjustment, Plan, Sampler
+from dlimp._tf.images.render import render
 
 BATCH, CHUNK, SIDE = 32, 16, 224
 WAYS: dict[str, dict[str, Any]] = {

@@ -34,7 +34,7 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from dlimp import augmentations, dataset, transforms, utils
-    from dlimp._iteration.hosts import shard_for
+    from dlimp._jax.hosts import shard_for
     from dlimp._recipe.recipe import Recipe
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
@@ -54,7 +54,7 @@ else:
         "compute_statistics": "_statistics.compute",
         "describe": "_tools.inspection",
         "parallel_vmap": "utils",
-        "shard_for": "_iteration.hosts",
+        "shard_for": "_jax.hosts",
         "vmap": "utils",
         "write_lerobot": "_write.writers",
         "write_rlds": "_write.writers",

@@ -1,7 +1,7 @@
 """Image augmentation. Add your own op to `AUGMENT_OPS`, and name it in `augment_order`."""
 
-from dlimp._images.augment import augment_image
-from dlimp._images.augment_ops import (
+from dlimp._tf.images.augment import augment_image
+from dlimp._tf.images.augment_ops import (
     AUGMENT_OPS,
     random_resized_crop,
     random_rot90,

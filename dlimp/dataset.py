@@ -18,30 +18,29 @@ from dlimp._base.notices import warn_once
 from dlimp._base.schema import Member, Mixture
 from dlimp._base.sources import Options
 from dlimp._base.storage import as_path, cache_folder, is_bucket
-from dlimp._core import element_info, encodings, seeds, subclass, trajectories
-from dlimp._core.element_info import ElementInfo
-from dlimp._core.graph import positive, without_autograph
-from dlimp._core.vectorize import parallel_vmap, resolve_parallelism
-from dlimp._formats import loader as _any_format
-from dlimp._formats import memory as _episodes
 from dlimp._formats.opening import StoredDataset, open_dataset
 from dlimp._formats.records.index import indexed
 from dlimp._formats.records.spans import ReadOptions
 from dlimp._formats.tfrecords import loader as _tfrecords
-from dlimp._iteration.hosts import require_fitting_shards
-from dlimp._iteration.iterator import Iterator
-from dlimp._pipeline import frame_batches, lengths, mixing
-from dlimp._pipeline.fetch import fetched
-from dlimp._pipeline.subsample import subsample
-from dlimp._pipeline.tap import tap
-from dlimp._pipeline.unflatten import unflatten
-from dlimp._prepared import loader as _prepared
-from dlimp._service.client import distributed
-from dlimp._table import frames as _table_frames
+from dlimp._jax.hosts import require_fitting_shards
 from dlimp._table.build import build as _build_table
 from dlimp._table.frame_table import FrameTable
-from dlimp._tf import lineage
+from dlimp._tf import element_info, encodings, lineage, seeds, subclass, trajectories
+from dlimp._tf.element_info import ElementInfo
+from dlimp._tf.graph import positive, without_autograph
+from dlimp._tf.iteration.iterator import Iterator
 from dlimp._tf.lineage import plain
+from dlimp._tf.loaders import memory as _episodes
+from dlimp._tf.loaders import prepared as _prepared
+from dlimp._tf.loaders import sources as _any_format
+from dlimp._tf.loaders import tables as _table_frames
+from dlimp._tf.pipeline import frame_batches, lengths, mixing
+from dlimp._tf.pipeline.fetch import fetched
+from dlimp._tf.pipeline.subsample import subsample
+from dlimp._tf.pipeline.tap import tap
+from dlimp._tf.pipeline.unflatten import unflatten
+from dlimp._tf.service.client import distributed
+from dlimp._tf.vectorize import parallel_vmap, resolve_parallelism
 from dlimp._write.options import image_options
 
 __all__ = ["DLataset", "align_datasets"]

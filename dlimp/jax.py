@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from dlimp._core.seeds import salt_of_image
-from dlimp._images import on_device
-from dlimp._images.augment_ops import read_steps
+from dlimp._jax import augment as on_device
+from dlimp._tf.images.augment_ops import read_steps
+from dlimp._tf.seeds import salt_of_image
 
 __all__ = ["augment"]
 

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 import torch
 
-from dlimp._iteration.iterator import PREFETCH
-from dlimp._iteration.iterator import Iterator as NumpyIterator
+from dlimp._tf.iteration.iterator import PREFETCH
+from dlimp._tf.iteration.iterator import Iterator as NumpyIterator
 from dlimp._tf.lineage import plain
 
 __all__ = ["IterableDataset"]

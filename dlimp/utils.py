@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core.vectorize import parallel_vmap, vmap
-from dlimp._images.resize import resize_depth_image, resize_image
+from dlimp._tf.images.resize import resize_depth_image, resize_image
+from dlimp._tf.vectorize import parallel_vmap, vmap
 
 __all__ = [
     "parallel_vmap",

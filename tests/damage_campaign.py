@@ -38,9 +38,8 @@ from damages import (
 from factories import noise
 
 import dlimp as dl
-from dlimp._base import notices
+from dlimp._base import notices, trees
 from dlimp._cli import main as command
-from dlimp._core import trees
 
 SECONDS = 60
 ADDED_ALLOCATION = 6 * 2**30

@@ -25,7 +25,7 @@ from dlimp._base import references
 from dlimp._formats import fetching
 from dlimp._formats.records import framing
 from dlimp._formats.records.strip import ImageStripper, MalformedRecordError
-from dlimp._pipeline import fetch
+from dlimp._tf.pipeline import fetch
 
 ID = "0123456789abcdef"
 JPEG = b"\xff\xd8\xff"

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._iteration.positions import Positions
+from dlimp._tf.iteration.positions import Positions
 
 JITTER = {"random_resized_crop": [[0.6, 1], [0.8, 1.2]], "random_contrast": [0.7, 1.3]}
 JITTER["augment_order"] = list(JITTER)

@@ -13,7 +13,7 @@ from recordings import convert
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._images.resize import KERNELS
+from dlimp._tf.images.resize import KERNELS
 
 SIDES = st.tuples(st.integers(1, 120), st.integers(1, 120))
 

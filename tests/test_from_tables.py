@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._table import frames as table_frames
 from dlimp._table import order
+from dlimp._tf.loaders import tables as table_frames
 
 from_tables = dl.DLataset.from_tables
 

@@ -16,8 +16,8 @@ import dlimp.jax
 from dlimp import _native
 from dlimp import transforms as T
 from dlimp._cli.measuring import OPENVLA_AUGMENTATION as OPENVLA
-from dlimp._images import native_augment
 from dlimp._media.images import lossless
+from dlimp._tf.images import native_augment
 
 ARGUMENTS = {
     "random_resized_crop": {"scale": [0.3, 1], "ratio": [0.7, 1.4]},

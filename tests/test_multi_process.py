@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlimp as dl
-from dlimp._iteration.hosts import _share
+from dlimp._jax.hosts import _share
 
 
 @pytest.fixture(scope="module")

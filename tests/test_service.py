@@ -32,8 +32,8 @@ import dlimp as dl
 from dlimp import _native
 from dlimp import transforms as T
 from dlimp._cli import main
-from dlimp._service import network, servers
 from dlimp._tf import lineage
+from dlimp._tf.service import network, servers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="loopback servers need Linux")
 FILES, PER_FILE = 30, 4

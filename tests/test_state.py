@@ -9,7 +9,7 @@ from factories import OPENVLA, assert_same, counting, table_of, write_records
 
 import dlimp as dl
 from dlimp import transforms as T
-from dlimp._table import frames as table_frames
+from dlimp._tf.loaders import tables as table_frames
 
 from_tables = dl.DLataset.from_tables
 KEYS = ["observation/image", "action", "is_first"]

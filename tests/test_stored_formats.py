@@ -20,7 +20,7 @@ def grown(cls):
 @pytest.fixture(params=["as they are", "with one more field"])
 def classes(request, monkeypatch):
     if request.param != "as they are":
-        monkeypatch.setattr("dlimp._images.decode.Encoding", grown(Encoding))
+        monkeypatch.setattr("dlimp._tf.images.decode.Encoding", grown(Encoding))
         monkeypatch.setattr("dlimp._base.episodes.Field", grown(Field))
 
 

@@ -14,8 +14,8 @@ from factories import assert_same, copy_of, counting, flip_byte, table_of, witho
 import dlimp as dl
 from dlimp import transforms as T
 from dlimp._base import notices
-from dlimp._table import frames as table_frames
 from dlimp._table import store
+from dlimp._tf.loaders import tables as table_frames
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

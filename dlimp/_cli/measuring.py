@@ -12,10 +12,10 @@ from dlimp import _native, transforms
 from dlimp._base.extras import require_unix
 from dlimp._base.keys import METADATA
 from dlimp._base.schema import Encoding
-from dlimp._core import subclass
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.spans import ReadOptions
 from dlimp._formats.registry import RLDS, TFRECORD
+from dlimp._tf import subclass
 from dlimp.dataset import DLataset, _from_stored
 
 _BATCH, _DEMO_SIZE = 64, 224

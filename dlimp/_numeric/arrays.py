@@ -93,7 +93,7 @@ def _jax() -> Any:
 def _tensorflow() -> Any:
     import tensorflow as tf
 
-    from dlimp._core import graph
+    from dlimp._tf import graph
 
     same = ("cos", "cumsum", "exp", "maximum", "minimum", "ones_like")
     return SimpleNamespace(

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base.autograph import never_converted
 from dlimp._numeric import arrays
-from dlimp._tf.autograph import never_converted
 
 
 @never_converted

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import trees
+from dlimp._base.autograph import never_converted
 from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, is_bookkeeping
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Offsets
-from dlimp._core import trees
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._numeric import arrays, rotations
-from dlimp._tf.autograph import never_converted
 
 # The offsets of a key's window, if they are known.
 OffsetsOf = Callable[[str], Offsets | None]

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from dlimp._base.autograph import never_converted
 from dlimp._numeric import arrays
-from dlimp._tf.autograph import never_converted
 
 Parts = Sequence[Any]
 

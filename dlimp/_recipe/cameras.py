@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dlimp._base import selection
 from dlimp._base.limits import require_pixels
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
-from dlimp._core import selection
 from dlimp._media import resizing
 from dlimp._media.headers import JPEG
 from dlimp._numeric import arrays, boxes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlimp._base.schema import Encoding, Offsets
-from dlimp._core.selection import is_mapping
+from dlimp._base.selection import is_mapping
 from dlimp._recipe.layout import Label, Layout
 from dlimp._statistics import files
 from dlimp._statistics.statistics import Statistics

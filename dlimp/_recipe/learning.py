@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import selection, trees
 from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, read_globs
 from dlimp._base.schema import Member, Mixture, Offsets
-from dlimp._core import selection, subclass, trees
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._numeric import arrays
 from dlimp._numeric.relative import changed
 from dlimp._recipe import noting
@@ -18,6 +18,7 @@ from dlimp._recipe.numbers import Numbers
 from dlimp._statistics import compute
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.statistics import Statistics
+from dlimp._tf import subclass
 
 
 def learn(

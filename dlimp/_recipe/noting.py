@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.keys import DATASET_INDEX, MASK, is_bookkeeping
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding, Member, Mixture, Offsets
-from dlimp._core import encodings, trees
 from dlimp._numeric import arrays
 from dlimp._recipe import cameras, datasets
 from dlimp._recipe.layout import Label
 from dlimp._recipe.numbers import Numbers
+from dlimp._tf import encodings
 
 Cameras = dict[str, Encoding]
 Settings = Mapping[str, Any] | None

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import trees
+from dlimp._base.autograph import never_converted
 from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT, RELATIVE
 from dlimp._base.notices import warn_once
-from dlimp._core import trees
-from dlimp._core.row_wise import row_wise
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._numeric import arrays, rotations
 from dlimp._numeric.relative import OffsetsOf, Rule, changed, leading_axes, read_rules
 from dlimp._recipe.layout import Layout
 from dlimp._statistics.scaling import FARTHEST, Scaling, require_finite
 from dlimp._statistics.statistics import Statistics, absolute_statistics
-from dlimp._tf.autograph import never_converted
+from dlimp._tf.row_wise import row_wise
 
 # Nearly all normalised values lie within this of 0.
 USUAL = 4

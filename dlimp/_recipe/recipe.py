@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dlimp._base import storage
-from dlimp._core import selection, trees
-from dlimp._core.trees import Tree
+from dlimp._base import selection, storage, trees
+from dlimp._base.autograph import never_converted
+from dlimp._base.trees import Tree
 from dlimp._media.resizing import FILTERS
 from dlimp._numeric.boxes import read_fit
 from dlimp._recipe import cameras, files
@@ -18,7 +18,6 @@ from dlimp._recipe.numbers import Numbers
 from dlimp._recipe.robot import Robot
 from dlimp._statistics.scaling import MODES
 from dlimp._statistics.statistics import Statistics
-from dlimp._tf.autograph import never_converted
 
 _ARGUMENTS = {
     "images": ("match", "size", "augment", "keys_identical", "fit", "method"),
@@ -127,8 +126,8 @@ class Recipe:
 
     @never_converted
     def _for_model(self, frame: Mapping[str, Any], changes: Tree, dataset: Which) -> Tree:
-        from dlimp._core.windows import offsets_in
         from dlimp._recipe.noting import note
+        from dlimp._tf.windows import offsets_in
         from dlimp.transforms import process_images
 
         images, trains = self._steps["images"], "train" not in changes
@@ -141,7 +140,7 @@ class Recipe:
 
         An image that is all black is taken for padding, and stays so.
         """
-        from dlimp._images.on_device import augmented_keys
+        from dlimp._jax.augment import augmented_keys
 
         images = self._steps["images"] or {}
         values = {trees.join(p): v for p, v in trees.leaves(batch) if hasattr(v, "dtype")}

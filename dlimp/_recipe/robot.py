@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import trees
 from dlimp._base.keys import MASK, PRESENT, is_bookkeeping
-from dlimp._core import trees
-from dlimp._core.trees import Path, Tree
+from dlimp._base.trees import Path, Tree
 from dlimp._numeric.relative import Rule, changed
 from dlimp._recipe import cameras, datasets
 from dlimp._recipe.numbers import USUAL, Numbers

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
+from dlimp._base import selection, trees
 from dlimp._base.keys import (
     BY_KEY,
     DATASET_INDEX,
@@ -19,9 +20,7 @@ from dlimp._base.keys import (
     VALID,
     read_globs,
 )
-from dlimp._core import selection, trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.trees import Path, Tree
+from dlimp._base.trees import Path, Tree
 from dlimp._numeric.arrays import with_axes
 from dlimp._statistics.scaling import require_finite
 from dlimp._statistics.sketch import EXACT_ROWS
@@ -29,6 +28,7 @@ from dlimp._statistics.statistics import Statistics, from_summaries
 from dlimp._statistics.summary import Summary
 from dlimp._table.narrowing import narrowed
 from dlimp._tf import lineage
+from dlimp._tf.graph import without_autograph
 from dlimp.dataset import DLataset
 
 _MAX_VALUES, _MAX_CHUNK_VALUES = 2**12, 2**14

@@ -194,6 +194,6 @@ def require_finite(value: Any, key: str, episodes: Any) -> Any:
         raise ValueError(f"Key {key!r} holds NaN or infinity{where}. {advice}")
     if not arrays.is_tensorflow(value):
         return value
-    from dlimp._core.graph import all_finite
+    from dlimp._tf.graph import all_finite
 
     return all_finite(value, episodes, f"Key {key} holds NaN or infinity", f". {advice}")

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base import trees
+from dlimp._base.autograph import never_converted
 from dlimp._base.keys import RELATIVE
 from dlimp._base.notices import warn_once
-from dlimp._core import trees
-from dlimp._core.row_wise import row_wise
 from dlimp._statistics import files
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.scaling import Scaling, require_finite
 from dlimp._statistics.summary import Summary
-from dlimp._tf.autograph import never_converted
+from dlimp._tf.row_wise import row_wise
 
 
 class Statistics(Mapping[str, Any]):

@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import encodings, row_wise, trajectories, trees
-from dlimp._core.graph import without_autograph
+from dlimp._base import trees
 from dlimp._media.headers import is_raw
-from dlimp._table.frames import CORES, Frames
-from dlimp._tf import lineage
+from dlimp._tf import encodings, lineage, row_wise, trajectories
+from dlimp._tf.graph import without_autograph
+from dlimp._tf.loaders.tables import CORES, Frames
 
 # Ops whose rounding does not depend on the shape, unlike that of sums or of exp.
 _EXACT = {"Abs", "AddV2", "Cast", "Floor", "FloorDiv", "FloorMod", "Maximum", "Minimum", "Mul"}

@@ -14,20 +14,19 @@ import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
-from dlimp._base import references, storage
+from dlimp._base import references, storage, trees
 from dlimp._base.extras import require_unix
 from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.storage import TABLE_FILE
-from dlimp._core import trees
 from dlimp._formats.fetching import Shards
-from dlimp._pipeline.fetch import unfetched_shards
 from dlimp._table import sharing, store
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.targets import stored_marks, stored_targets
 from dlimp._tf import lineage
+from dlimp._tf.pipeline.fetch import unfetched_shards
 
 _COMPARED_BYTES = 2**20
 

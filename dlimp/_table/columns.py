@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base.schema import Encoding
-from dlimp._core.trees import Path
+from dlimp._base.trees import Path
 from dlimp._table.store import Store
 
 # The sections besides those of the columns: where each episode starts, and the bytes of strings.

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._base import buckets, downloads, storage
+from dlimp._base import buckets, downloads, storage, trees
 from dlimp._base.keys import FRAME_INDEX
 from dlimp._base.names import DatasetName
 from dlimp._base.schema import Member
 from dlimp._base.storage import TABLE_FILE, as_path, is_remote
-from dlimp._core import trees
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.fetching import Shards
 from dlimp._table import sharing

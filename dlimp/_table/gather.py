@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dlimp._base import selection, trees
 from dlimp._base.keys import DATASET_INDEX, MASK, VALID, is_bookkeeping, read_globs
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import LATEST_MIXTURE, MIXTURES, Mixture
-from dlimp._core import encodings, selection, trees, windows
-from dlimp._core.padding import NO_EPISODE
-from dlimp._core.trees import Path, Tree
-from dlimp._pipeline.mixing import require_alike
+from dlimp._base.trees import Path, Tree
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.marks import Marks
 from dlimp._table.sequence import Draws, FrameSequence
 from dlimp._table.window import Window
+from dlimp._tf import encodings, windows
+from dlimp._tf.padding import NO_EPISODE
+from dlimp._tf.pipeline.mixing import require_alike
 
 GOAL = "goal"
 _SEED, _DATASET_INDEX = ("_seed",), (DATASET_INDEX,)

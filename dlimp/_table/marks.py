@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import trees
+from dlimp._base import trees
 from dlimp._table.frame_table import FrameTable
 
 

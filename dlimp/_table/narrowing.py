@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from dlimp._core import trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.trees import Path, Tree
+from dlimp._base import trees
+from dlimp._base.trees import Path, Tree
 from dlimp._tf import lineage
+from dlimp._tf.graph import without_autograph
 from dlimp._tf.pruning import pruned
 
 _CUTTING = ("Skip", "Take")

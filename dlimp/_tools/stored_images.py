@@ -5,9 +5,9 @@ import tensorflow as tf
 
 from dlimp._base.limits import TooManyPixelsError
 from dlimp._base.schema import Encoding
-from dlimp._images import decode
 from dlimp._media import images
 from dlimp._media.headers import format_of
+from dlimp._tf.images import decode
 
 
 def is_too_large(string: bytes) -> bool:

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base import references, storage
+from dlimp._base import references, storage, trees
 from dlimp._base.storage import TABLE_FILE, as_path
 from dlimp._base.wording import one_line
-from dlimp._core import trees
-from dlimp._pipeline.fetch import resolver
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
+from dlimp._tf.pipeline.fetch import resolver
 from dlimp._tools.inventory import Fault
 from dlimp._tools.reading import with_progress
 

@@ -21,8 +21,8 @@ from dlimp._formats.opening import StoredDataset, end_to_end
 from dlimp._formats.records.spans import episode_count
 from dlimp._formats.registry import RLDS, TFRECORD, reader_of
 from dlimp._formats.source import EpisodeError
-from dlimp._images import decode
 from dlimp._media import images
+from dlimp._tf.images import decode
 from dlimp._tools import stored_images
 from dlimp._tools.inventory import Fault, Inventory
 from dlimp._tools.reading import first_string, split_names, with_progress

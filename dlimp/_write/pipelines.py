@@ -10,9 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base import storage
+from dlimp._base import storage, trees
 from dlimp._base.schema import Schema
-from dlimp._core import trees
 from dlimp._tf import lineage
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.keys import VALID
-from dlimp._core import trees
-from dlimp._core.graph import checked, first_where, without_autograph
+from dlimp._tf.graph import checked, first_where, without_autograph
 
 
 @without_autograph

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import selection, trees
 from dlimp._base.keys import BY_KEY, is_bookkeeping, matches
-from dlimp._core import selection, trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.trees import Path
+from dlimp._base.trees import Path
+from dlimp._tf.graph import without_autograph
 
 
 @without_autograph

@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.notices import warn_once
-from dlimp._core import trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.padding import as_tensor
-from dlimp._core.selection import Match, Predicate
-from dlimp._core.trees import Path, Tree
+from dlimp._base.selection import Match, Predicate
+from dlimp._base.trees import Path, Tree
+from dlimp._tf.graph import without_autograph
+from dlimp._tf.padding import as_tensor
 
 
 @without_autograph

@@ -5,11 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import selection, trees
 from dlimp._base.keys import VALID
-from dlimp._core import selection, trajectories, trees
-from dlimp._core.graph import checked, without_autograph
-from dlimp._core.padding import pad_tree
-from dlimp._core.trajectories import first_step
+from dlimp._tf import trajectories
+from dlimp._tf.graph import checked, without_autograph
+from dlimp._tf.padding import pad_tree
+from dlimp._tf.trajectories import first_step
 
 
 @without_autograph

@@ -6,18 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import selection, trees
 from dlimp._base.schema import Encoding
-from dlimp._core import seeds, selection, trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.row_wise import prefer_frames, row_wise
-from dlimp._core.trees import Path
-from dlimp._core.vectorize import map_leading_axes
-from dlimp._images import decode, native_augment
-from dlimp._images.augment import Resize, crop_resize_augment, native_form
-from dlimp._images.augment_ops import AUGMENT_OPS, Step, random_rot90, read_steps
-from dlimp._images.render import as_size, resized_shape
-from dlimp._images.resize import KERNELS
+from dlimp._base.trees import Path
 from dlimp._numeric.boxes import read_fit
+from dlimp._tf import seeds
+from dlimp._tf.graph import without_autograph
+from dlimp._tf.images import decode, native_augment
+from dlimp._tf.images.augment import Resize, crop_resize_augment, native_form
+from dlimp._tf.images.augment_ops import AUGMENT_OPS, Step, random_rot90, read_steps
+from dlimp._tf.images.render import as_size, resized_shape
+from dlimp._tf.images.resize import KERNELS
+from dlimp._tf.row_wise import prefer_frames, row_wise
+from dlimp._tf.vectorize import map_leading_axes
 from dlimp.transforms import _matching
 
 

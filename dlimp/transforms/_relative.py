@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dlimp._core import windows
-from dlimp._core.graph import without_autograph
-from dlimp._core.row_wise import row_wise
 from dlimp._numeric.relative import changed, read_rules
+from dlimp._tf import windows
+from dlimp._tf.graph import without_autograph
+from dlimp._tf.row_wise import row_wise
 
 
 @without_autograph

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.keys import MASK, VALID
-from dlimp._core import encodings, trajectories, trees, windows
-from dlimp._core.graph import checked, without_autograph
-from dlimp._core.padding import as_tensor
+from dlimp._tf import encodings, trajectories, windows
+from dlimp._tf.graph import checked, without_autograph
+from dlimp._tf.padding import as_tensor
 from dlimp.transforms import _matching
 
 

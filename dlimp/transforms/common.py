@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dlimp._core import selection, trees
-from dlimp._core.graph import without_autograph
+from dlimp._base import selection, trees
+from dlimp._tf.graph import without_autograph
 
 __all__ = ["flatten_dict", "selective_tree_map", "unflatten_dict"]
 

@@ -5,15 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import selection, trees
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
-from dlimp._core import seeds, selection, trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.vectorize import map_leading_axes
-from dlimp._images import augment as augmenting
-from dlimp._images import decode
-from dlimp._images.augment_ops import read_steps
-from dlimp._images.resize import resize_depth_image, resize_image, resize_or_pad
+from dlimp._tf import seeds
+from dlimp._tf.graph import without_autograph
+from dlimp._tf.images import augment as augmenting
+from dlimp._tf.images import decode
+from dlimp._tf.images.augment_ops import read_steps
+from dlimp._tf.images.resize import resize_depth_image, resize_image, resize_or_pad
+from dlimp._tf.vectorize import map_leading_axes
 from dlimp.transforms import _matching
 
 __all__ = ["augment", "decode_images", "resize_depth_images", "resize_images"]

@@ -13,8 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import seeds, trajectories, trees
-from dlimp._core.graph import without_autograph
+from dlimp._base import trees
+from dlimp._tf import seeds, trajectories
+from dlimp._tf.graph import without_autograph
 
 __all__ = ["geometric", "last_state_upweighted", "uniform"]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core import trajectories, trees
-from dlimp._core.graph import without_autograph
+from dlimp._base import trees
+from dlimp._tf import trajectories
+from dlimp._tf.graph import without_autograph
 
 __all__ = ["add_next_obs"]
 

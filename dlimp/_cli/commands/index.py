@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     from dlimp._formats.opening import ALL
     from dlimp._formats.records.index import index_folder
     from dlimp._formats.records.spans import ReadOptions
-    from dlimp._pipeline.fetch import unfetched_shards
+    from dlimp._tf.pipeline.fetch import unfetched_shards
     from dlimp.dataset import _from_stored
 
     stored, folder = options.open_dataset(arguments), arguments.index_dir

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._service import servers
+    from dlimp._tf.service import servers
 
     if arguments.role == "dispatcher":
         server, address = servers.start_dispatcher(arguments.port, arguments.expose)

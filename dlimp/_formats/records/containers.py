@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base import buckets, exiting, storage
-from dlimp._core.graph import without_autograph
 from dlimp._formats.records import framing
 from dlimp._formats.records.spans import Span
+from dlimp._tf.graph import without_autograph
 
 Reader = Callable[[Span, tf.Tensor], tf.data.Dataset]
 

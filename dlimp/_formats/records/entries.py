@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dlimp._core import epochs, seeds
-from dlimp._core.graph import checked, text, without_autograph
-from dlimp._core.vectorize import resolve_parallelism
 from dlimp._formats.records import containers
 from dlimp._formats.records.spans import ReadOptions, RecordFiles, Span, as_columns, episode_count
+from dlimp._tf import epochs, seeds
+from dlimp._tf.graph import checked, text, without_autograph
+from dlimp._tf.vectorize import resolve_parallelism
 
 # Constants rather than functions of the machine, since they shape the order.
 FILES_AT_ONCE = 8

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._core.graph import checked
+from dlimp._tf.graph import checked
 
 
 def parse(record: tf.Tensor, features: Mapping[str, Any], where: tf.Tensor) -> dict[str, tf.Tensor]:

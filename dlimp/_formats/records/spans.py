@@ -13,7 +13,7 @@ from dlimp._base.notices import warn_once
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from dlimp._core.trees import Tree
+    from dlimp._base.trees import Tree
 
 
 class Span(NamedTuple):

@@ -14,11 +14,7 @@ from dlimp._base import storage
 from dlimp._base.names import DatasetName
 from dlimp._base.schema import Schema
 from dlimp._base.storage import open_binary
-from dlimp._core import seeds
-from dlimp._core.graph import checked, first_where, waiting_options, without_autograph
-from dlimp._core.trajectories import with_reserved_keys
-from dlimp._core.trees import Tree
-from dlimp._core.vectorize import resolve_parallelism
+from dlimp._base.trees import Tree
 from dlimp._formats.changes import DatasetFiles
 from dlimp._formats.records import containers, digests, entries, examples, manifest
 from dlimp._formats.records.entries import Entry
@@ -31,7 +27,10 @@ from dlimp._formats.records.spans import (
     own_spans,
     read_shard,
 )
-from dlimp._tf import lineage
+from dlimp._tf import lineage, seeds
+from dlimp._tf.graph import checked, first_where, waiting_options, without_autograph
+from dlimp._tf.trajectories import with_reserved_keys
+from dlimp._tf.vectorize import resolve_parallelism
 
 # No pointer of Git LFS is larger.
 _POINTER_BYTES = 1024

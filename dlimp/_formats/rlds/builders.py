@@ -5,17 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.keys import RESERVED, read_globs, select
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
-from dlimp._core import epochs, seeds, trajectories, trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._formats.records import stream
 from dlimp._formats.records.spans import ReadOptions, read_shard
 from dlimp._formats.rlds.features import Feature, list_fields
 from dlimp._formats.rlds.tfds import tfds
-from dlimp._tf import lineage
+from dlimp._tf import epochs, lineage, seeds, trajectories
+from dlimp._tf.graph import without_autograph
 
 _SHUFFLE_EPISODES = 64
 _INSTEAD = "Pass builder.data_dir to read its files directly"

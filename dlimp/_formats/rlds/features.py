@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base import limits
+from dlimp._base import limits, trees
 from dlimp._base.keys import METADATA
 from dlimp._base.schema import Encoding
-from dlimp._core import trajectories, trees
-from dlimp._core.vectorize import parallel_vmap
 from dlimp._formats.records import examples
 from dlimp._formats.records.examples import list_of
 from dlimp._formats.rlds.tfds import tfds
+from dlimp._tf import trajectories
+from dlimp._tf.vectorize import parallel_vmap
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.keys import FRAME_INDEX, METADATA, RECORDED_INDEX, RESERVED, read_globs, select
 from dlimp._base.schema import Encoding
-from dlimp._core import trajectories, trees
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._formats.records import containers, stream
 from dlimp._formats.records.spans import ReadOptions, RecordFiles
 from dlimp._formats.rlds import builders
 from dlimp._formats.rlds.features import parse_fields
 from dlimp._formats.rlds.metadata import read_metadata, require_shards
+from dlimp._tf import trajectories
 
 # Fields of tfds.ReadConfig that would change the data, and that have no counterpart here.
 _UNSUPPORTED_READ_CONFIG = {

@@ -8,11 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base import storage
+from dlimp._base import storage, trees
 from dlimp._base.keys import Key
 from dlimp._base.schema import Encoding, Schema
 from dlimp._base.sources import Options, Splits
-from dlimp._core import trees
 from dlimp._formats.finding import report_missing
 from dlimp._formats.records import containers, manifest
 from dlimp._formats.records.source import Handles, Parser, read

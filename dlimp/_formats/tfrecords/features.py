@@ -8,11 +8,11 @@ from google.protobuf.message import DecodeError
 
 from dlimp._base.keys import RESERVED
 from dlimp._base.schema import Encoding
-from dlimp._core import trajectories
-from dlimp._core.graph import checked, first_where
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._formats.records import examples
-from dlimp._images.decode import sniff
+from dlimp._tf import trajectories
+from dlimp._tf.graph import checked, first_where
+from dlimp._tf.images.decode import sniff
 from dlimp._tf.private import TensorProto
 
 _LIST_DTYPES = {"int64_list": tf.int64, "float_list": tf.float32}

@@ -5,16 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import trees
 from dlimp._base.keys import FRAME_INDEX, RECORDED_INDEX, RESERVED, is_selected, read_globs, select
 from dlimp._base.schema import Encoding
 from dlimp._base.storage import is_bucket
-from dlimp._core import trees
-from dlimp._core.graph import without_autograph
-from dlimp._core.trees import Tree
+from dlimp._base.trees import Tree
 from dlimp._formats.records import containers, stream
 from dlimp._formats.records.spans import ReadOptions, RecordFiles, Span, as_columns, episode_count
 from dlimp._formats.tfrecords import features as schema
 from dlimp._formats.tfrecords.files import list_spans
+from dlimp._tf.graph import without_autograph
 
 _SAMPLED_IN_A_BUCKET = 8
 

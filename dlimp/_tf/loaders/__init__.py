@@ -1,0 +1,1 @@
+"""Sources, prepared images and tables as plain tf.data datasets."""
