@@ -24,6 +24,7 @@ import numpy as np
 import plot
 import psutil
 import tensorflow as tf
+from dlimp._tf.images.plan import Adjustment, Plan, Sampler
 from frame_tables import in_new_process, private_megabytes, seconds
 from throughput import SECONDS, alternated, ratio
 
@@ -32,7 +33,6 @@ from dlimp import transforms as T
 from dlimp._cli import main as command
 from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
 from dlimp._media import clips, decoders, packets
-from dlimp._tf.images.plan import Adjustment, Plan, Sampler
 from dlimp._tf.images.render import render
 
 BATCH, CHUNK, SIDE = 32, 16, 224

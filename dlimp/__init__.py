@@ -1,20 +1,22 @@
-"""Datasets of robot trajectories, on tf.data.
+"""Datasets of robot trajectories.
 
 import dlimp as dl
 
-frames = dl.DLataset.from_path(path, seed=0).flatten().shuffle(10_000)
-for batch in frames.batch(256).iterator():
+table = dl.FrameTable.from_path(path, resize=224)
+for batch in dl.Loader(table, 64, seed=0, window={"action": range(16)}):
     ...
 """
 
-import importlib as _importlib
 import typing as _typing
+
+from dlimp._base.extras import on_first_use as _on_first_use
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DLataset",
     "FrameTable",
+    "Loader",
     "Recipe",
     "Statistics",
     "align_datasets",
@@ -38,34 +40,27 @@ if _typing.TYPE_CHECKING:
     from dlimp._recipe.recipe import Recipe
     from dlimp._statistics.compute import compute_statistics
     from dlimp._statistics.statistics import Statistics
+    from dlimp._table.deriving import align_datasets
     from dlimp._table.frame_table import FrameTable
+    from dlimp._table.loader import Loader
     from dlimp._tools.inspection import describe
     from dlimp._write.writers import write_lerobot, write_rlds, write_tfrecords
-    from dlimp.dataset import DLataset, align_datasets
+    from dlimp.dataset import DLataset
     from dlimp.utils import parallel_vmap, vmap
 else:
-    # Loaded on first use, so that the command line starts without waiting for TensorFlow.
-    _HOMES = {
-        "DLataset": "dataset",
-        "FrameTable": "_table.frame_table",
-        "Recipe": "_recipe.recipe",
-        "Statistics": "_statistics.statistics",
-        "align_datasets": "dataset",
-        "compute_statistics": "_statistics.compute",
-        "describe": "_tools.inspection",
-        "parallel_vmap": "utils",
-        "shard_for": "_jax.hosts",
-        "vmap": "utils",
-        "write_lerobot": "_write.writers",
-        "write_rlds": "_write.writers",
-        "write_tfrecords": "_write.writers",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module 'dlimp' has no attribute {name!r}")
-        module = _importlib.import_module(f"dlimp.{_HOMES.get(name, name)}")
-        return getattr(module, name) if name in _HOMES else module
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    __getattr__, __dir__ = _on_first_use(
+        globals(),
+        {
+            "._jax.hosts": "shard_for",
+            "._recipe.recipe": "Recipe",
+            "._statistics.compute": "compute_statistics",
+            "._statistics.statistics": "Statistics",
+            "._table.deriving": "align_datasets",
+            "._table.frame_table": "FrameTable",
+            "._table.loader": "Loader",
+            "._tools.inspection": "describe",
+            "._write.writers": "write_lerobot write_rlds write_tfrecords",
+            ".dataset": "DLataset",
+            ".utils": "parallel_vmap vmap",
+        },
+    )

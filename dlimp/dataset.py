@@ -5,43 +5,46 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dlimp._base import downloads
-from dlimp._base.corrections import Corrections
+from dlimp._base.arguments import positive
 from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Member, Mixture
-from dlimp._base.sources import Options
 from dlimp._base.storage import as_path, cache_folder, is_bucket
-from dlimp._formats.opening import StoredDataset, open_dataset
+from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.index import indexed
 from dlimp._formats.records.spans import ReadOptions
 from dlimp._formats.tfrecords import loader as _tfrecords
-from dlimp._jax.hosts import require_fitting_shards
-from dlimp._table.build import build as _build_table
+from dlimp._numeric import aligning
+from dlimp._recipe.recipe import call_of
+from dlimp._statistics.compute import Elements
+from dlimp._table.build import Contents, build
+from dlimp._table.cache import SourceOptions
+from dlimp._table.deriving import align_datasets
 from dlimp._table.frame_table import FrameTable
+from dlimp._table.sampling import read_sampling
 from dlimp._tf import element_info, encodings, lineage, seeds, subclass, trajectories
 from dlimp._tf.element_info import ElementInfo
-from dlimp._tf.graph import positive, without_autograph
+from dlimp._tf.graph import without_autograph
 from dlimp._tf.iteration.iterator import Iterator
 from dlimp._tf.lineage import plain
 from dlimp._tf.loaders import memory as _episodes
 from dlimp._tf.loaders import prepared as _prepared
 from dlimp._tf.loaders import sources as _any_format
-from dlimp._tf.loaders import tables as _table_frames
-from dlimp._tf.pipeline import frame_batches, lengths, mixing
+from dlimp._tf.loaders import tables as _tables
+from dlimp._tf.pipeline import buffers, elements, frame_batches, lengths, mixing, to_table
 from dlimp._tf.pipeline.fetch import fetched
 from dlimp._tf.pipeline.subsample import subsample
 from dlimp._tf.pipeline.tap import tap
 from dlimp._tf.pipeline.unflatten import unflatten
 from dlimp._tf.service.client import distributed
 from dlimp._tf.vectorize import parallel_vmap, resolve_parallelism
-from dlimp._write.options import image_options
 
 __all__ = ["DLataset", "align_datasets"]
 
@@ -150,35 +153,27 @@ class DLataset(tf.data.Dataset):
 
         The other arguments are those of `from_rlds`.
         """
-        reading = Options(
-            topics=dict(topics or {}),
-            reference=reference,
-            rate=rate,
-            max_age=max_age,
-            last_action=last_action,
-            corrections=Corrections.read(bgr, rotate, flip),
+        given = locals()
+        source = SourceOptions(
+            **{one.name: given[one.name] for one in fields(SourceOptions)}
+        ).listed()
+        options = ReadOptions(
+            shuffle, num_parallel_reads, seed, shard, on_error, episodes=source.episodes
         )
-        chosen = list(episodes) if isinstance(episodes, Iterable) else episodes
-        options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, episodes=chosen)
         index_dir = None if cache_dir is None else os.path.join(cache_folder(cache_dir), "index")
-        if keeps := cache_dir is not None and is_bucket(path := as_path(path)):
-            downloads.keep([path], cache_dir, cache_bytes)
-        stored = open_dataset(path, format, reading)
+        stored = source.open(as_path(path))
         options = replace(options, name=DatasetName.of(stored.path, name))
-        is_corrected = any(reading.corrections.globs().values())
-        if is_corrected and stored.stated_splits and resize is None and image_format is None:
-            # References into records name their bytes, so corrected images need files of their own.
-            image_format = "png"
-        if resize is None and image_format is None:
-            if (None if keeps else cache_dir, jpeg_quality, fit) != (None, 95, "stretch"):
-                warn_once("fit, cache_dir and jpeg_quality do nothing without resize=.")
-            return _from_stored(stored, split, keys, options, lazy, index_dir if lazy else None)
-        images = image_options(
-            "jpeg" if image_format is None else image_format, jpeg_quality, resize, fit
-        )
+        if (images := source.images(bool(stored.stated_splits))) is None:
+            if cache_dir is not None and not (lazy or is_bucket(stored.path)):
+                warn_once("cache_dir does nothing without resize= or lazy=True.")
+            return _from_stored(
+                stored, split, source.keys, options, lazy, index_dir if lazy else None
+            )
         options = replace(options, prepare=_indexing(True, index_dir))
         split = split or stored.default_split
-        return _loaded(*_prepared.load(stored, split, keys, options, images, cache_dir, lazy))
+        return _loaded(
+            *_prepared.load(stored, split, source.keys, options, images, cache_dir, lazy)
+        )
 
     @staticmethod
     def from_rlds(
@@ -293,20 +288,27 @@ class DLataset(tf.data.Dataset):
             where: A boolean key. Only the frames that it marks are drawn, and count as a table's
                 size. Windows and goals still reach the others.
         """
-        frames, known = _table_frames.load(
-            tables, weights, seed, shuffle, window, shard, start, epochs, fill, goal, where
+        order: Any = {
+            "seed": seed,
+            "shuffle": shuffle,
+            "shard": shard,
+            "start": start,
+            "epochs": epochs,
+        }
+        sampling = read_sampling(
+            tables, weights, window=window, fill=fill, goal=goal, where=where, **order
         )
-        return _by_key(frames, ElementInfo(is_flattened=True), known)
+        frames = _tables.TableLoader.of(sampling).dataset()
+        return _by_key(frames, ElementInfo(is_flattened=True), sampling.spec.encodings())
 
     def to_table(self, path: Any = None, *, name: str | None = None) -> FrameTable:
         """Runs the pipeline once, and stores its frames in the folder `path` for `from_tables`.
 
         A table that is there already is replaced. Without a path, the table is a temporary file.
         A folder in a bucket also gets the table's prepared images, so that any host can open it.
-        `name` takes the place of the loader's.
+        `name` takes the place of the loader's. Frames of video are stored as references.
         """
-        episodes = self._single_trajectories("to_table")
-        return _build_table(plain(episodes), subclass.encodings_by_key(self), path, name)
+        return build(self._table_contents(name), path)
 
     def fetch(self, *, num_parallel_calls: int = tf.data.AUTOTUNE) -> DLataset:
         """Replaces the references of `lazy=True` by encoded images, and keeps all other strings."""
@@ -316,7 +318,7 @@ class DLataset(tf.data.Dataset):
         self, batch_size: Any, drop_remainder: Any = False, *args: Any, **kwargs: Any
     ) -> DLataset:
         """As in tf.data. Batches from `from_tables` are gathered in one step where possible."""
-        batches = _table_frames.batched(plain(self), batch_size, drop_remainder)
+        batches = _tables.batched(plain(self), batch_size, drop_remainder)
         if batches is None:
             batches = tf.data.Dataset.batch(
                 plain(self), batch_size, drop_remainder, *args, **kwargs
@@ -340,8 +342,8 @@ class DLataset(tf.data.Dataset):
             num_parallel_calls = None
         seen: list[ElementInfo] = []
         observed = element_info.observing(fn, self._info, seen)
-        fused = _table_frames.mapped(plain(self), observed, num_parallel_calls)
-        mapped = tf.data.Dataset.map(*fused, *args, **kwargs)
+        fused = _tables.mapped(plain(self), observed, num_parallel_calls)
+        mapped = lineage.with_recipe(tf.data.Dataset.map(*fused, *args, **kwargs), call_of(fn))
         return _holding(mapped, seen[-1].after_map(mapped.element_spec))
 
     def traj_map(
@@ -395,6 +397,7 @@ class DLataset(tf.data.Dataset):
         ):
             if spec.shape.rank == 0:
                 raise ValueError(f"flatten needs a time axis, but key {key!r} has none. Repeat it.")
+        buffers.require_room(self, "flatten")
         is_tuple = type(self.element_spec) is tuple
 
         @without_autograph
@@ -405,6 +408,13 @@ class DLataset(tf.data.Dataset):
         cycle = resolve_parallelism(num_parallel_calls, _TRAJECTORIES_AT_ONCE)
         frames = tf.data.Dataset.interleave(plain(self), frames_of, cycle_length=cycle)
         return _holding(frames, replace(held, is_flattened=True, is_inferred=False))
+
+    def shuffle(self, buffer_size: Any, *args: Any, **kwargs: Any) -> DLataset:
+        """As in tf.data. It refuses a buffer of decoded images that would not fit in memory."""
+        buffers.require_room(self, "shuffle", buffer_size)
+        return _holding(
+            tf.data.Dataset.shuffle(plain(self), buffer_size, *args, **kwargs), self._info
+        )
 
     def unflatten(self) -> DLataset:
         """Regroups consecutive frames into trajectories. Raises if they are interleaved."""
@@ -492,7 +502,6 @@ class DLataset(tf.data.Dataset):
         With a JAX sharding or device, batches are copied there in the background. Strings stay on
         the host, a short batch is padded to full size, and `_valid` marks the real rows.
         """
-        require_fitting_shards(plain(self), sharding)
         return Iterator(plain(self), prefetch, sharding, self._info.batch_size)
 
     def with_ram_budget(self, gb: float) -> DLataset:
@@ -524,8 +533,10 @@ class DLataset(tf.data.Dataset):
         """As in tf.data. All must hold trajectories, or all frames. All get `_seed` if any has."""
         datasets = _mixable(datasets)
         held = subclass.mixed(datasets, "sample_from_datasets")
-        mixing.require_alike([dataset.element_spec for dataset in datasets], shapes=False)
-        weights = mixing.read_weights(weights, len(datasets))
+        aligning.require_alike(
+            [subclass.leaves_of(one.element_spec) for one in datasets], shapes=False
+        )
+        weights = aligning.read_weights(weights, len(datasets))
         parts = [plain(dataset) for dataset in datasets]
         mixture = tf.data.Dataset.sample_from_datasets(parts, weights, *args, **kwargs)
         if isinstance(weights, list) and mixture not in parts:
@@ -550,6 +561,13 @@ class DLataset(tf.data.Dataset):
         datasets = tf.nest.flatten(args or kwargs["datasets"])
         known = tuple(entry for dataset in datasets for entry in encodings.in_dataset(dataset))
         return _holding(zipped, replace(subclass.shared_level(datasets, "zip"), encodings=known))
+
+    def _table_contents(self, name: str | None) -> Contents:
+        episodes = plain(self._single_trajectories("to_table"))
+        return to_table.contents_of(episodes, subclass.encodings_by_key(self), name)
+
+    def _elements(self, caller: str) -> Elements:
+        return elements.elements_of(self, caller)
 
     def _as_trajectories(self) -> DLataset:
         return _holding(self, self._info.as_trajectories(self.element_spec))
@@ -585,7 +603,6 @@ class DLataset(tf.data.Dataset):
     repeat: Callable[..., DLataset]
     scan: Callable[..., DLataset]
     shard: Callable[..., DLataset]
-    shuffle: Callable[..., DLataset]
     skip: Callable[..., DLataset]
     snapshot: Callable[..., DLataset]
     sparse_batch: Callable[..., DLataset]
@@ -605,17 +622,12 @@ class DLataset(tf.data.Dataset):
     range: Callable[..., DLataset]
 
 
-def align_datasets(datasets: Sequence[DLataset]) -> list[DLataset]:
-    """Gives datasets from different robots the same keys and shapes, so that they can be mixed.
-
-    A missing key is filled with zeros or `""`, and a narrow one is padded at the end of each axis.
-    For each such key, `_present[path]` marks real values if widths differ, else real frames.
-    """
+def _aligned(datasets: Sequence[DLataset]) -> list[DLataset]:
     datasets = _mixable(datasets)
     axes = subclass.shared_level(datasets, "align_datasets").leading_axes
-    known = [subclass.encodings_by_key(dataset) for dataset in datasets]
-    align = mixing.aligner([dataset.element_spec for dataset in datasets], known, axes)
-    return [dataset.map(align) for dataset in datasets]
+    leaves = [subclass.leaves_of(dataset.element_spec) for dataset in datasets]
+    targets = aligning.targets(leaves, list(map(subclass.encodings_by_key, datasets)), axes)
+    return [dataset.map(mixing.aligner(targets, axes)) for dataset in datasets]
 
 
 def _holding(dataset: tf.data.Dataset, held: ElementInfo) -> DLataset:

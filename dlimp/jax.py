@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from dlimp._jax import augment as on_device
-from dlimp._tf.images.augment_ops import read_steps
-from dlimp._tf.seeds import salt_of_image
+from dlimp._media.augmentation import read_steps, salt_of_image
 
 __all__ = ["augment"]
 

@@ -1,52 +1,190 @@
-"""Feeds a dlimp pipeline to PyTorch. Needs the `torch` extra.
+"""Feeds a `Loader` or a pipeline to PyTorch. Needs the `torch` extra.
 
-loader = DataLoader(dlimp.torch.IterableDataset(batches), batch_size=None)
+batches = DataLoader(dlimp.torch.IterableDataset(loader), batch_size=None)
 """
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
-import tensorflow as tf
 import torch
+import torch.distributed as distributed
 
-from dlimp._tf.iteration.iterator import PREFETCH
-from dlimp._tf.iteration.iterator import Iterator as NumpyIterator
-from dlimp._tf.lineage import plain
+from dlimp._base.keys import FRAME_INDEX, VALID
+from dlimp._base.notices import warn_once
+from dlimp._table.loader import Loader
+from dlimp._table.sampling import Place
 
 __all__ = ["IterableDataset"]
 
+_MOST_WORKERS = 1024
+# A row of `_next` holds a place, how many moves of the loader that follows, and if a worker set it.
+_MOVES, _IS_FROM_WORKER = 4, 5
+
 
 class IterableDataset(torch.utils.data.IterableDataset):
-    """Yields a dataset's elements with numbers as torch tensors, and strings as (lists of) bytes.
+    """Yields batches with numbers as torch tensors, and strings as (lists of) bytes.
 
-    It refuses `DataLoader` workers, each of which would repeat the whole dataset. The pipeline is
-    parallel already. It has a `len` if the dataset's length is known.
+    A `Loader` gives the same batches in the same order with any number of `DataLoader` workers. A
+    `DLataset` is parallel already, and refuses them. Each `for` is the next epoch, or if the data
+    is endless, goes on where the last stopped. It has a `len` if that of an epoch is known.
+
+    If the ranks' shares of a stream differ in length, the shorter begin again until the longest
+    ends, since DDP would hang otherwise. `_valid` is false in those batches.
     """
 
     def __new__(cls, dataset: Any = None, *_: Any, **__: Any) -> "IterableDataset":
         # Trainers look for the method, so a dataset of unknown length must not have it at all.
-        is_sized = cls is IterableDataset and dataset is not None and dataset.cardinality() >= 0
-        return super().__new__(_SizedDataset if is_sized else cls)
+        is_sized = hasattr(dataset, "cardinality") and dataset.cardinality() >= 0
+        is_sized = is_sized or (isinstance(dataset, Loader) and not dataset._sampling.is_endless)
+        return super().__new__(_SizedDataset if is_sized and cls is IterableDataset else cls)
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any) -> None:
+        self._source: Any = dataset
+        if isinstance(dataset, Loader):
+            # For each worker, where its next pass begins. Workers are copies that come and go, so
+            # this lies in shared memory.
+            self._next = torch.full((_MOST_WORKERS, _IS_FROM_WORKER + 1), -1).share_memory_()
+            # In a worker: how far it has come, and whether a state has just said so.
+            self._place: Place | None = None
+            self._is_loaded = False
+        else:
+            from dlimp._tf.iteration.passes import Passes
+
+            self._source = Passes(dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, so that a worker's error reaches the caller through the DataLoader.
+        worker = torch.utils.data.get_worker_info()
+        if not isinstance(self._source, Loader):
+            return self._of_pipeline()
+        if _ranks() > 1 and not self._source._sampling.shards_itself:
+            warn_once("Every rank gets the same batches. Give the Loader shard=(rank, world_size).")
+        return self._of_worker(worker.id, worker.num_workers) if worker else self._of_loader()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `for` that epoch, unless a state of a later place was just loaded."""
+        self._source.set_epoch(epoch)
+        if isinstance(self._source, Loader) and not self._source._sampling.is_endless:
+            self._announce()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch.
+
+        `DataLoader` workers run ahead, so with those save torchdata's `StatefulDataLoader` instead.
+        """
+        source, worker = self._source, torch.utils.data.get_worker_info()
+        if isinstance(source, Loader) and worker:
+            state = source._state_of(self._place or self._upcoming(worker.id))
+            return {"worker": [worker.id, worker.num_workers], "state": state}
+        if isinstance(source, Loader) and self._is_later(0) and self._next[0, _IS_FROM_WORKER] > 0:
+            raise ValueError(
+                "DataLoader's workers run ahead, so this dataset cannot know which batches were "
+                "used. Use num_workers=0, or save torchdata's StatefulDataLoader."
+            )
+        return dict(source.state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues from a state of this dataset, or of its loader or iterator."""
+        if worker := torch.utils.data.get_worker_info():
+            if list(state_dict.get("worker", ())) != [worker.id, worker.num_workers]:
+                raise ValueError("This state was saved with another num_workers. Use that number.")
+            self._place, self._is_loaded = self._source._place_in(state_dict["state"]), True
+            return
+        self._source.load_state_dict(state_dict)
+        if isinstance(self._source, Loader):
+            self._announce()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if isinstance(self._source, Loader) else _refuse_workers()
+
+    def _of_loader(self) -> Iterator[Any]:
+        if self._is_later(0) and self._next[0, _IS_FROM_WORKER] > 0:
+            self._source._move(self._upcoming(0))
+        yield from map(_to_torch, self._source)
+
+    def _of_worker(self, number: int, count: int) -> Iterator[Any]:
+        """It is no generator, so that every worker counts a pass, even one that is left at once."""
+        loader = self._source
+        place = self._place if self._place and self._is_loaded else self._upcoming(number)
+        self._place, self._is_loaded = place, False
+        # The last also stands for those that a later DataLoader may add.
+        rows = self._next.numpy()[number : number + 1 if number + 1 < count else None]
+        moves = max(loader._moves, int(rows[0, _MOVES]))
+
+        def noted(batch: Any) -> Any:
+            # A `set_epoch` that has come meanwhile is for the next pass.
+            if rows[0, _MOVES] <= moves:
+                rows[:] = [*_packed(loader._after(place)), moves, 1]
+            return _to_torch(batch)
+
+        noted(None)
+        return map(noted, loader._batches(place, number, count))
+
+    def _of_pipeline(self) -> Iterator[Any]:
+        # It is a generator, so that a worker's error reaches the caller through the DataLoader.
         if torch.utils.data.get_worker_info() is not None:
             _refuse_workers()
-        with NumpyIterator(plain(self._dataset), PREFETCH, None, None) as elements:
-            for element in elements:
-                yield tf.nest.map_structure(_to_torch, element)
+        evened = functools.partial(_evened, self._source)
+        is_uneven = _ranks() > 1 and _ranks() in self._source.uneven_shards
+        yield from map(_to_torch, self._source.each(evened if is_uneven else iter))
 
-    def __getstate__(self) -> NoReturn:
-        _refuse_workers()
+    def _announce(self) -> None:
+        self._next.numpy()[:] = [*_packed(self._source._upcoming()), self._source._moves, 0]
+
+    def _is_later(self, worker: int) -> bool:
+        return bool(self._next[worker, _MOVES] >= self._source._moves)
+
+    def _upcoming(self, worker: int) -> Place:
+        seed, *rest = self._next[worker, :_MOVES].tolist()
+        return (
+            Place(seed + 2**63, *rest)
+            if self._is_later(worker)
+            else replace(self._source._upcoming())
+        )
 
 
 class _SizedDataset(IterableDataset):
     def __len__(self) -> int:
-        return int(self._dataset.cardinality())
+        return len(self._source) if isinstance(self._source, Loader) else self._source.length
+
+
+def _packed(place: Place) -> list[int]:
+    return [place.seed - 2**63, place.first, place.position, place.step]
+
+
+def _ranks() -> int:
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_world_size()) if is_distributed else 1
+
+
+@functools.cache
+def _group_on_hosts(world: Any) -> Any:
+    """On the devices' own group, each question would wait for the training step."""
+    return distributed.new_group(backend="gloo")
+
+
+def _evened(passes: Any, own: Iterator[Any]) -> Iterator[Any]:
+    """After each batch, the ranks find out whether any of them had one of its own."""
+
+    def repeats() -> Iterator[Any]:
+        while (first := next(again := passes.again(), None)) is not None:
+            yield from itertools.chain([first], again)
+        raise ValueError("This rank's share has no batch. Use fewer ranks, or a Loader.")
+
+    group, others = _group_on_hosts(distributed.group.WORLD), repeats()
+    while True:
+        batch = next(own, None)
+        distributed.all_reduce(having := torch.tensor([int(batch is not None)]), group=group)
+        if not having:
+            return
+        is_own, batch = batch is not None, next(others) if batch is None else batch
+        if isinstance(batch, dict) and FRAME_INDEX in batch:
+            valid = batch.get(VALID, np.ones_like(batch[FRAME_INDEX], bool))
+            batch = {**batch, VALID: valid & is_own}
+        yield batch
 
 
 def _refuse_workers() -> NoReturn:
@@ -57,7 +195,15 @@ def _refuse_workers() -> NoReturn:
 
 
 def _to_torch(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _to_torch(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        items = list(map(_to_torch, value))
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if not isinstance(value, np.ndarray | np.generic):
         return value
-    # Copied, because the array shares a TensorFlow tensor's memory, and torch tensors are writable.
-    return value.tolist() if value.dtype == object else torch.from_numpy(np.array(value))
+    if value.dtype.kind in "OSU":
+        return value.tolist()
+    # Tensors are writable and have no backward strides. TensorFlow's arrays are not writable.
+    is_shared = value.flags.writeable and min(value.strides, default=-1) >= 0
+    return torch.from_numpy(value if is_shared else np.array(value, order="C"))

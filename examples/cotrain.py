@@ -3,7 +3,7 @@
 python examples/cotrain.py FIRST_DATASET SECOND_DATASET --output FOLDER
 
 The policy sees a camera and the joints, and predicts a chunk of actions relative to them.
-`on_the_robot.py` then uses the recipe without TensorFlow.
+`on_the_robot.py` then uses the recipe as a robot would.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tensorflow as tf
 
 import dlimp as dl
 from dlimp import transforms as T
@@ -28,32 +27,24 @@ KEYS = {
 JITTER = {"random_rotation": [5], "random_brightness": [0.3]}
 SIDE, HORIZON = 64, 16
 Tree = dict[str, Any]
+READ: Tree = {"seed": 0, "window": {"action": range(HORIZON)}, "where": "moving"}
 
 
 def standardize(traj: Tree) -> Tree:
     traj = T.rename_keys(traj, KEYS, keep=False)
-    traj = T.map_keys(traj, dict.fromkeys(["state", "action"], lambda v: tf.cast(v, tf.float32)))
+    traj = T.map_keys(traj, dict.fromkeys(["state", "action"], np.float32))
     return {**traj, "moving": T.non_idle(traj["action"])}
 
 
-def load(paths: list[str]) -> tuple[dl.Recipe, dl.DLataset]:
-    options: Tree = {"shuffle": False, "seed": 0, "lazy": True, "resize": SIDE, "fit": "pad"}
-    robots = [dl.DLataset.from_path(path, **options).traj_map(standardize) for path in paths]
-    tables = [robot.to_table() for robot in dl.align_datasets(robots)]
-    read: Tree = {"seed": 0, "window": {"action": range(HORIZON)}, "where": "moving"}
+def load(paths: list[str]) -> tuple[dl.Recipe, list[dl.FrameTable]]:
+    robots = [dl.FrameTable.from_path(path, resize=SIDE, fit="pad") for path in paths]
+    tables = dl.align_datasets([robot.map(standardize) for robot in robots])
     recipe = dl.Recipe(
-        images={
-            "size": (SIDE, SIDE),
-            "fit": "pad",
-            "augment": {**JITTER, "augment_order": [*JITTER]},
-        },
+        images={"size": SIDE, "fit": "pad", "augment": JITTER},
         relative={"to": {"action": "state"}, "mask": [True] * 6},
         normalize={"mode": "quantile"},
     )
-    recipe = recipe.with_statistics(
-        dl.DLataset.from_tables(tables, epochs=1, **read), ["action", "state"]
-    )
-    return recipe, dl.DLataset.from_tables(tables, [1] * len(tables), **read)
+    return recipe.with_statistics(dl.Loader(tables, 64, **READ), ["action", "state"]), tables
 
 
 def features(batch: Tree) -> jax.Array:
@@ -76,11 +67,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
 
-    # Leaves the accelerator's memory to JAX.
-    tf.config.set_visible_devices([], "GPU")
-    recipe, frames = load(args.datasets)
+    recipe, tables = load(args.datasets)
+    read = {**READ, "weights": [1] * len(tables)}
     recipe.save(args.output / "recipe.json")
-    batches = frames.frame_map(recipe.train).batch(64).iterator(sharding=jax.devices()[0])
+    batches = iter(dl.Loader(tables, 64, recipe=recipe, sharding=jax.devices()[0], **read))
 
     first, optimizer = next(batches), optax.adam(3e-3)
     hidden = jax.nn.initializers.he_normal()(jax.random.PRNGKey(0), (features(first).shape[1], 256))
@@ -102,7 +92,7 @@ def main() -> None:
     np.savez(args.output / "policy.npz", *layers)
 
     # A few frames as recorded, and their targets, for the other script to check itself against.
-    recorded = next(frames.batch(8).iterator())
+    recorded = next(iter(dl.Loader(tables, 8, **read)))
     np.savez(
         args.output / "samples.npz",
         target=recipe.eval(recorded)["action"],

@@ -13,7 +13,7 @@ import numpy as np
 import dlimp as dl
 from dlimp._cli import main
 from dlimp._formats.opening import open_dataset
-from dlimp._media import images
+from dlimp._media import decoding
 
 COLOURS = np.array([[30, 200, 30], [200, 30, 10], [20, 40, 220], [235, 235, 235]])
 # By FFmpeg's number, the weights of red and blue: BT.709, untagged, BT.601 twice, and BT.2020.
@@ -47,7 +47,7 @@ def assert_colours(path, tolerance):
     assert len(source)
     for index in range(len(source)):
         (camera,) = (c for c in source.read(index).columns if source.schema.fields[c.key].encoding)
-        seen = np.asarray(images.opened(camera.rows[-1]))[32, 8::16]
+        seen = np.asarray(decoding.opened(camera.rows[-1]))[32, 8::16]
         assert abs(seen - COLOURS).max() <= tolerance, (source.locate(index), seen)
 
 

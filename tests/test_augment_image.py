@@ -179,7 +179,7 @@ def test_argument_spellings():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"augment_order": None}, "augment_order must"),
+        ({"augment_order": "random_hue"}, "augment_order must"),
         ({"augment_order": ["random_blur"]}, "Unknown augmentation 'random_blur'"),
         ({"random_rot9": [], "augment_order": ["random_rot90"]}, "Did you mean 'random_rot90'"),
         ({"image": np.full((4, 4, 3), -1.0)}, "normalise only after"),

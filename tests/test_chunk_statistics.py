@@ -97,7 +97,7 @@ PIPELINES = {
 @pytest.mark.exhaustive_but("npz-*ed", "tfrecord-processed", "tfrecord-relative")
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("form", ["npz", "tfrecord"])
-def test_images_are_never_fetched(name, form, tmp_path):
+def test_stages_apply_and_without_any_no_image_is_fetched(name, form, tmp_path):
     episode = {"image": noise(6, 8, 8, 3), "action": np.arange(6.0), "state": np.ones(6)}
     if form == "npz":
         np.savez(tmp_path / "0.npz", **episode)
@@ -106,13 +106,30 @@ def test_images_are_never_fetched(name, form, tmp_path):
     table = dl.DLataset.from_path(tmp_path, shuffle=False, seed=0, lazy=True).to_table()
     pipeline, expected = PIPELINES[name]
     frames = pipeline(dl.DLataset.from_tables(table, shuffle=name != "filtered", epochs=1))
-    (tmp_path / f"0.{form}").unlink()
+    if name == "as loaded":
+        (tmp_path / f"0.{form}").unlink()
     assert_equals_numpy(dl.compute_statistics(frames, progress=False)["action"], expected)
-    with pytest.raises(tf.errors.OpError):
-        list(frames)
 
 
-def test_pruning_keeps_checks_and_images_that_are_needed():
+@pytest.mark.parametrize(
+    ("stages", "expected"),
+    [
+        (lambda f: f.map(doubled).shuffle(3).batch(4), np.arange(6) * 2),
+        (
+            lambda f: f.filter(lambda x: x["action"] > 1).frame_map(doubled, batch_size=3),
+            [4, 6, 8, 10],
+        ),
+    ],
+)
+def test_a_recipe_counts_each_frame_once_after_any_stages(stages, expected):
+    table = episodes_of(np.arange(6.0)).to_table()
+    frames = stages(dl.DLataset.from_tables(table, seed=0, epochs=3, shard=(1, 4)))
+    (statistics,) = dl.Recipe().with_statistics(frames, "action", progress=False).statistics
+    assert_equals_numpy(statistics["action"], expected)
+    assert statistics["num_transitions"] == len(expected)
+
+
+def test_maps_get_their_images_and_keep_their_checks():
     pixels = noise(3, 8, 8, 3)
     episode = {"image": list(map(encode, pixels)), "action": np.ones((3, 7)), "s": np.ones((3, 7))}
     frames = dl.DLataset.from_tables(dl.DLataset.from_episodes([episode]).to_table(), epochs=1)

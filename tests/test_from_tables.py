@@ -20,7 +20,7 @@ from_tables = dl.DLataset.from_tables
 @pytest.fixture(autouse=True)
 def short_gathers(monkeypatch):
     """Makes every test cross the seams between gathers."""
-    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 37)
+    monkeypatch.setattr(table_frames, "GATHER_FRAMES", 37)
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ import dlimp.jax
 from dlimp import _native
 from dlimp import transforms as T
 from dlimp._cli.measuring import OPENVLA_AUGMENTATION as OPENVLA
+from dlimp._media.augmentation import NativeForm
 from dlimp._media.images import lossless
-from dlimp._tf.images import native_augment
 
 ARGUMENTS = {
     "random_resized_crop": {"scale": [0.3, 1], "ratio": [0.7, 1.4]},
@@ -134,5 +134,5 @@ def test_the_native_draws_are_those_of_tensorflow(sides, order, fit, method, tra
 
     found = results()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native_augment.NativeAugment, "can_run", lambda _: False)
+        patch.setattr(NativeForm, "can_run", lambda _: False)
         tf.nest.map_structure(np.testing.assert_array_equal, found, results())

@@ -10,37 +10,22 @@ from pathlib import Path
 
 import forks
 import pytest
+from recordings import write_lerobot
 
 from dlimp._cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = [
-    "_base",
-    "_tf",
-    "_core",
-    "_numeric",
-    "_media",
-    "_native",
-    "_images",
-    "_formats",
-    "utils",
-    "augmentations",
-    "transforms",
-    "_pipeline",
-    "_table",
-    "_iteration",
-    "_service",
-    "_write",
-    "_prepared",
-    "dataset",
-    "_statistics",
-    "_recipe",
-    "_tools",
-    "torch",
-    "jax",
-    "_cli",
-]
+# These import no TensorFlow as they load, apart from the parsers of records.
+CORE = ["_base", "_numeric", "_media", "_formats", "_write", "_prepared", "_statistics"]
+CORE += ["_recipe", "_table", "_jax"]
+FRONT = ["_native", "_tf", "utils", "augmentations", "transforms", "dataset"]
+LAYERS = [*CORE, *FRONT, "_tools", "torch", "jax", "_cli"]
+PARSERS = re.compile(r"_formats/(records|rlds|tfrecords)/|_write/pipelines")
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules.update(dict.fromkeys(["tensorflow", "tensorflow_datasets", "tree", "absl"]))
+"""
 
 
 def python(*arguments, **environment):
@@ -158,8 +143,9 @@ print(tf.config.threading.get_inter_op_parallelism_threads())
 
 
 def imported_layers(source, package):
+    """Without those that a function imports on first use."""
     modules = []
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.parse(source).body:
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -174,7 +160,47 @@ def test_imports_point_down():
     for rank, layer in enumerate(LAYERS):
         for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/**/*.py")]:
             package = ".".join(path.relative_to(ROOT).parent.parts)
-            assert imported_layers(path.read_text(), package) <= set(LAYERS[: rank + 1]), path
+            allowed = LAYERS[: rank + 1] + ["_tf"] * bool(PARSERS.search(str(path)))
+            assert imported_layers(path.read_text(), package) <= set(allowed), path
+
+
+def test_the_core_and_the_commands_work_without_tensorflow(tmp_path, builder):
+    paths = [
+        p.relative_to(ROOT) for n in (*CORE, "_tools") for p in ROOT.glob(f"dlimp/{n}/**/*.py")
+    ]
+    modules = [".".join(p.with_suffix("").parts) for p in paths if not PARSERS.search(str(p))]
+    script = f"""{WITHOUT_TENSORFLOW}
+import importlib, numpy as np, dlimp as dl, dlimp.jax
+from dlimp import transforms as T
+from dlimp._cli import main
+for module in {modules}:
+    importlib.import_module(module)
+data, records = sys.argv[1:]
+table = dl.FrameTable.from_path(data, resize=16)
+table = table.map(lambda e: T.rename_keys(e, {{"image": "observation/*", "action": "action"}}, keep=False))
+table = table.map(lambda e: {{**e, "moving": T.non_idle(e["action"], min_run=1, trim=0)}})
+table = dl.align_datasets([table, table.map(lambda e: T.select_keys(e, "image", "moving"))])[0]
+jitter = {{"random_brightness": 0.3}}
+recipe = dl.Recipe(images={{"size": 16, "augment": jitter}}, normalize={{}})
+recipe = recipe.with_statistics(dl.Loader(table, 4), "action", progress=False)
+plain, batch = (next(iter(dl.Loader(table, 4, seed=0, recipe=one))) for one in (None, recipe))
+assert (recipe.train(plain)["image"] == batch["image"]).all()
+assert abs(np.int16(dlimp.jax.augment(plain["image"], plain["_seed"], jitter, key="image")) - batch["image"]).max() < 3
+table.save("table")
+for command in ["inspect", "verify", "stats", "index", "preview", "demo --seconds=.1", "bench --seconds=.1"]:
+    assert main([*command.split(), data]) == 0
+assert main(["verify", "table"]) == main(["cache"]) == 0 and main(["inspect", records]) == 1
+for use in (lambda: dl.DLataset, lambda: T.window, lambda: dl.FrameTable.from_path(records)):
+    try:
+        use()
+    except ImportError as error:
+        print(error, file=sys.stderr)
+"""
+    data = write_lerobot(tmp_path / "data", "v3.0", [9, 12])
+    command = [sys.executable, "-c", script, data, builder.data_dir]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("needs TensorFlow. Run: pip install") == 4, result.stderr
 
 
 def test_private_tensorflow_stays_in_one_package():
@@ -188,4 +214,4 @@ def test_private_tensorflow_stays_in_one_package():
     "line", ["import dlimp._cli.options", "from dlimp import _cli", "from .._cli import main"]
 )
 def test_every_form_of_import_counts(line):
-    assert imported_layers(f"def f():\n    {line}", "dlimp._core") == {"_cli"}
+    assert imported_layers(line, "dlimp._base") == {"_cli"}

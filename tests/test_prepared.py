@@ -262,7 +262,7 @@ def test_mistaken_options(tmp_path):
             load(root, **options)
     with pytest.warns(UserWarning, match="Nothing is prepared"):
         assert len(flat(load(root, keys="action"))) == 1
-    with pytest.warns(UserWarning, match="do nothing without"):
+    with pytest.warns(UserWarning, match="does nothing without"):
         load(root, resize=None, cache_dir=tmp_path)
 
 

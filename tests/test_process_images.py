@@ -146,8 +146,8 @@ def test_a_users_op_runs_in_training_only(monkeypatch):
     [
         ({"rgb": PNG}, {}, r"matches no key.*\['rgb'\]"),
         ({"image": PNG}, {"size": {"wrist": (4, 4)}}, "'wrist' in `size`"),
-        ({"image": PNG}, {"size": 4}, "size must be"),
-        ({"image": PNG}, {"augment": {"random_hue": [0.1]}}, "augment_order"),
+        ({"image": PNG}, {"size": 4.5}, "size must be"),
+        ({"image": PNG}, {"augment": {"augment_order": "random_hue"}}, "augment_order"),
         ({"image": IMAGE.astype(np.float32)}, {}, "Convert it to uint8"),
         (
             {"image": PNG},

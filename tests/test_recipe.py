@@ -217,9 +217,9 @@ def test_mistakes_in_training(tables):
     for steps, message in [
         ({"images": {"sizes": 3}}, "images must be a dict of some of"),
         ({"images": {"fit": "letterbox"}}, "fit must be"),
-        ({"images": {"size": 8}}, r"size is \(height, width\)"),
+        ({"images": {"size": [8]}}, r"size is a side or \(height, width\)"),
         ({"images": {"size": {"image": [8.0, 8.0]}}}, "whole numbers"),
-        ({"images": {"augment": {"random_brightness": [0.1]}}}, "needs augment_order"),
+        ({"images": {"augment": {"augment_order": "random_hue"}}}, "must list"),
         ({"images": {"augment": {"augment_order": ["random_resized_crop"]}}}, "scale and a ratio"),
         ({"normalize": {"clip": "false"}}, "clip is true or false"),
         ({"relative": {"mask": [True]}}, "needs `to`"),

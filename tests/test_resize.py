@@ -77,7 +77,7 @@ def test_read_resize_encode_image(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "size", [5, (5,), (5, 5, 5), (0, 5), (-1, 5), (2.5, 5), (5, 10**6), (60000, 60000)]
+    "size", [0, (5,), (5, 5, 5), (0, 5), (-1, 5), (2.5, 5), (5, 10**6), (60000, 60000)]
 )
 def test_bad_sizes(kernels, size):
     with pytest.raises(ValueError, match=r"size must|over the limit"):

@@ -65,7 +65,7 @@ def assert_resumes_at_every_step(make, **options):
     ],
 )
 def test_tables_resume_from_a_small_state(table, stages, on_device, monkeypatch):
-    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 11)
+    monkeypatch.setattr(table_frames, "GATHER_FRAMES", 11)
     size = assert_resumes_at_every_step(
         lambda: stages(from_tables(table, seed=0, epochs=2, start=1, goal="action")),
         sharding=jax.devices()[0] if on_device else None,
@@ -107,7 +107,7 @@ def test_a_shuffle_without_a_seed_and_a_shuffled_table(table):
     ],
 )
 def test_a_run_that_is_resumed_after_every_step(table, stages, monkeypatch):
-    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 14)
+    monkeypatch.setattr(table_frames, "GATHER_FRAMES", 14)
     monkeypatch.setattr(table_frames, "_FETCH_FRAMES", 7)
     batches, state = stages(from_tables(table, seed=0, epochs=3)).batch(4), None
     for expected in batches.iterator():
@@ -271,7 +271,7 @@ def stored_batch_pipelines():
 @pytest.mark.parametrize("name", ["symbolic", "buffered"])
 def test_a_stored_state_resumes_with_longer_gathers(name, monkeypatch):
     """These were saved inside the second gather, when a gather had two batches."""
-    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 7)
+    monkeypatch.setattr(table_frames, "GATHER_FRAMES", 7)
     file = Path(__file__).parent / "fixtures/batch-states-v1.json"
     stored = json.loads(file.read_text())[name]
     iterator = stored_batch_pipelines()[name].iterator()

@@ -200,7 +200,7 @@ def test_damage_gives_an_error_or_the_right_data(tmp_path, monkeypatch, small_se
 
 def test_a_window_checks_every_block_that_it_reaches(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SMALL_SECTION", 0)
-    monkeypatch.setattr(table_frames, "_GATHER_FRAMES", 2)
+    monkeypatch.setattr(table_frames, "GATHER_FRAMES", 2)
     x = np.arange(2000) + 10**15
     dl.DLataset.from_episodes([{"x": x}], seed=0).to_table(tmp_path)
     file = tmp_path / "frames.table"

@@ -14,3 +14,9 @@ def require_whole(name: str, value: Any, low: int, high: int | None = None) -> N
     if not is_whole or value < low or (high is not None and value > high):
         bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be a whole number {bounds}. Got {value!r}.")
+
+
+def positive(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1. Got {value!r}.")
+    return int(value)

@@ -1,7 +1,10 @@
 """Tells damaged data, which may be skipped, from the failures that no episode is to blame for."""
 
+import contextlib
 import errno
+import sys
 import traceback
+from collections.abc import Callable, Iterator
 
 from dlimp._base.buckets import BucketError
 
@@ -32,3 +35,18 @@ def _package_of(error: BaseException) -> str:
     """The one whose code raised it."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+@contextlib.contextmanager
+def noting(note: Callable[[], str]) -> Iterator[None]:
+    """Adds to an error of a user's function, which keeps its type and its traceback."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault("__notes__", []).append(note())
+        raise
+
+
+def or_tensorflows(*kinds: type[Exception], name: str = "OpError") -> tuple[type[Exception], ...]:
+    """For an `except`. Nothing can raise an error of TensorFlow's before that is imported."""
+    return (*kinds, getattr(tf.errors, name)) if (tf := sys.modules.get("tensorflow")) else kinds

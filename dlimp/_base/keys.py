@@ -20,6 +20,8 @@ TASKS = "task"
 DATASET_INDEX = "_dataset_index"
 # Which steps are real, which places of a window are, and which values a robot really has.
 VALID, MASK, PRESENT = "_valid", "_mask", "_present"
+# The `_traj_index` of padding. No episode has it, so padding is never taken for episode 0.
+NO_EPISODE = -1
 # Which keys are offsets from another.
 RELATIVE = "_relative"
 # These hold an entry for each of some other keys, under its joined path.

@@ -1,9 +1,12 @@
 """What a dataset holds: its fields, and what is known of the robot that recorded them."""
 
+import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from dlimp._base.corrections import Turn
 from dlimp._base.keys import Key
@@ -29,6 +32,8 @@ class Encoding:
     turn: Turn = field(default_factory=Turn)
     fit: str | None = None
     jpeg_quality: int | None = None
+    # About how long one of the strings is once it is fetched, or 0 if that is not known.
+    string_bytes: int = field(default=0, compare=False)
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -48,6 +53,26 @@ class Encoding:
 
     def __str__(self) -> str:
         return f"{self.dtype} images of shape {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The shape and dtype of a key's values. Strings are objects, and None is an unknown side."""
+
+    # None if even the rank is unknown.
+    shape: Any
+    dtype: np.dtype
+    is_ragged: bool = False
+
+    @staticmethod
+    def of(value: Any) -> "Leaf":
+        """For an array of any library, or a spec of one."""
+        dtype = np.dtype(getattr(value.dtype, "as_numpy_dtype", value.dtype))
+        shape = None if getattr(value.shape, "rank", 0) is None else tuple(value.shape)
+        return Leaf(shape, dtype, hasattr(value, "ragged_rank"))
+
+    def __str__(self) -> str:
+        return f"{'string' if self.dtype == object else self.dtype.name} {self.shape}"
 
 
 @dataclass(frozen=True)
@@ -75,10 +100,34 @@ class Mixture:
     members: tuple[tuple[Member, ...], ...]
 
 
+# The attribute under which a traced tensor carries its `Encoding`, `Offsets` or `Mixture`.
+TAG = "_dlimp_encoding"
 # Those of this process's pipelines of tables, by id, for frames that have left their pipeline.
 MIXTURES: weakref.WeakValueDictionary[int, Mixture] = weakref.WeakValueDictionary()
 # A batch may outlive its pipeline, so this keeps the latest of them alive.
 LATEST_MIXTURE: list[Mixture] = []
+
+
+def common(encodings: Iterable[Any]) -> Any:
+    """What holds for every one of `encodings`."""
+    encodings = list(encodings)
+    if encodings and isinstance(encodings[0], Offsets):
+        return encodings[0] if len(set(encodings)) == 1 else None
+    if mixtures := [one.members for one in encodings if isinstance(one, Mixture)]:
+        mixtures += [((Member(None),),)] * (len(mixtures) < len(encodings))
+        by_index = itertools.zip_longest(*mixtures, fillvalue=())
+        return Mixture(tuple(tuple(dict.fromkeys(sum(members, ()))) for members in by_index))
+    known = [encoding for encoding in encodings if isinstance(encoding, Encoding)]
+    if not known or len(known) < len(encodings):
+        return None
+    real = [encoding for encoding in known if not encoding.is_padding] or known
+    if len({encoding.dtype for encoding in real}) > 1:
+        return None
+    axes = zip(*(encoding.shape for encoding in real), strict=True)
+    height, width, channels = (sides[0] if len(set(sides)) == 1 else None for sides in axes)
+    first, *others = (encoding.preparation() for encoding in real)
+    shared = {name: one for name, one in first.items() if all(o.get(name) == one for o in others)}
+    return replace(real[0], height=height, width=width, channels=channels).with_preparation(shared)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ Match = str | Predicate | Iterable[str]
 
 @never_converted
 def by_glob(match: Match) -> Predicate:
-    """A string is a glob on the path, and a list holds substrings of it."""
+    """A string is a glob on the path, and a list holds globs on it or substrings of it."""
     if isinstance(match, str):
         return lambda path, _: matches(path, match)
     return by_substring(match)
@@ -25,7 +25,7 @@ def by_substring(match: Match) -> Predicate:
     if callable(match):
         return match
     substrings = [match] if isinstance(match, str) else list(match)
-    return lambda path, _: any(substring in path for substring in substrings)
+    return lambda path, _: any(one in path or matches(path, one) for one in substrings)
 
 
 @never_converted

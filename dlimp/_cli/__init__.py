@@ -1,4 +1,4 @@
-"""The `dlimp` command. Nothing here imports TensorFlow before a command runs."""
+"""The `dlimp` command. It imports TensorFlow only for records and for the data service."""
 
 import argparse
 import importlib
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import dlimp
-from dlimp._base import notices
+from dlimp._base import faults, notices
 from dlimp._base.buckets import BucketError
 from dlimp._cli import commands, messages
 
@@ -27,8 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     messages.quieten()
-    if arguments.needs_tensorflow:
-        messages.import_tensorflow_quietly()
     notices.forget()
     messages.own_flags = arguments.flags
     try:
@@ -40,14 +38,9 @@ def _run(arguments: argparse.Namespace) -> int:
         # As in `dlimp verify | head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except _errors_of_users() as error:
+    except faults.or_tensorflows(OSError, ValueError, ImportError, BucketError) as error:
         messages.say(error)
         return 1
-
-
-def _errors_of_users() -> tuple[type[Exception], ...]:
-    tf = sys.modules.get("tensorflow")
-    return OSError, ValueError, ImportError, BucketError, *([tf.errors.OpError] if tf else [])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,7 +56,6 @@ def _parser() -> argparse.ArgumentParser:
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = command.__doc__
         subparser = subparsers.add_parser(found.name, help=summary, description=summary)
-        subparser.set_defaults(needs_tensorflow=True)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, flags={*subparser._option_string_actions})
     return parser

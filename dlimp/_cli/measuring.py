@@ -1,22 +1,20 @@
 """`dlimp demo` and `dlimp bench`, and the workload that they and the benchmarks time."""
 
+import functools
 import itertools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import loky
 
-from dlimp import _native, transforms
+import dlimp as dl
 from dlimp._base.extras import require_unix
 from dlimp._base.keys import METADATA
-from dlimp._base.schema import Encoding
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.spans import ReadOptions
-from dlimp._formats.registry import RLDS, TFRECORD
-from dlimp._tf import subclass
-from dlimp.dataset import DLataset, _from_stored
+from dlimp._media import kernels
 
 _BATCH, _DEMO_SIZE = 64, 224
 _ADVICE = {
@@ -24,18 +22,55 @@ _ADVICE = {
     "decoding": "Decode fewer cameras, or pass from_path resize= and image_format='raw'.",
     "augmenting": "Use more cores, or pass from_path the size that you train on as resize=.",
 }
-_OPENVLA_OPS = {
+OPENVLA_AUGMENTATION: dict[str, Any] = {
     "random_resized_crop": {"scale": [0.9, 0.9], "ratio": [1.0, 1.0]},
     "random_brightness": [0.2],
     "random_contrast": [0.8, 1.2],
     "random_saturation": [0.8, 1.2],
     "random_hue": [0.05],
 }
-OPENVLA_AUGMENTATION: dict[str, Any] = {**_OPENVLA_OPS, "augment_order": list(_OPENVLA_OPS)}
 
 
-def frames_per_second(batches: Iterator[Any], batch_size: int, seconds: float) -> float:
+class _Stream:
+    """Records as they are streamed, with the stages that `_Table` has."""
+
+    def __init__(self, stored: StoredDataset, split: str, keys: Any, buffer: int = 0) -> None:
+        from dlimp import _native
+        from dlimp._tf.subclass import encodings_by_key
+        from dlimp.dataset import _from_stored
+
+        episodes = _from_stored(stored, split, keys, ReadOptions(seed=0), False)
+        self.count, reason = len(episodes), _native.reason_unused()
+        self.kernels = f"TensorFlow fallbacks ({reason})" if reason else "native"
+        self.cameras = [k for k, one in encodings_by_key(episodes).items() if hasattr(one, "dtype")]
+        frames = episodes.flatten().repeat()
+        self._frames = frames.shuffle(buffer, seed=0) if buffer else frames
+
+    def batches(self, recipe: Any) -> Any:
+        decode = functools.partial(
+            dl.transforms.decode_images, match=lambda k, _: k in self.cameras
+        )
+        return (
+            self._frames.map(recipe.train if recipe else decode).batch(_BATCH).iterator(prefetch=2)
+        )
+
+
+class _Table:
+    def __init__(self, stored: StoredDataset, split: str, keys: Any) -> None:
+        bags = {n: getattr(stored.options, n) for n in ("topics", "reference", "rate", "max_age")}
+        self._table = dl.FrameTable.from_path(
+            stored.path, split, format=stored.format, keys=keys, **bags
+        )
+        self.count, self.cameras = self._table.num_episodes, list(self._table._encodings)
+        self.kernels = f"NumPy fallbacks ({why})" if (why := kernels.reason_unused()) else "native"
+
+    def batches(self, recipe: Any) -> Any:
+        return dl.Loader(self._table, _BATCH, seed=0, recipe=recipe)
+
+
+def frames_per_second(batches: Iterable[Any], batch_size: int, seconds: float) -> float:
     """Takes batches for about `seconds`, after the first few have filled the pipeline."""
+    batches = iter(batches)
     for _ in range(4):
         if next(batches, None) is None:
             raise ValueError("The dataset has no frames.")
@@ -47,19 +82,18 @@ def frames_per_second(batches: Iterator[Any], batch_size: int, seconds: float) -
 
 
 def demo(stored: StoredDataset, split: str | None, seconds: float) -> None:
-    """Streams augmented batches, and reports their speed."""
-    split, is_lazy = split or stored.default_split, _decodes_frames(stored)
+    """Loads augmented batches, and reports their speed."""
+    split = split or stored.default_split
     keys = [key for key in stored.source(split).schema.fields if not key.startswith(f"{METADATA}/")]
-    episodes = _from_stored(stored, split, keys, ReadOptions(seed=0), is_lazy)
-    cameras, reason = _cameras(episodes), _native.reason_unused()
-    print(f"Dataset:       {stored.path} ({len(episodes)} episodes in {split})")
-    print(f"Image kernels: {'native' if reason is None else f'TensorFlow fallbacks ({reason})'}")
+    data = (
+        _Stream(stored, split, keys, 1000) if stored.stated_splits else _Table(stored, split, keys)
+    )
+    cameras = data.cameras
+    print(f"Dataset:       {stored.path} ({data.count} episodes in {split})")
+    print(f"Image kernels: {data.kernels}")
     print(f"Cameras:       {', '.join(cameras) or 'none'}", flush=True)
-
-    frames = episodes.flatten().repeat().shuffle(1000, seed=0).fetch()
-    frames = _augmented(frames, cameras, _DEMO_SIZE) if cameras else frames
     work = f", as {_DEMO_SIZE}x{_DEMO_SIZE} with OpenVLA's augmentation" if cameras else ""
-    with frames.batch(_BATCH).iterator(prefetch=2) as batches:
+    with data.batches(_augmenting(cameras, _DEMO_SIZE)) as batches:
         rate = frames_per_second(batches, _BATCH, seconds)
     print(f"Speed:         {rate:,.0f} frames/s in batches of {_BATCH}{work}")
 
@@ -73,27 +107,19 @@ def bench(
     seconds: float,
 ) -> None:
     """Times a pipeline stage by stage, to show which stage limits it."""
-    before, is_lazy = _peak_megabytes(), use_table or _decodes_frames(stored)
-    episodes = _from_stored(stored, split, keys, ReadOptions(not use_table, seed=0), is_lazy)
-    cameras = _cameras(episodes)
-    if use_table:
-        frames = DLataset.from_tables(episodes.to_table(), seed=0)
-    else:
-        frames = episodes.flatten().repeat().fetch()
-    print(f"Dataset:  {stored.path}, {'from a frame table' if use_table else 'streamed'}")
-    print(f"Cameras:  {', '.join(cameras) or 'none'}")
-    print(f"Machine:  {loky.cpu_count()} cores, {_native.reason_unused() or 'native kernels'}\n")
+    before, split = _peak_megabytes(), split or stored.default_split
+    is_streamed = bool(stored.stated_splits) and not use_table
+    data = _Stream(stored, split, keys) if is_streamed else _Table(stored, split, keys)
+    print(f"Dataset:  {stored.path}, {'streamed' if is_streamed else 'from a frame table'}")
+    print(f"Cameras:  {', '.join(data.cameras) or 'none'}")
+    print(f"Machine:  {loky.cpu_count()} cores, {data.kernels} kernels\n")
 
-    def is_camera(key: str, _: object) -> bool:
-        return key in cameras
-
-    stages = {"reading": frames}
-    if cameras:
-        stages["decoding"] = frames.map(lambda frame: transforms.decode_images(frame, is_camera))
-        stages["augmenting"] = _augmented(frames, cameras, size)
+    stages: dict[str, Any] = {"reading": dl.Recipe()}
+    if data.cameras:
+        stages |= {"decoding": None, "augmenting": _augmenting(data.cameras, size)}
     costs = [0.0]
-    for name, dataset in stages.items():
-        with dataset.batch(_BATCH).iterator() as batches:
+    for name, recipe in stages.items():
+        with data.batches(recipe) as batches:
             rate = frames_per_second(batches, _BATCH, seconds)
         costs.append(1 / rate)
         print(f"Up to {name + ':':12}{rate:10,.0f} frames/s", flush=True)
@@ -113,19 +139,6 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def _decodes_frames(stored: StoredDataset) -> bool:
-    """Whole episodes of such a format may not fit in memory."""
-    return stored.format not in (RLDS, TFRECORD)
-
-
-def _cameras(episodes: DLataset) -> list[str]:
-    known = subclass.encodings_by_key(episodes)
-    return [key for key in known if isinstance(known[key], Encoding)]
-
-
-def _augmented(frames: DLataset, cameras: list[str], side: int) -> DLataset:
-    return frames.map(
-        lambda frame: transforms.process_images(
-            frame, lambda key, _: key in cameras, size=(side, side), augment=OPENVLA_AUGMENTATION
-        )
-    )
+def _augmenting(cameras: list[str], side: int) -> Any:
+    images = {"match": lambda key, _: key in cameras, "size": side, "augment": OPENVLA_AUGMENTATION}
+    return dl.Recipe(images=images if cameras else None)

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from dlimp._base.extras import needing_tensorflow
+
 # Set in the environment so that worker processes are quiet too.
 _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -41,13 +43,14 @@ def quieten() -> None:
         os.environ.setdefault(name, value)
 
 
-def import_tensorflow_quietly() -> None:
+def import_tensorflow_quietly(what: str) -> None:
     """Its C++ libraries write to standard error as they load, before they read the log level."""
     original = os.dup(_STDERR)
     try:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), _STDERR)
-        importlib.import_module("tensorflow")
+        with needing_tensorflow(what):
+            importlib.import_module("tensorflow")
     finally:
         os.dup2(original, _STDERR)
         os.close(original)

@@ -44,10 +44,16 @@ def read_options(arguments: argparse.Namespace, **others: Any) -> Any:
 
 
 def open_dataset(arguments: argparse.Namespace) -> Any:
+    from dlimp._base.storage import as_path
+    from dlimp._cli import messages
     from dlimp._formats import opening
+    from dlimp._formats.detection import detect
+    from dlimp._formats.registry import RLDS, TFRECORD
 
-    options = read_options(arguments)
-    return opening.open_dataset(arguments.dataset, arguments.format, options, prefers_records=True)
+    options, path = read_options(arguments), as_path(arguments.dataset)
+    if (format := arguments.format or detect(path, prefers_records=True)) in (RLDS, TFRECORD):
+        messages.import_tensorflow_quietly(f"{path} is {format}, which")
+    return opening.open_dataset(path, arguments.format, options, prefers_records=True)
 
 
 def _pair(text: str) -> tuple[str, str]:

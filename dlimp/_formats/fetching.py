@@ -12,7 +12,6 @@ import numpy as np
 from dlimp._base import buckets, references, storage
 from dlimp._base.notices import warn_once
 from dlimp._base.storage import digest_of, is_remote
-from dlimp._tf.private import read_range
 
 # Also the most files that one call has open.
 _READS_AT_ONCE = 16
@@ -48,8 +47,11 @@ def split(shards: Shards) -> tuple[dict[str, Shard], dict[str, Any]]:
     return files, {key: source for key, source in shards.items() if key not in files}
 
 
-def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
-    """Replaces each reference into `shards` by its bytes, and keeps every other string."""
+def resolve(arrays: Sequence[np.ndarray], shards: Shards, use: Any = None) -> list[np.ndarray]:
+    """Replaces each reference into `shards` by its bytes, and keeps every other string.
+
+    `use` is that of `Source.fetch`.
+    """
     ranges: dict[bytes, _Range] = {}
     frames: dict[str, list[bytes]] = {}
     for string in dict.fromkeys(string for array in arrays for string in array.flat):
@@ -71,7 +73,7 @@ def resolve(arrays: Sequence[np.ndarray], shards: Shards) -> list[np.ndarray]:
         contents = [read for group in groups for read in _read_local(group)]
     resolved = dict(zip(ranges, map(_verified, contents, wanted), strict=True))
     for source_id, strings in frames.items():
-        resolved.update(zip(strings, shards[source_id].fetch(strings), strict=True))
+        resolved.update(zip(strings, shards[source_id].fetch(strings, use), strict=True))
     return [
         np.array([resolved.get(s, s) for s in array.flat], object).reshape(array.shape)
         for array in arrays
@@ -89,6 +91,8 @@ def _read_remote(part: _Range) -> bytes:
         return storage.read_ranges(part.path, [(part.offset, part.offset + part.length)])[0]
     if storage.is_bucket(part.path):
         warn_once("Without gcsfs, each image from gs:// downloads 64 MiB. Run: pip install gcsfs")
+    from dlimp._tf.private import read_range
+
     return read_range(*part[:3])
 
 

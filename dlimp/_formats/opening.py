@@ -10,18 +10,21 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from dlimp._base import buckets, storage
+from dlimp._base.extras import needing_tensorflow
+from dlimp._base.keys import read_globs
 from dlimp._base.names import TRAIN, stored_name
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Options
 from dlimp._base.storage import INFO_FILE, as_path, is_remote
 from dlimp._formats.detection import detect, warn_if_unfinished
+from dlimp._formats.finding import SKIP_EPISODES, report_missing
 from dlimp._formats.records import manifest
-from dlimp._formats.records.spans import episode_count
+from dlimp._formats.records.spans import ReadOptions, Span, episode_count, require_episodes, share
 from dlimp._formats.registry import FORMATS, IN_BUCKETS, IN_PLACE, RLDS, TFRECORD, reader_of
 from dlimp._formats.rlds.folders import find_version_folder, is_version_folder, read_info
 from dlimp._formats.source import Source, find
@@ -95,6 +98,26 @@ class StoredDataset:
         return numbers
 
 
+def chosen(
+    stored: StoredDataset, split: Any, keys: str | Iterable[str] | None, options: ReadOptions
+) -> tuple[Source, list[int]]:
+    """The episodes that were asked for, and the `_traj_index` of those that this host reads."""
+    globs = None if keys is None else read_globs(keys)
+    source = stored.source(split, keys=globs, defers_missing=options.skips)
+    if options.episodes is not None:
+        numbers = require_episodes(options.episodes, len(source))
+        source = replace(source, numbers=[source.numbers[n] for n in numbers])
+    if source.options.defers_missing and not options.skips:
+        absent = [path for path in source.paths_of(range(len(source))) if not storage.exists(path)]
+        report_missing("files of episodes", absent, "", skip=False, instead=SKIP_EPISODES)
+    return source, own_indices(source, options)
+
+
+def own_indices(source: Source, options: ReadOptions) -> list[int]:
+    parts = share([Span("", 0, len(source), len(source))], options.shard)
+    return [index for part in parts for index in range(part.start, part.stop)]
+
+
 def end_to_end(counts: Mapping[str, int]) -> dict[str, Sequence[int]]:
     """The numbers of each split's episodes, if the splits follow one another."""
     stops = itertools.accumulate(counts.values())
@@ -110,6 +133,9 @@ def open_dataset(
     is_named, format = format is not None, format or detect(path, **detecting)
     require_own_options(format, options)
     require_last_action([format], options.last_action)
+    if format in (RLDS, TFRECORD):
+        with needing_tensorflow(f"{path} is {format}, which"):
+            reader_of(format)
     if format == RLDS:
         return _open_rlds(path, options)
     if format == TFRECORD:

@@ -38,6 +38,7 @@ from dlimp._media.frame_edits import FrameEditor, require_effects
 _SAMPLED = 20
 # Turns a value that a format gave into one to keep, by reading it or not.
 Load = Callable[[Key, Any], Any]
+Use = Callable[[bytes, Any], bytes]
 # By root, how many episodes this process has read. A writer learns from it what a generator reads.
 READS: collections.Counter[str] = collections.Counter()
 _fetching = threading.Semaphore(storage.FRAMES_AT_ONCE)
@@ -150,7 +151,15 @@ class Source:
             episode, columns=[replace(c, encoding=fields[c.key].encoding) for c in episode.columns]
         )
 
-    def fetch(self, strings: Iterable[bytes]) -> list[bytes]:
+    def by_key(self, indices: Iterable[int], keys: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Some keys of these episodes, and `_traj_index`, each with a row for every step."""
+        for index in indices:
+            episode = self.read(index, keys)
+            rows = {c.key: c.rows for c in episode.columns} | {"_traj_index": np.array([index])}
+            yield {k: np.broadcast_to(v, (episode.length, *v.shape[1:])) for k, v in rows.items()}
+
+    def fetch(self, strings: Iterable[bytes], use: Use | None = None) -> list[bytes]:
+        """`use` gets each reference and its frame, once that is read, and gives the result."""
         strings = list(strings)
         parsed = {string: references.parse(string) for string in dict.fromkeys(strings)}
         wanted: dict[tuple[int, int], list[references.Frame]] = collections.defaultdict(list)
@@ -167,7 +176,8 @@ class Source:
             with turn, watching, blaming(number, handle), contextlib.ExitStack() as opened:
                 for key, value in reader_of(self.format).read(handle, opened):
                     if references.camera_number(key) == camera and isinstance(value, Frames):
-                        return _fetched(corrected(key, value, self.options.corrections)[0], chosen)
+                        value = corrected(key, value, self.options.corrections)[0]
+                        return _fetched(value, chosen, use)
                 raise ValueError("It has lost a camera since it was loaded. Restore its files.")
 
         parts = storage.each(of_camera, list(wanted), self.root)
@@ -362,7 +372,9 @@ def loaded(value: Any) -> Any:
     return value.load() if isinstance(value, Deferred) else value
 
 
-def _fetched(frames: Frames, chosen: Sequence[references.Frame]) -> dict[Any, bytes]:
+def _fetched(
+    frames: Frames, chosen: Sequence[references.Frame], use: Use | None
+) -> dict[Any, bytes]:
     fetched, frame = {}, chosen[0]
     try:
         for frame in chosen:
@@ -375,7 +387,8 @@ def _fetched(frames: Frames, chosen: Sequence[references.Frame]) -> dict[Any, by
                 )
         read = frames.read([frame.position for frame in chosen])
         for frame in chosen:
-            fetched[frame] = images.lossless(next(read))
+            image = next(read)
+            fetched[frame] = use(frame.to_string(), image) if use else images.lossless(image)
     except ValueError as error:
         raise error if frame.step is None else ValueError(f"Frame {frame.step}: {error}") from None
     return fetched

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dlimp._media import augmentation as draws
+from dlimp._media.augmentation import Step, in_order, read_steps, salt_of_image, words_of
+from dlimp._media.colours import adjusted
 from dlimp._numeric import boxes
-from dlimp._tf.images import draws
-from dlimp._tf.images.augment import in_order
-from dlimp._tf.images.augment_ops import Step, random_rot90, random_rotation, read_steps
-from dlimp._tf.images.plan import Adjustment
-from dlimp._tf.seeds import salt_of_image, words_of
 
 # The methods of `process_images` whose filters JAX has too.
 _METHODS = ("lanczos3", "lanczos5", "bilinear", "bicubic")
@@ -62,14 +60,8 @@ def _require_fitting(images: Any, seeds: Any, steps: Sequence[Step], method: str
         )
     if method not in _METHODS:
         raise ValueError(f"On a device, method must be one of {_METHODS}. Got {method!r}.")
-    for step in steps:
-        if step.draw is None and step.function not in (random_rot90, random_rotation):
-            raise ValueError(
-                f"The augmentation {step.salt.split()[0]!r} is an op of your own, or has tensors "
-                "as arguments, so it cannot run in JAX. Leave it to process_images."
-            )
-        if step.function is random_rot90 and images.shape[-3] != images.shape[-2]:
-            raise ValueError(f"random_rot90 would turn {images.shape[-3:-1]} on its side.")
+    draws.require_built_in(steps, "JAX")
+    draws.require_fixed_size(images.shape[-3:-1], steps)
 
 
 def _one(image: jax.Array, seed: jax.Array, steps: Sequence[Step], method: str) -> jax.Array:
@@ -86,23 +78,17 @@ def _one(image: jax.Array, seed: jax.Array, steps: Sequence[Step], method: str) 
         elif isinstance(draw, draws.Flip):
             image = jnp.where(uniform[0] < 0.5, jnp.flip(image, draw.axis), image)
         elif isinstance(draw, draws.Jitter):
-            amount = uniform[0] * (draw.high - draw.low) + draw.low
-            image = image if is_depth else _adjusted(image, draw.adjustment, amount)
-        elif step.function is random_rot90:
+            amount = draw.amount(uniform[0])
+            image = image if is_depth else adjusted(jnp, image, draw.adjustment, amount)
+        elif isinstance(draw, draws.QuarterTurns):
             image = jax.lax.select_n(
                 jnp.int32(bits[0] % 4), *(jnp.rot90(image, n) for n in range(4))
             )
-        else:
-            image = _rotated(image, (uniform[0] * 2 - 1) * _radians(*step.args, **step.kwargs))
+        elif draw:
+            image = _rotated(image, (uniform[0] * 2 - 1) * math.radians(draw.max_degrees))
         image = image if is_depth else jnp.clip(image, 0, 1)
     image = image * (1 if is_depth else 255)
     return (image if dtype.kind == "f" else jnp.round(image)).astype(dtype)
-
-
-def _radians(max_degrees: float) -> float:
-    if not 0 <= max_degrees <= 180:
-        raise ValueError(f"random_rotation takes max_degrees from 0 to 180. Got {max_degrees}.")
-    return math.radians(max_degrees)
 
 
 def _cropped(image: jax.Array, box: jax.Array, method: str | None) -> jax.Array:
@@ -121,30 +107,6 @@ def _rotated(image: jax.Array, angle: jax.Array) -> jax.Array:
     places = [sin * x + cos * y + centre[0], cos * x - sin * y + centre[1]]
     sample = jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, places, 1), 2, 2)
     return sample(image)
-
-
-def _adjusted(image: jax.Array, adjustment: Adjustment, amount: jax.Array) -> jax.Array:
-    """The formulas are those of csrc/colour.h. Alpha is left alone."""
-    count = image.shape[2] - (image.shape[2] in (2, 4))
-    colours = image[..., :count]
-    high = colours.max(2, keepdims=True)
-    spread = high - colours.min(2, keepdims=True)
-    if adjustment == Adjustment.BRIGHTNESS:
-        colours += amount
-    elif adjustment == Adjustment.CONTRAST:
-        colours = colours * amount + colours.mean((0, 1)) * (1 - amount)
-    elif adjustment == Adjustment.SATURATION:
-        colours = high - (high - colours) * jnp.minimum(amount, high / jnp.maximum(spread, 1e-20))
-    elif count == 3:
-        r, g, b = jnp.split(colours, 3, 2)
-        # Never compared with `high`, which XLA may compute anew with other rounding.
-        not_red = jnp.where(g < b, 4 * spread + r - g, 2 * spread + b - r)
-        hue = jnp.where((r < g) | (r < b), not_red, g - b)
-        sixths = hue / jnp.maximum(spread, 1e-20) + 6 * amount
-        # A channel is full within a sixth of a turn of its own hue, and fades over the next sixth.
-        distance = jnp.abs((sixths - np.array([0, 2, 4], np.float32) + 3) % 6 - 3)
-        colours = high - spread * jnp.clip(distance - 1, 0, 1)
-    return jnp.concatenate([colours, image[..., count:]], 2)
 
 
 def _salted(seed: jax.Array, salt: str) -> jax.Array:

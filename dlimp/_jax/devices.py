@@ -8,37 +8,27 @@ import jax
 import numpy as np
 
 from dlimp._base import trees
-from dlimp._base.keys import VALID
+from dlimp._base.keys import NO_EPISODE, VALID
 from dlimp._base.trees import Path, Tree
-from dlimp._tf.padding import NO_EPISODE
 
 
 class Placement:
     """Pads each batch to the full size, adds `_valid`, and copies its numbers to the devices."""
 
-    def __init__(self, sharding: Any, spec: Any, batch_size: int | None) -> None:
+    def __init__(self, sharding: Any, batch_size: int | None, is_fixed: bool = False) -> None:
+        """`is_fixed` says that no batch can be short."""
         if isinstance(sharding, jax.Device):
             sharding = jax.sharding.SingleDeviceSharding(sharding)
         if not isinstance(sharding, jax.sharding.Sharding):
             raise TypeError(f"sharding must be a JAX sharding or device. Got {sharding!r}.")
-        if not isinstance(spec, Mapping):
-            raise ValueError(
-                "With `sharding`, elements must be dicts, so that they can hold `_valid`."
-            )
-        shapes = {trees.join(path): leaf.shape for path, leaf in trees.leaves(spec)}
-        scalars = [key for key, shape in shapes.items() if shape.rank == 0]
-        if scalars:
-            raise ValueError(
-                f"With `sharding`, call batch() first: {scalars[0]!r} has no batch axis."
-            )
         self._sharding = sharding
-        is_fixed = any(shape.rank and shape[0] is not None for shape in shapes.values())
         self._declared_size = 1 if is_fixed else batch_size
         # Only a size that nobody asked for is rounded up to what the devices divide.
         self._multiple = self._local_parts() if not is_fixed and batch_size in (None, 1) else 1
         self.largest_size = 0
 
     def __call__(self, batch: Tree) -> Tree:
+        require_batch(batch)
         sizes = {trees.join(path): len(value) for path, value in trees.leaves(batch)}
         if len(set(sizes.values())) > 1:
             raise ValueError(
@@ -75,6 +65,17 @@ class Placement:
         if sharding.is_fully_addressable:
             return jax.device_put(value, sharding)
         return jax.make_array_from_process_local_data(sharding, value)
+
+
+def require_batch(batch: Any) -> None:
+    """For arrays, or their specs."""
+    if not isinstance(batch, Mapping):
+        raise ValueError("With `sharding`, elements must be dicts, so that they can hold `_valid`.")
+    for path, value in trees.leaves(batch):
+        if getattr(value, "shape", ()) == ():
+            raise ValueError(
+                f"With `sharding`, call batch() first: {trees.join(path)!r} has no batch axis."
+            )
 
 
 def _padded(value: np.ndarray, rows: int, path: Path) -> np.ndarray:

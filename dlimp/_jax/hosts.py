@@ -3,10 +3,7 @@
 import collections
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 from dlimp._base.notices import warn_once
-from dlimp._tf import lineage
 
 _FIX = "Load with shard=dlimp.shard_for(sharding), and the same seed= in every process."
 
@@ -37,35 +34,30 @@ def shard_for(sharding: Any) -> tuple[int, int]:
     return share.shard
 
 
-def require_fitting_shards(dataset: tf.data.Dataset, sharding: Any) -> None:
+def require_fitting_tables(sampling: Any, sharding: Any) -> None:
+    sequence = sampling.sequence
+    if share := needed_share(sharding):
+        require_fitting(
+            share, (sequence.host, sequence.hosts), sequence.shuffle, sampling.is_seeded
+        )
+
+
+def needed_share(sharding: Any) -> _Share | None:
+    """None if there is nothing to check."""
+    if getattr(sharding, "is_fully_addressable", True):
+        return None
+    import jax
+
+    return _share(sharding, jax.process_index())
+
+
+def require_fitting(
+    share: _Share, shard: tuple[int, int], is_shuffled: bool, is_seeded: bool
+) -> None:
     """JAX takes on trust that replicas were given the same rows, and trains on if they were not.
 
     This uses only what one process knows, since a collective would hang if any did not join it.
     """
-    if getattr(sharding, "is_fully_addressable", True):
-        return
-    import jax
-
-    share, stages = _share(sharding, jax.process_index()), list(lineage.stages(dataset))
-    kinds = [lineage.kind(stage) for stage in stages]
-    if share is None:
-        return
-    if share.is_replicated and any(kind.startswith("DataService") for kind in kinds):
-        raise ValueError(
-            "This sharding gives several processes the same rows, but distribute() gives each its "
-            "own. Split the batch among all processes, and reshard inside the jitted step."
-        )
-    # After shard(), the loader's own share says nothing.
-    for origin in [] if "Shard" in kinds else lineage.origins(dataset):
-        if origin.frames or share.is_replicated:
-            _require_fitting(origin, share)
-
-
-def _require_fitting(origin: lineage.Origin, share: _Share) -> None:
-    shard, is_shuffled = origin.shard or (0, 1), origin.is_shuffled
-    if origin.frames:
-        sequence = origin.frames.sequence
-        shard, is_shuffled = (sequence.host, sequence.hosts), sequence.shuffle
     count = share.shard[1]
     # Without replicas, it does not matter which process takes which share.
     fits = shard == share.shard if share.is_replicated else shard[1] == count
@@ -73,13 +65,13 @@ def _require_fitting(origin: lineage.Origin, share: _Share) -> None:
         raise ValueError(
             f"The loader has shard={shard}, but the sharding needs {share.shard}. {_FIX}"
         )
-    if share.is_replicated and not origin.is_seeded:
+    if share.is_replicated and not is_seeded:
         problem = "This sharding gives several processes the same rows, but the loader has no seed"
         if is_shuffled:
             raise ValueError(f"{problem}. {_FIX}")
         warn_once(f"{problem}, so random transforms differ among them. {_FIX}")
     # Only a warning, since processes may have seeds or data of their own.
-    if not fits and (origin.is_seeded or not is_shuffled):
+    if not fits and (is_seeded or not is_shuffled):
         warn_once(
             f"The loader has no shard=, so with one seed a batch holds {count} copies of each "
             f"frame. {_FIX}"

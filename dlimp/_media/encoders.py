@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._media import clips, images, packets, resizing
+from dlimp._media import clips, decoding, images, packets, resizing
 from dlimp._media.packets import PacketIndex, av
 
 # LeRobot's defaults. A frame then takes at most two packets to decode.
@@ -165,7 +165,7 @@ class Joiner:
 
 
 def _decoded(frame: bytes) -> np.ndarray:
-    image = images.opened(frame)
+    image = decoding.opened(frame)
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 

@@ -12,7 +12,7 @@ from dlimp._base.episodes import Column
 from dlimp._base.keys import Key, is_depth, joined
 from dlimp._base.notices import notice
 from dlimp._base.sources import Frames
-from dlimp._media import images
+from dlimp._media import decoding, images
 from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, format_of
 
 # Floats are taken for pixels only under such a name, since grids of readings have the same shape.
@@ -136,7 +136,7 @@ class FrameEditor:
         is_edited = self.swaps or bool(self.turn)
         if not stored or not (is_edited or self.forces_format or self.forces_quality):
             return frame
-        image = images.opened(frame)
+        image = decoding.opened(frame)
         is_deep = stored == "png" and frame[BIT_DEPTH] == 16
         if is_deep and frame[COLOUR_TYPE] != _PNG_GREY and is_edited:
             refusal = "bgr= cannot swap" if self.swaps else "rotate= and flip= cannot turn"

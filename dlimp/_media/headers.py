@@ -1,6 +1,8 @@
 """How encoded images begin."""
 
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
+# Those of all the formats that TensorFlow decodes.
+SIGNATURES = (JPEG, PNG, b"GIF8", b"BM", b"RIFF")
 TIFF = (b"II*\0", b"MM\0*")
 RAW_MARK, RAW_MARK_AT = b"dlmp", 6
 # Where a PNG states its width and height, its bit depth and its colour type.

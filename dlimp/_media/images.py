@@ -14,9 +14,10 @@ from PIL import Image
 
 from dlimp._base.episodes import Column
 from dlimp._base.keys import is_depth, is_selected
-from dlimp._base.limits import TooManyPixelsError, require_pixels
+from dlimp._base.limits import require_pixels
 from dlimp._base.schema import Encoding, Field
 from dlimp._media import kernels, resizing
+from dlimp._media.decoding import opened, stored_pixels
 from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, format_of, is_raw
 
 Size = tuple[int, int]
@@ -138,21 +139,9 @@ def describe(column: Column) -> Field:
     first = (
         next(filter(None, column.rows), b"") if field.kind == "text" and not field.shape else b""
     )
-    pixels = _stored_pixels(first, column.key)
-    return (
-        replace(field, kind="image", encoding=Encoding(pixels[0], *pixels[1])) if pixels else field
-    )
-
-
-def opened(frame: bytes) -> Image.Image:
-    """The image with only its header read, if it is within the limit on pixels."""
-    try:
-        image = Image.open(io.BytesIO(frame))
-    except Image.DecompressionBombError:
-        # Pillow's own limit is the higher one.
-        raise TooManyPixelsError from None
-    require_pixels(image.height, image.width)
-    return image
+    pixels = _stated_pixels(first, column.key)
+    encoding = pixels and replace(Encoding(pixels[0], *pixels[1]), string_bytes=len(first))
+    return replace(field, kind="image", encoding=encoding) if encoding else field
 
 
 def _encode_frame(
@@ -161,7 +150,7 @@ def _encode_frame(
     if isinstance(frame, bytes) and is_raw(frame):
         frame = np.asarray(opened(frame))
     if isinstance(frame, bytes):
-        pixels = _stored_pixels(frame, key)
+        pixels = _stated_pixels(frame, key)
     else:
         pixels = array_pixels(frame.dtype, frame.shape, key)
     if pixels is None:
@@ -176,7 +165,8 @@ def _encode_frame(
         is_changed = recodes and wanted != format_of(frame) and (dtype, shape[2]) == ("uint8", 3)
         if size == shape[:2] and not is_changed:
             return frame, pixels
-        frame = _decode(frame, dtype, shape[2], as_tensorflow=recodes)
+        # So that preparing changes no pixel that training would have seen.
+        frame = _decode(frame, dtype, shape[2], is_quick=recodes)
     array = frame.astype(dtype, copy=False).reshape(shape)
     if size != shape[:2]:
         array = resizing.for_storage(array, key, size, options.fit)
@@ -209,7 +199,7 @@ def array_pixels(dtype: np.dtype, shape: tuple[int, ...], key: str) -> _Pixels |
     return (dtype.name, shape) if (dtype.name, shape[2]) in allowed else None
 
 
-def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
+def _stated_pixels(frame: bytes, key: str) -> _Pixels | None:
     if frame.startswith(JPEG):
         height, width, colours, _ = simplejpeg.decode_jpeg_header(frame, strict=False)
         return "uint8", (height, width, 1 if colours == "Gray" else 3)
@@ -226,18 +216,11 @@ def _stored_pixels(frame: bytes, key: str) -> _Pixels | None:
     return "uint8", (height, width, channels)
 
 
-def _decode(frame: bytes, dtype: str, channels: int, as_tensorflow: bool) -> np.ndarray:
-    if as_tensorflow and frame.startswith(JPEG):
-        # Its quick transform, so that preparing changes no pixel that training would have seen.
-        colours = "GRAY" if channels == 1 else "RGB"
-        return simplejpeg.decode_jpeg(frame, colours, fastdct=True, strict=False)
-    image = opened(frame)
-    if dtype == "uint8":
-        mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
-        return np.asarray(image if image.mode == mode else image.convert(mode))
-    if channels > 1:
+def _decode(frame: bytes, dtype: str, channels: int, is_quick: bool) -> np.ndarray:
+    if dtype != "uint8" and channels > 1:
         raise ValueError("16-bit colour cannot be resized. Leave this key out of resize.")
-    return np.asarray(image).view("<f4") if dtype == "float32" else np.asarray(image)
+    pixels = stored_pixels(frame, is_quick=is_quick)
+    return pixels.view("<f4") if dtype == "float32" else pixels[..., :channels]
 
 
 def png(array: np.ndarray) -> bytes:

@@ -1,27 +1,79 @@
-"""The native kernels on NumPy arrays, without TensorFlow. NumPy is their fallback."""
+"""The native kernels on NumPy arrays, without TensorFlow. Each caller has a fallback."""
 
 import ctypes
 import functools
 import importlib.util
 import os
-from ctypes import c_bool, c_float, c_int64, c_void_p
-from typing import Any
+import struct
+from collections.abc import Mapping, Sequence
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-# As in csrc/render.h.
-_SAMPLERS = {"lanczos3": 2, "bilinear": 3}
+# The structs Image of csrc/render.h, and Shard of csrc/exports.c.
+_IMAGE, _SHARD = struct.Struct("P3q?7x"), struct.Struct("16s2q")
+_AUGMENTING = [c_char_p, c_int64, c_void_p, c_int64, c_char_p]
+_ARGUMENTS = {
+    "augment_pixels": [*_AUGMENTING, c_char_p],
+    "augment_strings": [*_AUGMENTING, c_char_p, c_void_p, c_void_p, c_char_p, c_int64],
+    "pack_pixels": [c_void_p, c_int64, c_int64, c_void_p],
+    "render_pixels": [c_char_p, c_char_p, c_int32, c_char_p, c_int64, c_char_p, c_char_p],
+    "use_libjpeg": [c_char_p],
+}
 
 
-def resampled(pixels: np.ndarray, size: tuple[int, int], box: Any, method: str) -> Any:
-    """`[H, W, C]` as `process_images` gives it, or None if the kernel cannot."""
-    library = _library()
-    if library is None or pixels.dtype != np.uint8 or method not in _SAMPLERS:
-        return None
-    pixels, resized = np.ascontiguousarray(pixels), np.empty((*size, pixels.shape[2]), np.uint8)
-    source, target = (pixels.ctypes.data, *pixels.shape), (resized.ctypes.data, *size)
-    is_done = library.resize_pixels(*source, *target, _SAMPLERS[method], (c_float * 4)(*box))
-    return resized if is_done else None
+class Packed(NamedTuple):
+    """Some structs as C reads them."""
+
+    contents: bytes
+    length: int
+
+
+def packed_shards(shards: Mapping[str, tuple[str, int]]) -> Packed:
+    """`shards` has the path and the size of each local one, by its id."""
+    heads, paths, at = [], [], _SHARD.size * len(shards)
+    for key, (path, size) in sorted(shards.items()):
+        heads.append(_SHARD.pack(key.encode(), size, at))
+        paths.append(os.fsencode(path) + b"\0")
+        at += len(paths[-1])
+    return Packed(b"".join([*heads, *paths]), len(shards))
+
+
+def render(
+    pixels: np.ndarray, out: np.ndarray, sampler: int, box: Any, adjustments: Sequence[Any] = ()
+) -> bool:
+    """One pass from `[H, W, C]` to `out`, each uint8 or float32. False if the kernel cannot."""
+    library, pixels = _library(), np.ascontiguousarray(pixels)
+    kinds, amounts = (np.array([one[n] for one in adjustments], t) for n, t in enumerate("if"))
+    plan = (sampler, np.array(box, "f").tobytes(), len(kinds), kinds.tobytes(), amounts.tobytes())
+    return bool(library and library.render_pixels(_image(pixels), _image(out), *plan))
+
+
+def augment_pixels(how: Packed, seeds: Any, out: np.ndarray, pixels: np.ndarray) -> bool:
+    """From uint8 `[N, H, W, C]` to `out`, with int64 seeds `[N, 2]` or None."""
+    library, pixels = _library(), np.ascontiguousarray(pixels)
+    return bool(library and library.augment_pixels(*_job(how, seeds, out), _image(pixels)))
+
+
+def augment_strings(
+    how: Packed, seeds: Any, out: np.ndarray, strings: Any, is_left: np.ndarray, shards: Packed
+) -> None:
+    """As `augment_pixels`, for the strings that `is_left` marks. It unmarks those that it does."""
+    if library := _library():
+        strings = strings.tolist()
+        bounds = np.array([0, *map(len, strings)], np.int64).cumsum()
+        given = (b"".join(strings), bounds.ctypes.data, is_left.ctypes.data)
+        library.augment_strings(*_job(how, seeds, out), *given, *shards)
+
+
+def _job(how: Packed, seeds: np.ndarray | None, out: np.ndarray) -> tuple[Any, ...]:
+    return (*how, None if seeds is None else seeds.tobytes(), len(out), _image(out))
+
+
+def _image(pixels: np.ndarray) -> bytes:
+    return _IMAGE.pack(pixels.ctypes.data, *pixels.shape[-3:], pixels.dtype == np.float32)
 
 
 def bmp_rows(pixels: np.ndarray) -> np.ndarray:
@@ -42,6 +94,13 @@ def is_switched_off() -> bool:
     return os.environ.get("DLIMP_NATIVE") == "0"
 
 
+def reason_unused() -> str | None:
+    """Why the fallbacks run. None if they do not."""
+    if is_switched_off():
+        return "DLIMP_NATIVE=0"
+    return None if _loaded() else "the kernels were not built; install a C compiler and reinstall"
+
+
 def _library() -> ctypes.CDLL | None:
     return None if is_switched_off() else _loaded()
 
@@ -52,9 +111,8 @@ def _loaded() -> ctypes.CDLL | None:
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    image: list[Any] = [c_void_p, c_int64, c_int64]
-    library.resize_pixels.argtypes = [*image, c_int64, *image, c_int64, c_void_p]
-    library.resize_pixels.restype = c_bool
-    library.pack_pixels.argtypes = [c_void_p, c_int64, c_int64, c_void_p]
-    library.pack_pixels.restype = None
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, c_bool
+    library.use_libjpeg(os.fsencode(Image.core.__file__))
     return library

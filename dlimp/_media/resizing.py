@@ -1,6 +1,7 @@
-"""Resizes NumPy pixels as `process_images` does, for the writers and for a robot."""
+"""Resizes NumPy pixels as `process_images` does."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,24 +10,35 @@ import numpy as np
 from PIL import Image
 
 from dlimp._media import kernels
-from dlimp._numeric import boxes
+from dlimp._media.augmentation import SAMPLERS
+from dlimp._numeric import arrays, boxes
 
 Size = tuple[int, int]
 
 # Pixels that are measurements or labels, which neither JPEG nor a filter may blend.
 EXACT_NAME = re.compile(r"depth|mask|segmentation|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
+
+
+def _lanczos(reach: int) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
+    def weight(x: np.ndarray) -> np.ndarray:
+        pi, x = np.float32(np.pi), np.maximum(x, np.float32(1e-4))
+        waves = reach * arrays.NUMPY.sin(pi * x) * arrays.NUMPY.sin(pi * x / reach)
+        return np.where(x <= 1e-3, 1, waves / (pi * pi * x * x))
+
+    return reach, weight
+
+
+def _cubic(x: np.ndarray) -> np.ndarray:
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+
+
 # For each method: its reach, and its weight at a distance within that.
 FILTERS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
-    "lanczos3": (3, lambda x: np.sinc(x) * np.sinc(x / 3)),
-    "lanczos5": (5, lambda x: np.sinc(x) * np.sinc(x / 5)),
+    "lanczos3": _lanczos(3),
+    "lanczos5": _lanczos(5),
     "bilinear": (1, lambda x: 1 - x),
-    "bicubic": (
-        2,
-        lambda x: np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (1 - x) * (x - 2) ** 2 / 2),
-    ),
+    "bicubic": (2, _cubic),
 }
-# So many outputs share a matrix product, which then skips nearly all the zeros of a whole axis.
-_BAND = 16
 
 
 def is_exact(key: str, dtype: Any) -> bool:
@@ -57,40 +69,45 @@ def resampled(pixels: np.ndarray, size: Size, box: tuple[float, ...], method: st
     """The `box` of `[H, W, C]`, by one of `FILTERS`, with antialiasing and in its own dtype."""
     if size == pixels.shape[:2] and box == boxes.WHOLE_IMAGE:
         return pixels
-    if (native := kernels.resampled(pixels, size, box, method)) is not None:
-        return native
-    height, width, channels = pixels.shape
-    rows = pixels.reshape(height, -1)
-    tall = np.zeros((size[0], width * channels), np.float32)
-    for outputs, inputs, weights in _bands(height, size[0], box[0], box[2], method, 1):
-        np.matmul(weights, rows[inputs].astype(np.float32), out=tall[outputs])
-    result = np.zeros((size[0], size[1] * channels), np.float32)
-    for outputs, inputs, weights in _bands(width, size[1], box[1], box[3], method, channels):
-        result[:, outputs] = tall[:, inputs] @ weights.T
-    if pixels.dtype.kind == "u":
-        result = result.round(out=result).clip(0, np.iinfo(pixels.dtype).max, out=result)
-    return result.astype(pixels.dtype).reshape(*size, channels)
+    if pixels.dtype == np.uint8 and method in SAMPLERS:
+        out = np.empty((*size, pixels.shape[2]), np.uint8)
+        if kernels.render(pixels, out, SAMPLERS[method], box):
+            return out
+    result = pixels
+    for axis in (0, 1):
+        taps = _taps(pixels.shape[axis], size[axis], box[axis], box[2 + axis], method)
+        result = blended(result, *taps)
+    return as_dtype(result, pixels.dtype)
+
+
+def as_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    is_whole = dtype.kind == "u"
+    return (values.round().clip(0, np.iinfo(dtype).max) if is_whole else values).astype(dtype)
+
+
+def blended(pixels: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted sums of some rows, as columns, so that a second call does the other axis."""
+    total = np.zeros((rows.shape[1], *pixels.shape[1:]), np.float32)
+    for row, weight in zip(rows, weights, strict=True):
+        total += pixels[row] * weight[:, None, None]
+    return np.ascontiguousarray(total.swapaxes(0, 1))
 
 
 @functools.lru_cache(maxsize=32)
-def _bands(
-    inputs: int, outputs: int, start: float, end: float, method: str, channels: int
-) -> list[tuple[slice, slice, np.ndarray]]:
-    """The weights of `csrc/taps.c`, as matrices from some values of an axis to some others."""
-    (reach, kernel), bands = FILTERS[method], []
-    stretch = max((end - start) * inputs / outputs, 1)
-    for first in range(0, outputs, _BAND):
-        stop = min(first + _BAND, outputs)
-        along = start + (np.arange(first, stop)[:, None] + 0.5) * (end - start) / outputs
-        distances = abs(np.arange(inputs) + 0.5 - along * inputs) / stretch
-        is_near = (distances < reach) & (along >= 0) & (along <= 1)
-        if len(used := np.flatnonzero(is_near.any(0))):
-            low, high = used[0], used[-1] + 1
-            weights = np.where(is_near, kernel(distances), 0)[:, low:high]
-            weights /= np.where(is_near.any(1), weights.sum(1), 1)[:, None]
-            spans = (slice(a * channels, b * channels) for a, b in ((first, stop), (low, high)))
-            bands.append((next(spans), next(spans), np.kron(weights, np.eye(channels)).astype("f")))
-    return bands
+def _taps(inputs: int, outputs: int, start: float, end: float, method: str) -> tuple[Any, Any]:
+    """The inputs and weights `[taps, outputs]` of one axis, rounded as TensorFlow rounds them."""
+    (reach, kernel), f = FILTERS[method], np.float32
+    extent = f(outputs) / (f(end) - f(start))
+    stride = f(1) / (extent / f(inputs))
+    stretch, half = max(stride, f(1)), f(0.5)
+    centres = (np.arange(outputs, dtype=f) + half) * stride + stride * (f(start) * extent)
+    first = np.ceil(centres - f(reach) * stretch - half).clip(0, inputs - 1).astype(int)
+    rows = first + np.arange(min(2 * math.ceil(reach * stretch) + 1, inputs))[:, None]
+    distances = abs((rows.astype(f) + half - centres) * (f(1) / stretch))
+    is_near = (distances < reach) & (rows < inputs) & (centres >= 0) & (centres <= inputs)
+    weights = np.where(is_near, kernel(distances), 0).astype(f)
+    totals = functools.reduce(np.add, weights)
+    return np.minimum(rows, inputs - 1), weights * (f(1) / np.where(totals, totals, f(1)))
 
 
 def _nearest(pixels: np.ndarray, size: Size, box: tuple[float, ...]) -> np.ndarray:

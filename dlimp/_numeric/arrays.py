@@ -75,7 +75,13 @@ def _checked(value: Any, holds: Any, message: str) -> Any:
     return value
 
 
+def _rounded_once(function: Any) -> Any:
+    """NumPy's float32 loops are a little off, and differ from one processor to the next."""
+    return lambda value: function(value, dtype=np.float64).astype(np.result_type(value, np.float32))
+
+
 NUMPY = _like_numpy(np, widest=np.float64, checked=_checked)
+NUMPY.cos, NUMPY.exp, NUMPY.sin = map(_rounded_once, (np.cos, np.exp, np.sin))
 
 
 @functools.cache

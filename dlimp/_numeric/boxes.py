@@ -11,6 +11,8 @@ import numpy as np
 from dlimp._numeric import arrays
 
 WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)
+# By the axis that they flip.
+FLIPPED = ((1.0, 0.0, 0.0, 1.0), (0.0, 1.0, 1.0, 0.0))
 FITS = ("stretch", "pad", "crop")
 
 

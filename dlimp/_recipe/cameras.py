@@ -1,8 +1,8 @@
-"""What `process_images(train=False)` gives, with NumPy and Pillow."""
+"""A recipe's images as NumPy values: on a robot, and where TensorFlow is not in use."""
 
-import contextlib
+import functools
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -10,84 +10,75 @@ import numpy as np
 from PIL import Image
 
 from dlimp._base import selection
-from dlimp._base.limits import require_pixels
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
-from dlimp._media import resizing
-from dlimp._media.headers import JPEG
-from dlimp._numeric import arrays, boxes
-
-_CROP = "random_resized_crop"
+from dlimp._media import augmentation, decoding, resizing
+from dlimp._media.augmentation import CROP, ORDER
+from dlimp._media.rendering import Rendering, cameras_among, renderings
 
 
-def check(settings: Mapping[str, Any]) -> None:
-    """A robot never runs `process_images`, which would refuse these."""
-    sizes, configs = _by_glob(settings)
-    for size in sizes.values():
-        is_pair = isinstance(size, list) and len(size) == 2
+def explicit(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With sizes as pairs and with each order of ops, since JSON need not keep that of a dict."""
+
+    def size_of(size: Any) -> Any:
+        is_pair = isinstance(size := augmentation.as_pair(size), list) and len(size) == 2
         if size is not None and not (is_pair and all(type(s) is int and s > 0 for s in size)):
-            raise ValueError(f"A recipe's size is (height, width), in whole numbers. Got {size!r}.")
-    for config in filter(None, configs.values()):
-        order = config.get("augment_order") if isinstance(config, Mapping) else None
-        if not isinstance(order, list):
+            raise ValueError(f"size is a side or (height, width), in whole numbers. Got {size!r}.")
+        return size
+
+    def config_of(config: Any) -> Any:
+        if config and not isinstance(config, Mapping):
             raise ValueError(
-                f"augment needs augment_order, a list of its ops. Got {settings['augment']!r}."
+                f"augment takes the arguments of ops by name. Got {settings['augment']!r}."
             )
-        if _CROP in order and len(config.get(_CROP) or ()) != 2:
-            raise ValueError(f"{_CROP} is in augment_order, so give it a scale and a ratio.")
+        if (
+            CROP in (order := augmentation.order_of(config or {}))
+            and len(config.get(CROP) or ()) != 2
+        ):
+            raise ValueError(f"{CROP} needs a scale and a ratio.")
+        return config and {**config, ORDER: order}
+
+    result = dict(settings)
+    for (name, given), read in zip(_by_glob(settings).items(), (size_of, config_of), strict=True):
+        if name in settings:
+            own = {glob: read(one) for glob, one in given.items()}
+            result[name] = own if given is settings[name] else own["*"]
+    return result
 
 
-def _by_glob(settings: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    size, augment = settings.get("size"), settings.get("augment") or {}
-    sizes = size if isinstance(size, Mapping) else {"*": size}
-    return sizes, {"*": augment} if "augment_order" in augment else augment
+def _by_glob(settings: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    return augmentation.by_glob(settings.get("size"), settings.get("augment"))
 
 
 def is_matched(key: str, settings: Mapping[str, Any]) -> bool:
     return bool(selection.by_glob(settings.get("match", "*image*"))(key, None))
 
 
-def among(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The size and the augmentation of each image. `settings` are those of `process_images`."""
-    match = selection.by_glob(settings.get("match", "*image*"))
-    return {
-        key: _settings_of(key, settings)
-        for key, value in values.items()
-        if _may_be_images(value) and match(key, value)
-    }
-
-
-def _may_be_images(value: Any) -> bool:
-    dtype, rank = arrays.dtype_of(value), len(value.shape or ())
-    return dtype.kind == "O" or (
-        dtype.name in ("uint8", "uint16", "float32", "float64") and rank > 2
-    )
-
-
-def _settings_of(key: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
-    size, config = (
-        next((one for glob, one in given.items() if selection.fitting(glob, [(key,)])), None)
-        for given in _by_glob(settings)
-    )
-    return size and tuple(size), config or {}
+def among(values: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """By key, the size and the augmentation of each image."""
+    leaves = {(key,): value for key, value in values.items()}
+    return {} if settings is None else {p[0]: v for p, v in cameras_among(leaves, settings).items()}
 
 
 def unmatched(keys: Iterable[str], settings: Mapping[str, Any]) -> list[str]:
     """The globs in `size` and `augment` that are for none of these cameras."""
     paths = [(key,) for key in keys]
-    globs = dict.fromkeys(glob for given in _by_glob(settings) for glob in given)
+    globs = dict.fromkeys(glob for given in _by_glob(settings).values() for glob in given)
     return [glob for glob in globs if not selection.fitting(glob, paths)]
 
 
 def has_dotted_globs(settings: Mapping[str, Any]) -> bool:
     """Whether it names cameras with dots, so that the frames' own keys must have had them."""
-    globs = [settings.get("match"), *(glob for given in _by_glob(settings) for glob in given)]
+    globs = [
+        settings.get("match"),
+        *(glob for given in _by_glob(settings).values() for glob in given),
+    ]
     return any("." in str(glob) for glob in globs if not callable(glob))
 
 
 def view(stored: Encoding, key: str, settings: Mapping[str, Any] | None) -> tuple[Any, ...]:
     """What decides which part of a camera's picture lies where for the model."""
-    size = settings and is_matched(key, settings) and _settings_of(key, settings)[0]
+    size = among({key: np.array(b"", object)}, settings).get(key, [None])[0]
     if not (stored.fit and stored.height and stored.width):
         return (stored.turn,)
     if size and settings and stored.fit == settings.get("fit", "stretch"):
@@ -104,52 +95,47 @@ def processed(
     stored: Mapping[str, Encoding],
 ) -> dict[str, np.ndarray]:
     """A camera that the recipe leaves alone is still prepared as it was for training."""
-    chosen: dict[str, Any] = {
-        key: (None, {}) for key in values if key in stored and stored[key].preparation()
-    }
-    return {
-        key: _stack(values[key], key, stored.get(key, Encoding()), size, config, settings or {})
-        for key, (size, config) in (
-            chosen | (among(values, settings) if settings is not None else {})
-        ).items()
-    }
+    leaves, how = {(key,): value for key, value in values.items()}, settings or {}
+    chosen = {} if settings is None else renderings(leaves, stored, {**how, "train": False})
+    results = {}
+    for key, value in values.items():
+        own = stored.get(key, Encoding())
+        if (key,) in chosen or own.preparation():
+            rendering = chosen.get((key,)) or Rendering(decoding.rgb_unless_known(own))
+            prepare = functools.partial(_as_stored, key=key, stored=own, settings=how)
+            results[key] = stacked(value, key, rendering, None, prepare)
+    return results
 
 
-def _stack(
-    value: np.ndarray, key: str, stored: Encoding, size: Any, config: Any, settings: Any
+def stacked(
+    value: Any, key: str, rendering: Rendering, seeds: Any, prepare: Callable[..., Any]
 ) -> np.ndarray:
-    leading = value.shape if value.dtype == object else value.shape[:-3]
+    """Strings or pixels with any leading axes, the first of which are those of `seeds`."""
+    leading, encoding = (
+        value.shape if value.dtype == object else value.shape[:-3],
+        rendering.encoding,
+    )
     images = {}
     for place in np.ndindex(leading):
         if len(image := value[place]):
-            pixels = _decoded(image, key, stored) if value.dtype == object else image
-            images[place] = _one(_as_stored(pixels, key, stored, settings), size, config, settings)
-    sides = size or (stored.height or 0, stored.width or 0)
-    first = next(iter(images.values()), np.zeros((*sides, stored.channels or 3), stored.dtype))
+            try:
+                pixels = decoding.decoded(image, encoding) if value.dtype == object else image
+            except (*decoding.FAULTS, TypeError) as error:
+                raise ValueError(
+                    f"Key {key!r} holds no image: {error}. Give uint8 [H, W, 3]."
+                ) from None
+            seed = (
+                np.int64(seeds[place[: seeds.ndim - 1]]).reshape(-1, 2)[-1:]
+                if rendering.trains
+                else None
+            )
+            images[place] = rendering.apply(prepare(pixels)[None], seed)[0]
+    sides = rendering.size or (encoding.height or 0, encoding.width or 0)
+    first = next(iter(images.values()), np.zeros((*sides, encoding.channels or 3), encoding.dtype))
     result = np.zeros((*leading, *first.shape), first.dtype)
     for place, image in images.items():
         result[place] = image
     return result
-
-
-def _decoded(string: Any, key: str, stored: Encoding) -> np.ndarray:
-    try:
-        image = Image.open(io.BytesIO(string))
-        require_pixels(image.height, image.width)
-        if image.mode.startswith("I"):
-            return np.asarray(image, np.uint16)[..., None]
-        if stored.dtype == "float32":
-            return np.asarray(image).view("<f4")
-        if string.startswith(JPEG) and stored.channels in (3, None):
-            # It has TensorFlow's quick transform, from which Pillow's is a few levels off.
-            with contextlib.suppress(ImportError):
-                import simplejpeg
-
-                return simplejpeg.decode_jpeg(string, fastdct=True, strict=False)
-        mode = ("L", "LA", "RGB", "RGBA")[(stored.channels or 3) - 1]
-        return np.atleast_3d(np.asarray(image.convert(mode)))
-    except (OSError, TypeError, ValueError) as error:
-        raise ValueError(f"Key {key!r} holds no image: {error}. Give uint8 [H, W, 3].") from None
 
 
 def _as_stored(pixels: np.ndarray, key: str, stored: Encoding, settings: Any) -> np.ndarray:
@@ -181,18 +167,4 @@ def _through_jpeg(pixels: np.ndarray, quality: int) -> np.ndarray:
     """With the loss that the prepared images had."""
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "JPEG", quality=quality, subsampling="4:4:4")
-    image: Any = Image.open(file)
-    # At full scale, and with the quick transform that TensorFlow decodes with.
-    image.decoderconfig = (1, True)
-    return np.asarray(image)
-
-
-def _one(pixels: np.ndarray, size: Any, config: Any, settings: Any) -> np.ndarray:
-    size = size or pixels.shape[:2]
-    box = boxes.fitted(pixels.shape[:2], size, settings.get("fit", "stretch")).astype(np.float32)
-    if _CROP in config.get("augment_order", ()):
-        crop = config[_CROP]
-        scale, ratio = (crop["scale"], crop["ratio"]) if isinstance(crop, Mapping) else crop
-        box = boxes.within(box, boxes.crop_at(np.full((1, 4), 0.5, np.float32), scale, ratio))[0]
-    method = settings.get("method", "lanczos3") if pixels.dtype == "uint8" else "bilinear"
-    return resizing.resampled(pixels, size, tuple(box.tolist()), method)
+    return decoding.stored_pixels(file.getvalue())

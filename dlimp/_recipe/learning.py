@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dlimp._base import selection, trees
 from dlimp._base.keys import DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, read_globs
@@ -18,23 +17,23 @@ from dlimp._recipe.numbers import Numbers
 from dlimp._statistics import compute
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.statistics import Statistics
-from dlimp._tf import subclass
 
 
 def learn(
-    frames: tf.data.Dataset,
+    given: Any,
     keys: str | Iterable[str],
     numbers: Numbers,
     images: Mapping[str, Any] | None,
     progress: bool,
     *options: bool,
 ) -> tuple[list[Statistics], Layout]:
-    frames = compute.finite(frames, "with_statistics")
-    spec, axes = frames.element_spec, frames._info.leading_axes
+    frames = compute.Elements.of(given, "with_statistics")
+    spec, axes, known = frames.spec, frames.axes, frames.known
     paths = selection.matching_any(spec, read_globs(keys), "with_statistics")
     leaves = {trees.join(path): (path, leaf) for path, leaf in trees.leaves(spec)}
-    known: dict[str, Any] = subclass.encodings_by_key(frames)
-    offsets = {k: o for k in spec.get(MASK, {}) if isinstance(o := known[f"{MASK}/{k}"], Offsets)}
+    offsets = {
+        k: o for k in spec.get(MASK, {}) if isinstance(o := known.get(f"{MASK}/{k}"), Offsets)
+    }
     related = {
         key for rules in numbers.rules for rule in rules for key in (rule.key, rule.reference)
     }
@@ -45,16 +44,15 @@ def learn(
 
     tallies: dict[int, compute.Tally] = {}
     present: dict[int, Tree] = {}
-    with compute.elements(frames, read, progress, each_once=True) as elements:
-        for element in elements:
-            for number, part in _by_dataset(element):
-                if number not in tallies:
-                    tallies[number] = compute.Tally(frames, paths, *options)
-                    rules = numbers.rules[numbers.own(number)]
-                    tallies[number].relative |= {rule.key: True for rule in rules}
-                _note_presence(present.setdefault(number, {}), part, max(axes, 1))
-                part = changed(part, {numbers.rules[numbers.own(number)]: None}, offsets.get)
-                tallies[number].add(part, max(axes, 1))
+    for element in frames.flat(read, progress, each_once=True):
+        for number, part in _by_dataset(element):
+            if number not in tallies:
+                tallies[number] = compute.Tally(frames, paths, *options)
+                rules = numbers.rules[numbers.own(number)]
+                tallies[number].relative |= {rule.key: True for rule in rules}
+            _note_presence(present.setdefault(number, {}), part, max(axes, 1))
+            part = changed(part, {numbers.rules[numbers.own(number)]: None}, offsets.get)
+            tallies[number].add(part, max(axes, 1))
     mixture = known.get(DATASET_INDEX if DATASET_INDEX in spec else "_traj_index")
     members = mixture.members if isinstance(mixture, Mixture) else ()
     count = max(len(members), max(tallies, default=0) + 1) if DATASET_INDEX in spec else 1
@@ -65,7 +63,7 @@ def learn(
 
     def step_shape(key: str) -> Shape:
         inside = spec.get(MASK, {}).get(key)
-        return tuple(leaves[key][1].shape[axes if inside is None else inside.shape.rank :])
+        return tuple(leaves[key][1].shape[axes if inside is None else len(inside.shape) :])
 
     noted = sorted({*map(trees.join, paths), *related, *spec.get(PRESENT, {})} & leaves.keys())
     shapes = [

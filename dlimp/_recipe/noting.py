@@ -4,18 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
 from dlimp._base import trees
 from dlimp._base.keys import DATASET_INDEX, MASK, is_bookkeeping
 from dlimp._base.notices import warn_once
-from dlimp._base.schema import Encoding, Member, Mixture, Offsets
-from dlimp._numeric import arrays
+from dlimp._base.schema import Encoding, Member, Mixture, Offsets, common
 from dlimp._recipe import cameras, datasets
 from dlimp._recipe.layout import Label
 from dlimp._recipe.numbers import Numbers
-from dlimp._tf import encodings
 
 Cameras = dict[str, Encoding]
 Settings = Mapping[str, Any] | None
@@ -24,21 +19,22 @@ Settings = Mapping[str, Any] | None
 def cameras_in(
     values: Mapping[str, Any], known: Mapping[str, Any], members: Sequence[Member], images: Settings
 ) -> Cameras:
-    """By key, the images of one dataset. `values` are tensors or their specs."""
-    matched = cameras.among(values, images) if images is not None else {}
+    """By key, the images of one dataset. `values` are `Leaf`s."""
+    matched = cameras.among(values, images)
     found = {}
     for key, value in values.items():
         # A table knows its own images, which a mixture loses where they differ.
-        own = encodings.common(dict(member.cameras).get(key) for member in members)
+        own = common(dict(member.cameras).get(key) for member in members)
         if isinstance(one := own or known.get(key), Encoding):
             found[key] = one
-        elif key in matched and value.dtype != tf.string:
-            found[key] = Encoding(arrays.dtype_of(value).name, *value.shape[-3:])
+        elif key in matched and value.dtype.kind != "O" and value.shape:
+            found[key] = Encoding(value.dtype.name, *value.shape[-3:])
     return found
 
 
 def note(
-    frame: Mapping[str, Any],
+    leaves: Mapping[trees.Path, Any],
+    known: Mapping[str, Any],
     numbers: Numbers,
     images: Settings,
     which: datasets.Which,
@@ -47,19 +43,12 @@ def note(
 ) -> list[int]:
     """Brings `numbers.layout` up to date, and returns the dataset of each `_dataset_index`.
 
-    `filed` says whether the recipe has been "saved" or "loaded".
+    `known` has by key what the frames' loader knows. `filed` says whether the recipe has been
+    "saved" or "loaded".
     """
-    values = {trees.join(p): v for p, v in trees.leaves(frame) if not is_bookkeeping(p)}
-    index = frame.get(DATASET_INDEX, frame.get("_traj_index"))
+    values = {trees.join(path): leaf for path, leaf in leaves.items() if not is_bookkeeping(path)}
     places = [] if which is None else [datasets.chosen(numbers, which)]
-    if not any(map(tf.is_symbolic_tensor, values.values())):
-        if which is None and DATASET_INDEX in frame and not hasattr(index, "aval"):
-            datasets.require_positions(numbers, set(np.ravel(index).tolist()))
-        return places
-
-    values = {key: value for key, value in values.items() if tf.is_tensor(value)}
-    known = {key: encodings.encoding_of(value) for key, value in values.items()}
-    mixture = encodings.encoding_of(index)
+    mixture = known.get(DATASET_INDEX if (DATASET_INDEX,) in leaves else "_traj_index")
     members = mixture.members if isinstance(mixture, Mixture) else ((Member(None),),)
     seen = [cameras_in(values, known, own, images) for own in members]
     if which is None and isinstance(mixture, Mixture):
@@ -83,7 +72,7 @@ def note(
     if trains or not (offsets or numbers.layout.dtypes):
         # Statistics depend on the windows of the relative keys, so those stay as they were taken.
         relative = {rule.key for rules in numbers.rules for rule in rules}
-        tags = {key: encodings.encoding_of(mask) for key, mask in frame.get(MASK, {}).items()}
+        tags = {path[1]: known.get(trees.join(path)) for path in leaves if path[0] == MASK}
         offsets |= {k: o for k, o in tags.items() if isinstance(o, Offsets) and k not in relative}
     numbers.layout = replace(numbers.layout, cameras=noted, offsets=offsets)
     return places

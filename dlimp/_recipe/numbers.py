@@ -16,7 +16,6 @@ from dlimp._numeric.relative import OffsetsOf, Rule, changed, leading_axes, read
 from dlimp._recipe.layout import Layout
 from dlimp._statistics.scaling import FARTHEST, Scaling, require_finite
 from dlimp._statistics.statistics import Statistics, absolute_statistics
-from dlimp._tf.row_wise import row_wise
 
 # Nearly all normalised values lie within this of 0.
 USUAL = 4
@@ -97,7 +96,6 @@ class Numbers:
         return self._scalings[self.own(dataset)]
 
     @never_converted
-    @row_wise(1)
     def for_model(self, x: Mapping[str, Any], offsets_of: OffsetsOf, places: Sequence[int]) -> Tree:
         """Frames of any of the datasets, as `align_datasets` padded them.
 

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dlimp._base import selection, storage, trees
 from dlimp._base.autograph import never_converted
+from dlimp._base.keys import DATASET_INDEX, MASK
 from dlimp._base.trees import Tree
+from dlimp._base.windows import offsets_in
+from dlimp._media import augmentation
+from dlimp._media.decoding import sniff
+from dlimp._media.rendering import Rendering, renderings
 from dlimp._media.resizing import FILTERS
 from dlimp._numeric.boxes import read_fit
-from dlimp._recipe import cameras, files
+from dlimp._recipe import cameras, datasets, files, noting
 from dlimp._recipe.datasets import Which
 from dlimp._recipe.layout import Label, Layout
+from dlimp._recipe.learning import learn
 from dlimp._recipe.numbers import Numbers
 from dlimp._recipe.robot import Robot
 from dlimp._statistics.scaling import MODES
@@ -31,7 +42,7 @@ class Recipe:
     """The steps from a recorded frame to a model's input, and from its output to commands.
 
     They are: making actions relative, normalising, and processing images. A step that is None is
-    left out. `load`, `observation` and `action` need only NumPy and Pillow.
+    left out. It needs no TensorFlow, and `load`, `observation` and `action` only NumPy and Pillow.
 
     Args:
         images: The arguments of `transforms.process_images`, but for `train`.
@@ -88,12 +99,11 @@ class Recipe:
     ) -> Recipe:
         """A copy with each dataset's statistics of `keys`, taken after the relative step.
 
-        `frames` are those that `train` will get, but finite. The copy also notes their windows,
-        padding, names and images, for the robot. Tables of one name share their statistics. The
-        keywords are those of `compute_statistics`.
+        `frames` are those that `train` will get: a `Loader`, or a pipeline that ends. Each frame of
+        a table counts once. The copy also notes their windows, padding, names and images, for the
+        robot. Tables of one name share their statistics. The keywords are those of
+        `compute_statistics`.
         """
-        from dlimp._recipe.learning import learn
-
         recipe = Recipe(**self._steps)
         return recipe._hold(
             *learn(
@@ -126,14 +136,75 @@ class Recipe:
 
     @never_converted
     def _for_model(self, frame: Mapping[str, Any], changes: Tree, dataset: Which) -> Tree:
-        from dlimp._recipe.noting import note
-        from dlimp._tf.windows import offsets_in
-        from dlimp.transforms import process_images
 
-        images, trains = self._steps["images"], "train" not in changes
-        places = note(frame, self._numbers, images, dataset, trains, self._filed)
+        images, tf = self._steps["images"], sys.modules.get("tensorflow")
+        if tf and any(tf.is_symbolic_tensor(value) for _, value in trees.leaves(frame)):
+            from dlimp._tf.subclass import traced
+
+            places = self._note(*traced(frame), changes, dataset)
+        else:
+            places, index = [], frame.get(DATASET_INDEX)
+            if dataset is not None:
+                places = [datasets.chosen(self._numbers, dataset)]
+            elif index is not None and not hasattr(index, "aval"):
+                datasets.require_positions(self._numbers, set(np.ravel(index).tolist()))
         frame = self._numbers.for_model(frame, offsets_in(frame), places)
-        return frame if images is None else process_images(frame, **{**images, **changes})
+        if images is None:
+            return frame
+        if tf:
+            from dlimp.transforms import process_images
+
+            return process_images(frame, **{**images, **changes})
+        values = {
+            p: np.asarray(v, object if isinstance(v, bytes) else None)
+            for p, v in trees.leaves(frame)
+        }
+        strings = {trees.join(path): v for path, v in values.items() if v.dtype == object}
+        known = {key: sniff(value.flat, key) for key, value in strings.items()}
+        seeds = np.asarray(frame.get("_seed", [secrets.randbits(31), 0]))
+        for path, rendering in self._renderings(values, known, changes).items():
+            values[path] = cameras.stacked(
+                values[path], trees.join(path), rendering, seeds, np.asarray
+            )
+        return trees.nest(values.items())
+
+    def _note(self, leaves: Any, known: Any, changes: Tree, dataset: Which) -> list[int]:
+        images, trains = self._steps["images"], "train" not in changes
+        return noting.note(leaves, known, self._numbers, images, dataset, trains, self._filed)
+
+    def _for_core(
+        self, leaves: Any, known: Mapping[str, Any], changes: Tree, dataset: Which = None
+    ) -> tuple[Callable[[Tree], Tree], dict[trees.Path, Rendering]]:
+        """For the frames of tables: the steps on their numbers, and those on each camera."""
+        offsets = {path[1]: known.get(trees.join(path)) for path in leaves if path[0] == MASK}
+        places = self._note(leaves, known, changes, dataset)
+        numbers = functools.partial(self._numbers.for_model, offsets_of=offsets.get, places=places)
+        has_images = self._steps["images"] is not None
+        return numbers, self._renderings(leaves, known, changes) if has_images else {}
+
+    def _renderings(self, leaves: Any, known: Any, changes: Tree) -> dict[trees.Path, Rendering]:
+        settings = {**self._steps["images"], **changes}
+        # `process_images` passes over float64.
+        found = renderings(
+            {p: v for p, v in leaves.items() if v.dtype != "float64"}, known, settings
+        )
+        if not found:
+            raise ValueError(
+                f"The recipe's match, {settings.get('match', '*image*')!r}, fits no image. "
+                f"The keys are {list(map(trees.join, leaves))}."
+            )
+        augmentation.require_cameras(found, settings.get("size"), settings.get("augment"))
+        for path, one in found.items():
+            if (
+                one.encoding.dtype != "uint8"
+                and leaves[path].dtype != object
+                and one.encoding.channels != 1
+            ):
+                raise ValueError(
+                    f"Key {trees.join(path)!r} holds {one.encoding}, but only depth, with one "
+                    "channel, may. Convert it to uint8, or narrow `match` to leave it out."
+                )
+        return found
 
     def augment(self, batch: Mapping[str, Any]) -> Tree:
         """Augments a batch from `train(augment=False)` with JAX, as inside a jitted training step.
@@ -198,6 +269,20 @@ class Recipe:
         return f"Recipe({steps}statistics of {[one._keys for one in self.statistics]})"
 
 
+def call_of(fn: Any) -> Callable[[Any, Any], Any] | None:
+    """If `fn` is a recipe's `train` or `eval`, its `_for_core` with the other arguments bound."""
+    is_partial = isinstance(fn, functools.partial) and not fn.args
+    fn, keywords = (fn.func, fn.keywords) if is_partial else (fn, {})
+    method = getattr(fn, "__func__", None)
+    if method not in (Recipe.train, Recipe.eval):
+        return None
+    changes: Tree = {} if keywords.get("augment", True) else {"augment": None}
+    changes = {"train": False} if method is Recipe.eval else changes
+    return functools.partial(
+        fn.__self__._for_core, changes=changes, dataset=keywords.get("dataset")
+    )
+
+
 def _read_step(name: str, step: Any) -> Any:
     if isinstance(step, list) and name != "images":
         return [_read_step(name, one) for one in step]
@@ -207,9 +292,10 @@ def _read_step(name: str, step: Any) -> Any:
         raise ValueError(f"{name} must be a dict of some of {_ARGUMENTS[name]}. Got {step!r}.")
     if name == "relative" and "to" not in step:
         raise ValueError("relative needs `to`, such as {'action': 'observation/state'}.")
-    read_fit(step.get("fit", "stretch"))
+    if read_fit(step.get("fit", "stretch")) != "stretch" and step.get("size") is None:
+        raise ValueError(f"fit {step['fit']!r} needs a size to fit images to. Give size too.")
     if name == "images":
-        cameras.check(step)
+        step = cameras.explicit(step)
     for flag in ("clip", "keys_identical"):
         if step.get(flag, False) not in (True, False):
             raise ValueError(f"A recipe's {flag} is true or false. Got {step[flag]!r}.")

@@ -1,44 +1,78 @@
 """One pass over a dataset for its statistics."""
 
-import contextlib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
-from tqdm.auto import tqdm
 
 from dlimp._base import selection, trees
-from dlimp._base.keys import (
-    BY_KEY,
-    DATASET_INDEX,
-    MASK,
-    PRESENT,
-    RELATIVE,
-    RESERVED,
-    VALID,
-    read_globs,
-)
+from dlimp._base.keys import BY_KEY, DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, read_globs
+from dlimp._base.schema import Leaf
 from dlimp._base.trees import Path, Tree
 from dlimp._numeric.arrays import with_axes
 from dlimp._statistics.scaling import require_finite
 from dlimp._statistics.sketch import EXACT_ROWS
 from dlimp._statistics.statistics import Statistics, from_summaries
 from dlimp._statistics.summary import Summary
-from dlimp._table.narrowing import narrowed
-from dlimp._tf import lineage
-from dlimp._tf.graph import without_autograph
-from dlimp.dataset import DLataset
 
 _MAX_VALUES, _MAX_CHUNK_VALUES = 2**12, 2**14
 # What one level of the sketches of a key's chunks may hold, over all its columns.
 _CHUNK_LEVEL_VALUES, _SMALLEST_LEVEL = 2**23, 2**11
-_FRAMES_AT_ONCE = 1024
+_MARKS = (VALID, "_len", "_traj_index", "_frame_index", DATASET_INDEX)
+
+
+@dataclass(frozen=True)
+class Elements:
+    """A table, a loader or a pipeline, as statistics see it."""
+
+    leaves: Mapping[Path, Leaf]
+    # By key, what is known of images, windows and datasets.
+    known: Mapping[str, Any]
+    # How many axes come before those of one frame.
+    axes: int
+    is_flattened: bool
+    # Whether `where=` passes over some frames.
+    is_marked: bool
+    # Gives NumPy trees that have a leading axis and at least some keys `with_marks`, and how many
+    # there are. If asked, the frames of tables come once each, whatever their weights and shard.
+    read: Callable[[Sequence[Path], bool], tuple[Iterator[Tree], int | None]]
+
+    @staticmethod
+    def of(given: Any, caller: str) -> "Elements":
+        import dlimp
+
+        if isinstance(given, Elements):
+            return given
+        if isinstance(given, dlimp.FrameTable | list | tuple):
+            given = dlimp.Loader(given, 1, shuffle=False)
+        return (given if hasattr(given, "_elements") else dlimp.DLataset(given))._elements(caller)
+
+    @property
+    def spec(self) -> Tree:
+        return trees.nest(self.leaves.items())
+
+    def flat(
+        self, paths: Sequence[Path], progress: bool, each_once: bool = False
+    ) -> Iterator[Tree]:
+        """With `paths` under flat keys, and what says which of their values count."""
+        from tqdm.auto import tqdm
+
+        found, count = self.read(paths, each_once)
+        wanted = set(map(trees.join, with_marks(paths, self.leaves)))
+        for element in tqdm(found, "Statistics", count, disable=not progress):
+            leaves = ((p, v) for p, v in trees.leaves(element) if trees.join(p) in wanted)
+            yield trees.nest((p if p[0] in BY_KEY else (trees.join(p),), v) for p, v in leaves)
+
+
+def with_marks(paths: Collection[Path], among: Collection[Path]) -> list[Path]:
+    marks = [(kind, trees.join(path)) for kind in (MASK, PRESENT) for path in paths]
+    return [path for path in among if path in paths or path in marks or path[0] in _MARKS]
 
 
 def compute_statistics(
-    dataset: tf.data.Dataset,
+    dataset: Any,
     keys: str | Iterable[str] = ("action",),
     *,
     progress: bool = True,
@@ -48,42 +82,30 @@ def compute_statistics(
     """The statistics of each dimension of some keys, over all frames, from one pass.
 
     Args:
-        dataset: Finite, and of trajectories, frames or batches. Padded frames are left out.
+        dataset: A table, a `Loader`, or a finite pipeline of trajectories, frames or batches.
+            Padded frames are left out. Of an endless loader, each frame counts once.
         keys: Globs on the paths of numeric keys.
         progress: Whether to show a progress bar.
         per_offset: Whether a windowed key gets figures for each offset. Otherwise they are pooled.
         count_fill: Whether a window's filled steps count, and the dimensions that a robot lacks.
     """
-    dataset = finite(dataset, "compute_statistics")
-    spec, axes = dataset.element_spec, dataset._info.leading_axes
-    paths = selection.matching_any(spec, read_globs(keys), "compute_statistics")
-    tally = Tally(dataset, paths, per_offset, count_fill)
-    with elements(dataset, paths, progress) as found:
-        for element in found:
-            tally.add(element, max(axes, 1))
+    elements = Elements.of(dataset, "compute_statistics")
+    paths = selection.matching_any(elements.spec, read_globs(keys), "compute_statistics")
+    tally = Tally(elements, paths, per_offset, count_fill)
+    for element in elements.flat(paths, progress):
+        tally.add(element, max(elements.axes, 1))
     if not tally.frames:
         raise ValueError("compute_statistics needs at least one frame, but the dataset has none.")
     return tally.result()
 
 
-def finite(dataset: tf.data.Dataset, caller: str) -> DLataset:
-    if not isinstance(dataset, DLataset):
-        dataset = DLataset(dataset)
-    if lineage.is_endless(dataset):
-        raise ValueError(
-            f"{caller} needs a dataset that ends. Call it before repeat(), or give from_tables "
-            "epochs=1."
-        )
-    return dataset
-
-
 class Tally:
-    """Takes a dataset's elements as `elements` gives them, and sums up some of their keys."""
+    """Takes a dataset's elements as `Elements.flat` gives them, and sums up some of their keys."""
 
     def __init__(
-        self, dataset: DLataset, paths: Sequence[Path], per_offset: bool, count_fill: bool
+        self, dataset: Elements, paths: Sequence[Path], per_offset: bool, count_fill: bool
     ) -> None:
-        spec, axes = dataset.element_spec, dataset._info.leading_axes
+        spec, axes = dataset.spec, dataset.axes
         self._summaries = {trees.join(p): _summary(spec, p, axes, per_offset) for p in paths}
         self._count_fill, self._is_flattened = count_fill, dataset.is_flattened
         self.frames = self._elements = 0
@@ -93,8 +115,7 @@ class Tally:
         is_countable = not dataset.is_flattened or "_frame_index" in spec
         self._trajectories = 0 if is_countable else None
         # With where=, an episode's first frame need not come.
-        is_marked = any(o.frames and o.frames.spec.marks for o in lineage.origins(dataset))
-        self._seen = set[int]() if is_marked and "_traj_index" in spec else None
+        self._seen = set[int]() if dataset.is_marked and "_traj_index" in spec else None
 
     def add(self, element: Tree, axes: int) -> None:
         first_key = next(iter(self._summaries))
@@ -136,55 +157,25 @@ class Tally:
         return counts
 
 
-@contextlib.contextmanager
-def elements(
-    dataset: DLataset, paths: Collection[Path], progress: bool, *, each_once: bool = False
-) -> Iterator[Iterable[Tree]]:
-    """NumPy dicts with a leading axis: `paths` under flat keys, and what says which values count.
-
-    With `each_once`, the frames of tables come once each, whatever their weights and shard.
-    """
-    keys, spec = list(map(trees.join, paths)), dataset.element_spec
-    origin = lineage.origin_of(lineage.plain(dataset))
-    if origin and origin.read_keys and not any(key in RESERVED for key in keys):
-        yield tqdm(origin.read_keys(keys), "Statistics", len(dataset), disable=not progress)
-        return
-    marks: list[Path] = [
-        (key,) for key in (VALID, "_len", "_traj_index", "_frame_index", DATASET_INDEX)
-    ]
-    marks += [(kind, key) for kind in (MASK, PRESENT) for key in keys]
-    marks += [path for path in paths if path[0] in BY_KEY]
-    wanted = [path for path, _ in trees.leaves(spec) if path in paths or path in marks]
-
-    @without_autograph
-    def narrow(element: Tree) -> Tree:
-        values = dict(trees.leaves(element))
-        return trees.nest((p if p in marks else (trees.join(p),), values[p]) for p in wanted)
-
-    size = None if dataset._info.leading_axes else _FRAMES_AT_ONCE
-    with DLataset(narrowed(dataset, wanted, size, each_once)).map(narrow).iterator() as found:
-        yield tqdm(found, "Statistics", found.length, disable=not progress)
-
-
 def _summary(spec: Mapping[str, Any], path: Path, axes: int, per_offset: bool) -> Summary:
     key, leaf = trees.join(path), dict(trees.leaves(spec))[path]
-    if leaf.dtype == tf.string:
+    if leaf.dtype.kind == "O":
         raise ValueError(
             f"Key {key!r} holds strings. Leave it out, or if it is an encoded tensor, load the "
             "dataset with decode_tensors=True."
         )
-    if isinstance(leaf, tf.RaggedTensorSpec):
+    if leaf.is_ragged:
         raise ValueError(f"Key {key!r} is ragged. Compute statistics before ragged_batch.")
     inside = spec.get(MASK, {}).get(key)
-    windows = 0 if inside is None else inside.shape.rank - axes
-    shape = leaf.shape[axes if per_offset else axes + windows :]
+    windows = 0 if inside is None else len(inside.shape) - axes
+    shape = leaf.shape and leaf.shape[axes if per_offset else axes + windows :]
     limit = _MAX_CHUNK_VALUES if windows and per_offset else _MAX_VALUES
-    if not shape.is_fully_defined() or shape.num_elements() > limit:
+    if shape is None or None in shape or math.prod(shape) > limit:
         raise ValueError(
             f"Key {key!r} has frames of shape {shape}. Statistics need a known shape of at most "
             f"{limit} values. Set it with tf.ensure_shape, or leave the key out."
         )
-    capacity = max(_CHUNK_LEVEL_VALUES // max(1, shape.num_elements()), _SMALLEST_LEVEL)
+    capacity = max(_CHUNK_LEVEL_VALUES // max(1, math.prod(shape)), _SMALLEST_LEVEL)
     return Summary(tuple(shape), min(capacity, 4 * EXACT_ROWS) if windows else EXACT_ROWS)
 
 

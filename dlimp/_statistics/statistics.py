@@ -15,7 +15,6 @@ from dlimp._statistics import files
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.scaling import Scaling, require_finite
 from dlimp._statistics.summary import Summary
-from dlimp._tf.row_wise import row_wise
 
 
 class Statistics(Mapping[str, Any]):
@@ -54,7 +53,6 @@ class Statistics(Mapping[str, Any]):
         return f"Statistics({self._entries!r})"
 
     @never_converted
-    @row_wise(1)
     def normalize(
         self,
         x: Any,
@@ -85,7 +83,6 @@ class Statistics(Mapping[str, Any]):
         return self._apply(x, mode, mask, eps, forward)
 
     @never_converted
-    @row_wise(1)
     def unnormalize(
         self, x: Any, mode: str = "normal", *, mask: Any = None, eps: float | None = None
     ) -> Any:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from dlimp._base.extras import require
 from dlimp._base.schema import Encoding
 from dlimp._base.trees import Path
 from dlimp._table.store import Store
@@ -19,22 +19,26 @@ STARTS, STRINGS = "starts", "strings"
 class Column:
     section: str
     path: Path
-    dtype: tf.DType
+    dtype: np.dtype
     shape: tuple[int, ...]
     encoding: Encoding | None = None
     has_references: bool = False
 
     def take(self, store: Store, rows: np.ndarray, run: int = 0) -> np.ndarray:
-        if self.dtype != tf.string:
-            return store.rows(self.section, self.dtype.as_numpy_dtype, self.shape, rows, run)
+        if not self.holds_strings:
+            return store.rows(self.section, self.dtype, self.shape, rows, run)
         # A string is stored as its start and its size.
         places = store.rows(self.section, np.int64, (*self.shape, 2), rows, run)
         strings = store.strings(STRINGS, *places.reshape(-1, 2).T)
         return np.array(strings, object).reshape(places.shape[:-1])
 
     @property
+    def holds_strings(self) -> bool:
+        return self.dtype.kind == "O"
+
+    @property
     def bytes_per_frame(self) -> int:
-        return math.prod(self.shape) * (16 if self.dtype == tf.string else self.dtype.size)
+        return math.prod(self.shape) * (16 if self.holds_strings else self.dtype.itemsize)
 
     def to_json(self) -> dict[str, Any]:
         """Version 1. The keys and their order go into the table's digest, which states hold."""
@@ -50,7 +54,7 @@ class Column:
         return {
             "section": self.section,
             "path": list(self.path),
-            "dtype": self.dtype.name,
+            "dtype": "string" if self.holds_strings else self.dtype.name,
             "shape": list(self.shape),
             "encoding": encoding,
             "has_references": self.has_references,
@@ -60,7 +64,7 @@ class Column:
     def from_json(stored: dict[str, Any]) -> "Column":
         image = stored["encoding"]
         encoding = image and Encoding(
-            dtype=tf.as_dtype(image["dtype"]).name,
+            dtype=_dtype(image["dtype"]).name,
             height=image["height"],
             width=image["width"],
             channels=image["channels"],
@@ -70,8 +74,17 @@ class Column:
         return Column(
             section=stored["section"],
             path=tuple(stored["path"]),
-            dtype=tf.as_dtype(stored["dtype"]),
+            dtype=_dtype(stored["dtype"]),
             shape=tuple(stored["shape"]),
             encoding=encoding,
             has_references=stored["has_references"],
         )
+
+
+def _dtype(name: str) -> np.dtype:
+    if name == "bfloat16":
+        return np.dtype(require("ml_dtypes", extra="jax").bfloat16)
+    dtype = np.dtype(object if name == "string" else name)
+    if name != "string" and (dtype.kind not in "biufc" or dtype.name != name):
+        raise ValueError(name)
+    return dtype

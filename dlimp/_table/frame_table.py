@@ -1,8 +1,10 @@
 """`FrameTable`: random access to every frame of a dataset."""
 
 import functools
+import itertools
 import operator
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from dlimp._base import buckets, downloads, storage, trees
 from dlimp._base.keys import FRAME_INDEX
 from dlimp._base.names import DatasetName
-from dlimp._base.schema import Member
+from dlimp._base.schema import Leaf, Member
 from dlimp._base.storage import TABLE_FILE, as_path, is_remote
 from dlimp._base.trees import Tree
 from dlimp._formats import fetching
@@ -25,14 +27,14 @@ _SCANNED_AT_ONCE = 2**20
 
 
 class FrameTable:
-    """The frames that `DLataset.to_table` stored, as nested dicts of NumPy values.
+    """The frames of a dataset, as nested dicts of NumPy values. A `Loader` batches them.
 
     `table[i]` is a frame, with its images fetched but still encoded. A slice or a list of numbers
     gives a batch. It can be pickled, and so serves as a source for Grain or a torch `DataLoader`.
     """
 
     def __init__(self, store: Store, shards: Shards) -> None:
-        """Use `DLataset.to_table` or `FrameTable.open`."""
+        """Use `FrameTable.from_path`, `FrameTable.open` or `DLataset.to_table`."""
         self._store, self._shards = store, shards
         try:
             self._columns = [Column.from_json(stored) for stored in store.description["columns"]]
@@ -47,6 +49,42 @@ class FrameTable:
         self._digest: str = store.description["digest"]
 
     @staticmethod
+    def from_path(path: Any, split: Any = "train", **options: Any) -> "FrameTable":
+        """The frames of a dataset of any format, in stored order. Images stay where they are.
+
+        The table is kept in the cache, and built again only once a file under `path` has changed.
+        Only building one of RLDS or TFRecords needs TensorFlow.
+
+        Args:
+            path: RLDS, TFRecords, LeRobot, HDF5, NumPy, Zarr, ROS bags or a folder of clips.
+            split: As for `DLataset.from_path`.
+            options: Those of `DLataset.from_path` that describe the source, such as `keys`,
+                `episodes`, `resize`, `image_format`, `name` and `cache_dir`.
+        """
+        from dlimp._table.cache import cached_table
+
+        return cached_table(as_path(path), split, options)
+
+    def map(self, fn: Callable[[Tree], Tree | None]) -> "FrameTable":
+        """A temporary table of `fn(episode)` for each episode, or without it where that is None.
+
+        Values are NumPy arrays with a time axis. One without it is repeated for each step. Images
+        are references, which `fn` may move, repeat, drop or replace by `""`, but cannot look into.
+        """
+        from dlimp._table.deriving import mapped
+
+        return mapped(self, fn)
+
+    def save(self, path: Any) -> "FrameTable":
+        """Stores it in the folder `path` for `open`, in the place of any table that is there.
+
+        A folder in a bucket also gets the prepared images, so that any host can open it.
+        """
+        from dlimp._table.deriving import rebuilt
+
+        return rebuilt(self, self._episodes(), self._encodings, path)
+
+    @staticmethod
     def open(
         path: Any,
         *,
@@ -54,7 +92,7 @@ class FrameTable:
         cache_dir: Any = None,
         cache_bytes: float = downloads.DEFAULT_BYTES,
     ) -> "FrameTable":
-        """Opens the table that `to_table(path)` stored, with the transforms that it had then.
+        """Opens the table that `save` or `to_table` stored, with the transforms that it had then.
 
         If the dataset has moved since, `root` is its new folder. With `cache_dir`, up to
         `cache_bytes` of the images that are fetched from a bucket are kept there.
@@ -63,7 +101,7 @@ class FrameTable:
         # Its data may be in a bucket even if it is not.
         buckets.forget()
         if not storage.is_file(file):
-            raise FileNotFoundError(f"{folder} has no frame table. Build one with to_table.")
+            raise FileNotFoundError(f"{folder} has no frame table. For a dataset, use from_path.")
         store = sharing.download(folder, cache_dir) if is_remote(folder) else Store(Path(file))
         shards = open_targets(store, None if root is None else as_path(root))
         if cache_dir is not None:
@@ -99,6 +137,11 @@ class FrameTable:
         return self._name.text if self._name else None
 
     @property
+    def fps(self) -> float | None:
+        """How many steps its dataset recorded in a second, if that is known."""
+        return self._store.description.get("fps")
+
+    @property
     def num_episodes(self) -> int:
         """The number of trajectories."""
         return len(self._starts) - 1
@@ -126,17 +169,29 @@ class FrameTable:
         return [*referred, *self._store.description.get("read_from", ())]
 
     @property
+    def _encodings(self) -> dict[str, Any]:
+        return {trees.join(c.path): c.encoding for c in self._columns if c.encoding}
+
+    @property
+    def _leaves(self) -> dict[trees.Path, Leaf]:
+        return {column.path: Leaf(column.shape, column.dtype) for column in self._columns}
+
+    @property
     def _member(self) -> Member:
-        cameras = ((trees.join(c.path), c.encoding) for c in self._columns if c.encoding)
-        return Member(self._name, self._digest, tuple(cameras))
+        return Member(self._name, self._digest, tuple(self._encodings.items()))
+
+    def _episodes(self) -> Iterator[Tree]:
+        """With their references unresolved."""
+        for rows in itertools.starmap(np.arange, itertools.pairwise(self._starts)):
+            yield trees.nest((c.path, c.take(self._store, rows)) for c in self._columns)
 
     @functools.cached_property
     def _stretch_starts(self) -> np.ndarray:
         """As `_starts`, with the rows that follow a gap, which `trajectories.gaps_in` defines."""
         column = next((c for c in self._columns if c.path == (FRAME_INDEX,)), None)
-        if column is None or column.shape or not column.dtype.is_integer:
+        if column is None or column.shape or column.dtype.kind not in "iu":
             return self._starts
-        index = self._store.whole(column.section, column.dtype.as_numpy_dtype)
+        index = self._store.whole(column.section, column.dtype)
         uneven = set[int]()
         for start in range(0, len(index), _SCANNED_AT_ONCE):
             # The last of three frames whose two strides differ. It may belong to the next episode.

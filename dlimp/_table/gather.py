@@ -1,26 +1,26 @@
-"""What a frame of `from_tables` consists of, and gathering many at once with NumPy."""
+"""What a sampled frame consists of, and gathering many of them at once."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dlimp._base import selection, trees
-from dlimp._base.keys import DATASET_INDEX, MASK, VALID, is_bookkeeping, read_globs
+from dlimp._base import selection, trees, windows
+from dlimp._base.keys import DATASET_INDEX, MASK, NO_EPISODE, VALID, is_bookkeeping, read_globs
 from dlimp._base.notices import warn_once
-from dlimp._base.schema import LATEST_MIXTURE, MIXTURES, Mixture
-from dlimp._base.trees import Path, Tree
+from dlimp._base.schema import LATEST_MIXTURE, MIXTURES, Leaf, Mixture, common
+from dlimp._base.trees import Path
+from dlimp._formats.fetching import Shards
+from dlimp._numeric.aligning import require_alike
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.marks import Marks
 from dlimp._table.sequence import Draws, FrameSequence
 from dlimp._table.window import Window
-from dlimp._tf import encodings, windows
-from dlimp._tf.padding import NO_EPISODE
-from dlimp._tf.pipeline.mixing import require_alike
 
 GOAL = "goal"
 _SEED, _DATASET_INDEX = ("_seed",), (DATASET_INDEX,)
@@ -35,8 +35,8 @@ class FrameSpec:
     offsets: Mapping[Path, np.ndarray]
     fills: Mapping[Path, Any]
     goals: Sequence[Path]
-    # What `gather` returns.
-    specs: Mapping[Path, tf.TensorSpec]
+    # What `gather` returns for each frame.
+    specs: Mapping[Path, Leaf]
     # For each table, the frames that are drawn. Empty if all are.
     marks: Sequence[Marks] = ()
 
@@ -50,10 +50,14 @@ class FrameSpec:
         LATEST_MIXTURE[:] = [mixture]
         return MIXTURES.setdefault(id(mixture), mixture)
 
+    @functools.cached_property
+    def shards(self) -> Shards:
+        return {key: shard for table in self.tables for key, shard in table._shards.items()}
+
     def only(self, wanted: Collection[Path]) -> "FrameSpec":
         """With these keys and dlimp's own, and the windows whose masks are among them."""
         offsets = {p: s for p, s in self.offsets.items() if p in wanted or _mask_of(p) in wanted}
-        kept = {*wanted, *offsets, *map(_inside_of, offsets), _DATASET_INDEX}
+        kept = {*wanted, *offsets, _DATASET_INDEX}
         kept |= {path for path in self.specs if is_bookkeeping(path) and path[0] != MASK}
         kept |= set(map(_mask_of, offsets))
         return replace(
@@ -69,7 +73,7 @@ class FrameSpec:
         by_table = [{c.path: c.encoding for c in table._columns} for table in self.tables]
         return (
             {
-                trees.join(path): encodings.common(known[origin] for known in by_table)
+                trees.join(path): common(known[origin] for known in by_table)
                 for path, origin in self.origins.items()
             }
             | {
@@ -86,32 +90,36 @@ class FrameSpec:
 
     def bytes_per_frame(self) -> int:
         """Before fetching. Stored strings are counted as if every key held all of them."""
-        numbers = sum(spec.shape.num_elements() * spec.dtype.size for spec in self.specs.values())
+        numbers = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.specs.values())
+        numbers += sum(s.size for path, s in self.offsets.items() if _mask_of(path) in self.origins)
         strings = max(table._store.size(STRINGS) // len(table) for table in self.tables)
         return int(numbers + strings * max([1, *(shifts.size for shifts in self.offsets.values())]))
 
-    def gather(self, sequence: FrameSequence, positions: np.ndarray) -> list[np.ndarray]:
+    def gather(self, sequence: FrameSequence, positions: np.ndarray) -> dict[Path, np.ndarray]:
         """A value for each of `specs`. Positions past the end give padding."""
         real = positions[positions < sequence.end]
         parts = [(draws.places, self._frames(draws)) for draws in sequence.draws(real)]
         if len(parts) == 1 and len(real) == len(positions):
-            return [parts[0][1][path] for path in self.specs]
-        values = {path: _blank(path, spec, len(positions)) for path, spec in self.specs.items()}
+            return {path: parts[0][1][path] for path in self.specs}
+        values = {path: _blank(path, leaf, len(positions)) for path, leaf in self.specs.items()}
+        for path, shifts in self.offsets.items():
+            outside = np.zeros([len(positions), *shifts.shape], bool)
+            values[path] = self._filled(path, values[path], outside)
         for places, frames in parts:
             for path, value in values.items():
                 value[places] = frames[path]
-        return list(values.values())
+        return values
 
-    def finish(self, gathered: Sequence[tf.Tensor]) -> Tree:
-        """Gives the results of `gather` their keys, and the windows their fills and masks."""
-        values = dict(zip(self.specs, gathered, strict=True))
-        for path, value in values.items():
-            value.set_shape([None, *self.specs[path].shape])
-        for path, fill in self.fills.items():
-            inside, mask = values.pop(_inside_of(path)), _mask_of(path)
-            values[path] = windows.filled(values[path], inside, fill, trees.join(path))
-            values[mask] = windows.masked(values.get(mask), inside)
-        return trees.nest(values.items())
+    def _filled(self, path: Path, nearest: np.ndarray, inside: np.ndarray) -> np.ndarray:
+        key, dtype = trees.join(path), nearest.dtype
+
+        def constants(fills: list[Any]) -> np.ndarray:
+            read = [windows.read_fill(one, dtype, key) for one in fills]
+            # A second axis keeps a single string an array, which `where` would cut its zeros off.
+            array = np.array(read, object if dtype.kind == "O" else None).astype(dtype)
+            return array[:, None] if len(fills) == 1 else array
+
+        return windows.filled(nearest, inside, self.fills[path], key, np.where, constants)
 
     def _frames(self, draws: Draws) -> dict[Path, np.ndarray]:
         if self.marks:
@@ -130,9 +138,10 @@ class FrameSpec:
             bounds = starts[stretches - 1], starts[stretches] - 1
         for path, shifts in self.offsets.items():
             window = Window(rows, *bounds, shifts)
-            values[_inside_of(path)] = window.inside
-            for key in sources.keys() & {path, _mask_of(path)}:
-                values[key] = window.take(columns[key], table._store)
+            for key in sources.keys() & {path, mask := _mask_of(path)}:
+                values[key] = window.take(columns[self.origins[key]], table._store)
+            values[path] = self._filled(path, values[path], window.inside)
+            values[mask] = windows.masked(values.get(mask), window.inside)
         for path in sources.keys() - values.keys():
             values[path] = columns[self.origins[path]].take(table._store, sources[path])
         return {
@@ -146,12 +155,8 @@ class FrameSpec:
 def read_frame_spec(
     tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, where: Any, pads: bool
 ) -> FrameSpec:
-    stored = [
-        trees.nest((c.path, tf.TensorSpec(c.shape, c.dtype)) for c in table._columns)
-        for table in tables
-    ]
-    require_alike(stored, shapes=True)
-    frame, specs = stored[0], dict(trees.leaves(stored[0]))
+    require_alike([table._leaves for table in tables], shapes=True)
+    frame, specs = trees.nest(tables[0]._leaves.items()), tables[0]._leaves
     origins = {path: path for path in specs}
     if (window or goal) and VALID in frame:
         raise ValueError(
@@ -165,28 +170,28 @@ def read_frame_spec(
     offsets = windows.read_offsets(frame, window or {})
     if not offsets and not (isinstance(fill, str) and fill == "edge"):
         warn_once("fill does nothing without window=.")
+    flag, int32 = Leaf((), np.dtype(bool)), np.dtype(np.int32)
     for path, shifts in offsets.items():
-        specs[_inside_of(path)] = tf.TensorSpec([], tf.bool)
-        for key in specs.keys() & {path, _mask_of(path), _inside_of(path)}:
-            specs[key] = tf.TensorSpec([*shifts.shape, *specs[key].shape], specs[key].dtype)
+        specs.setdefault(_mask_of(path), flag)
+        for key in (path, _mask_of(path)):
+            specs[key] = replace(specs[key], shape=shifts.shape + specs[key].shape)
 
-    specs[_SEED], specs[_DATASET_INDEX] = tf.TensorSpec([2], tf.int32), tf.TensorSpec([], tf.int32)
+    specs[_SEED], specs[_DATASET_INDEX] = Leaf((2,), int32), Leaf((), int32)
     if pads:
-        specs.setdefault((VALID,), tf.TensorSpec([], tf.bool))
+        specs.setdefault((VALID,), flag)
     goals = [path for path, origin in origins.items() if path != origin]
     fills = windows.read_fills(frame, fill, offsets)
     marks = [] if where is None else [Marks(t, where, n) for n, t in enumerate(tables)]
-    return FrameSpec(tables, origins, offsets, fills, goals, specs, marks)
+    spec = FrameSpec(tables, origins, offsets, fills, goals, specs, marks)
+    # Gathering no frames finds any fill that does not fit its key.
+    spec.gather(FrameSequence([1], [Fraction(1)], 0, False, 0, 0, 1), np.zeros(0, np.int64))
+    return spec
 
 
 def _mask_of(path: Path) -> Path:
     return MASK, trees.join(path)
 
 
-def _inside_of(path: Path) -> Path:
-    return "_inside", trees.join(path)
-
-
-def _blank(path: Path, spec: tf.TensorSpec, count: int) -> np.ndarray:
-    fill = b"" if spec.dtype == tf.string else NO_EPISODE if path == ("_traj_index",) else 0
-    return np.full([count, *spec.shape], fill, spec.dtype.as_numpy_dtype)
+def _blank(path: Path, leaf: Leaf, count: int) -> np.ndarray:
+    fill = b"" if leaf.dtype.kind == "O" else NO_EPISODE if path == ("_traj_index",) else 0
+    return np.full([count, *leaf.shape], fill, leaf.dtype)

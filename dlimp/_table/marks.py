@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dlimp._base import trees
 from dlimp._table.frame_table import FrameTable
@@ -14,11 +13,11 @@ class Marks:
 
     def __init__(self, table: FrameTable, key: Any, number: int) -> None:
         columns = {trees.join(column.path): column for column in table._columns}
-        usable = [name for name, c in columns.items() if c.dtype == tf.bool and not c.shape]
+        usable = [name for name, c in columns.items() if c.dtype == bool and not c.shape]
         if not isinstance(key, str) or key not in usable:
             raise ValueError(
                 f"where must name a key with one bool for each frame, and the table has {usable}. "
-                f"Got {key!r}. Add it with traj_map before to_table, as T.non_idle gives it."
+                f"Got {key!r}. Add it with the table's map, as T.non_idle gives it."
             )
         flags = table._store.whole(columns[key].section, bool)
         edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))

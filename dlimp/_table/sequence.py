@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,9 +48,10 @@ class FrameSequence:
         """How many frames each host gets. The last of some may be padding."""
         return max(0, -((start - self.end) // self.hosts))
 
-    def own_positions(self, start: int, rounds: int) -> np.ndarray:
-        """In each round, the hosts take one each of the next positions."""
-        firsts = start + self.hosts * np.arange(min(rounds, self.rounds_from(start)))
+    def own_positions(self, starts: Any, rounds: int) -> np.ndarray:
+        """So many rounds from each start. In a round, each host takes one position."""
+        firsts = np.add.outer(starts, self.hosts * np.arange(rounds)).ravel()
+        firsts = firsts[firsts < self.end]
         if len(self.sizes) == 1 or not self.shuffle:
             return firsts + self.host
         # With a fixed place, a host could get only one of the tables that take turns.

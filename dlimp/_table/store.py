@@ -203,4 +203,4 @@ class Store:
         return fills_file and blocks == operator.index(description["blocks"])
 
     def damaged(self) -> ValueError:
-        return ValueError(f"{self.name} is damaged, or no frame table. Build it with to_table.")
+        return ValueError(f"{self.name} is damaged, or no frame table. Build it again.")

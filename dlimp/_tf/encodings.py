@@ -6,23 +6,19 @@ through renames, gathers, padding and branches. A window's mask carries its `Off
 and `_dataset_index`, or else `_traj_index`, the `Mixture` that the frames come from.
 """
 
-import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.schema import Encoding, Member, Mixture, Offsets
+from dlimp._base.schema import TAG, Encoding, common
 from dlimp._tf import lineage
 from dlimp._tf.graph import without_autograph
 
 # For each leaf of `tf.nest.flatten(element)`: its `Encoding` or `Offsets`, None, or if the leaf is
 # a dataset, the `Encodings` of its elements. Empty when nothing is known.
 Encodings = Sequence[Any]
-
-_TAG = "_dlimp_encoding"
 
 # Ops that move strings about and change none.
 _CARRIERS = re.compile(
@@ -44,7 +40,7 @@ def tag(structure: Any, encodings: Encodings) -> None:
     if len(leaves) == len(encodings):
         for leaf, encoding in zip(leaves, encodings, strict=True):
             if encoding is not None:
-                setattr(leaf, _TAG, encoding)
+                setattr(leaf, TAG, encoding)
 
 
 @without_autograph
@@ -81,8 +77,8 @@ def encoding_of(tensor: Any) -> Any:
         if (id(tensor), calls) in seen:
             continue
         seen.add((id(tensor), calls))
-        if hasattr(tensor, _TAG):
-            sources.append(getattr(tensor, _TAG))
+        if hasattr(tensor, TAG):
+            sources.append(getattr(tensor, TAG))
         elif not tf.is_symbolic_tensor(tensor) or tensor.dtype != tf.string:
             return None
         elif _CARRIERS.fullmatch(tensor.op.type):
@@ -112,7 +108,7 @@ def _argument(placeholder: tf.Tensor, call: tf.Operation | None) -> Any:
 def in_dataset(dataset: tf.data.Dataset, depth: int = 0) -> Encodings:
     """An entry for each leaf. For a plain dataset, it looks back to tagged strings or datasets."""
     contents = getattr(dataset, "_info", None)
-    known = getattr(dataset, _TAG, None) if contents is None else contents.encodings
+    known = getattr(dataset, TAG, None) if contents is None else contents.encodings
     if known is None and depth < _DEEPEST:
         known = _in_stage(dataset, depth + 1)
     count = len(tf.nest.flatten(dataset.element_spec))
@@ -143,28 +139,6 @@ def _in_stage(stage: tf.data.Dataset, depth: int) -> Encodings:
 def common_to_all(parts: Sequence[Encodings]) -> Encodings:
     is_one_structure = len({len(part) for part in parts}) == 1
     return tuple(map(common, zip(*parts, strict=True))) if is_one_structure else ()
-
-
-def common(encodings: Iterable[Any]) -> Any:
-    """What holds for every one of `encodings`."""
-    encodings = list(encodings)
-    if encodings and isinstance(encodings[0], Offsets):
-        return encodings[0] if len(set(encodings)) == 1 else None
-    if mixtures := [one.members for one in encodings if isinstance(one, Mixture)]:
-        mixtures += [((Member(None),),)] * (len(mixtures) < len(encodings))
-        by_index = itertools.zip_longest(*mixtures, fillvalue=())
-        return Mixture(tuple(tuple(dict.fromkeys(sum(members, ()))) for members in by_index))
-    known = [encoding for encoding in encodings if isinstance(encoding, Encoding)]
-    if not known or len(known) < len(encodings):
-        return None
-    real = [encoding for encoding in known if not encoding.is_padding] or known
-    if len({encoding.dtype for encoding in real}) > 1:
-        return None
-    axes = zip(*(encoding.shape for encoding in real), strict=True)
-    height, width, channels = (sides[0] if len(set(sides)) == 1 else None for sides in axes)
-    first, *others = (encoding.preparation() for encoding in real)
-    shared = {name: one for name, one in first.items() if all(o.get(name) == one for o in others)}
-    return replace(real[0], height=height, width=width, channels=channels).with_preparation(shared)
 
 
 def _is_padding(tensor: tf.Tensor) -> bool:

@@ -16,6 +16,35 @@ _DIGITS = 20
 _MODULUS = 2**58 - 27
 # What TensorFlow reports in place of a global seed that was never set.
 _NO_GLOBAL_SEED = 87654321
+# The name of the constants in a loader's graph that `in_epoch` sets to the epoch's number.
+NUMBER = "dlimp_epoch"
+# For each random stage, which inputs are its two seeds, and the generator that counts passes.
+_RANDOM_INPUTS = {"ShuffleDatasetV3": (2, 3, 4), "RandomDatasetV2": (0, 1, 2)}
+
+
+def in_epoch(dataset: tf.data.Dataset, number: int) -> tf.data.Dataset:
+    """A copy whose first pass depends on `number`, and not on the passes that were made before."""
+    try:
+        graph = lineage.graph_of(tf.data.experimental.to_variant(dataset), keeps_devices=True)
+    except tf.errors.OpError:
+        return dataset
+    for node in (node for node in lineage.nodes_in(graph) if node.name == NUMBER):
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(number, tf.int64))
+    nodes = {node.name: node for node in graph.node}
+    for node in (node for node in nodes.values() if node.op in _RANDOM_INPUTS):
+        *places, generator = _RANDOM_INPUTS[node.op]
+        pair = [nodes[node.input[place]].attr["value"].tensor for place in places]
+        first, second = (int(tf.make_ndarray(one)) for one in pair)
+        varies = any(
+            node.attr[name].b for name in list(node.attr) if name.endswith("each_iteration")
+        )
+        # Two zeros ask for entropy.
+        if varies and (first or second):
+            pair[1].CopyFrom(tf.make_tensor_proto((second + number) % 2**63, tf.int64))
+        node.input[generator] = graph.node.add(
+            name=f"{node.name}/new", op="DummySeedGenerator"
+        ).name
+    return lineage.keep_alive(lineage.dataset_from(graph, dataset), dataset)
 
 
 def keyed(

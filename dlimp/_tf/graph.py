@@ -1,7 +1,6 @@
 """Small helpers for code that runs both eagerly and while a graph is traced."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -70,12 +69,6 @@ def text(*parts: Any) -> tf.Tensor:
     """Joins strings and integers, as tensors or not, into one scalar string."""
     tensors = [tf.convert_to_tensor(part) for part in parts]
     return tf.strings.join([t if t.dtype == tf.string else tf.as_string(t) for t in tensors])
-
-
-def positive(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1. Got {value!r}.")
-    return int(value)
 
 
 def first_where(condition: tf.Tensor, values: Any) -> tf.Tensor:

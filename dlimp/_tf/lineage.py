@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-_ORIGIN, _CHOICES = "_dlimp_origin", "_dlimp_choices"
+_ORIGIN, _CHOICES, _RECIPE = "_dlimp_origin", "_dlimp_choices", "_dlimp_recipe"
 # The stages that dlimp has been tested with. Whatever depends on a stage's insides refuses others.
 _KNOWN = {"AssertCardinality", "Batch", "Cache", "Concatenate", "DenseToRagged", "Filter"}
 _KNOWN |= {"DenseToSparseBatch", "DirectedInterleave", "FlatMap", "GroupByWindow", "IgnoreErrors"}
@@ -51,6 +51,8 @@ class Origin:
     # The files and folders that it reads or was built from, and the `Schema` of its dataset.
     paths: Sequence[str] = ()
     about: Callable[[], Any] = lambda: None
+    # What reads its source's episodes, if it reads their images too.
+    reading: Any = None
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -82,6 +84,16 @@ def with_choices(chosen: tf.data.Dataset, choices: tf.data.Dataset) -> tf.data.D
 
 def choices_behind(stage: tf.data.Dataset) -> tf.data.Dataset | None:
     return getattr(stage, _CHOICES, None)
+
+
+def with_recipe(stage: tf.data.Dataset, call: Any) -> tf.data.Dataset:
+    """Notes of a map that its function is a recipe's, or with None that it is not."""
+    setattr(stage, _RECIPE, call)
+    return stage
+
+
+def recipe_of(stage: tf.data.Dataset) -> Any:
+    return getattr(stage, _RECIPE, None)
 
 
 def origins(dataset: tf.data.Dataset) -> list[Origin]:
@@ -218,14 +230,19 @@ def hidden_inputs(stage: tf.data.Dataset) -> list[tf.Tensor]:
     return [tensor for tensor in captured if tensor.dtype == tf.variant]
 
 
-def graph_of(variant: tf.Tensor) -> tf.compat.v1.GraphDef:
+def graph_of(variant: tf.Tensor, keeps_devices: bool = False) -> tf.compat.v1.GraphDef:
     """The whole pipeline of a dataset, with its loaders and its hidden inputs."""
     serialized = tf.raw_ops.DatasetToGraphV2(
         input_dataset=variant,
         external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
-        strip_device_assignment=True,
+        strip_device_assignment=not keeps_devices,
     )
     return tf.compat.v1.GraphDef.FromString(serialized.numpy())
+
+
+def dataset_from(graph: tf.compat.v1.GraphDef, like: tf.data.Dataset) -> tf.data.Dataset:
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return tf.data.experimental.from_variant(variant, like.element_spec)
 
 
 def function_nodes(stage: tf.data.Dataset) -> list[tf.compat.v1.NodeDef]:
@@ -243,34 +260,34 @@ def nodes_in(graph: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
 
 
 def repeated_on(stage: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
-    """A map, batch, prefetch or options stage on another source. No function is traced again."""
+    """A stage that has one input and no state, on another source. No function is traced again."""
     if kind(stage) == "Batch":
         return source.batch(setting(stage, "batch_size"), setting(stage, "drop_remainder"))
     if kind(stage) == "Prefetch":
         return source.prefetch(setting(stage, "buffer_size"))
     if kind(stage) == "Options":
         return source.with_options(stage.options())
+    if kind(stage) in ("Restructured", "Unbatch"):
+        variant = tf.data.experimental.to_variant(source)
+        if kind(stage) == "Unbatch":
+            variant = tf.raw_ops.UnbatchDataset(input_dataset=variant, **stage._flat_structure)
+        return keep_alive(tf.data.experimental.from_variant(variant, stage.element_spec), source)
     function = stage._functions()[0].function
     arguments = {
         "input_dataset": tf.data.experimental.to_variant(source),
         "other_arguments": function.captured_inputs,
-        "f": function,
-        "preserve_cardinality": True,
         **stage._flat_structure,
     }
     calls = setting(stage, "num_parallel_calls")
-    if calls is None:
-        variant = tf.raw_ops.MapDataset(**arguments)
+    if kind(stage) == "Filter":
+        variant = tf.raw_ops.FilterDataset(predicate=function, **arguments)
+    elif calls is None:
+        variant = tf.raw_ops.MapDataset(f=function, preserve_cardinality=True, **arguments)
     else:
+        arguments |= {"f": function, "preserve_cardinality": True}
         variant = tf.raw_ops.ParallelMapDatasetV2(num_parallel_calls=calls, **arguments)
     mapped = tf.data.experimental.from_variant(variant, stage.element_spec)
     return keep_alive(mapped, stage, source)
-
-
-def copy_op(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The outputs of the same op on other inputs, in the graph that is being traced."""
-    graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
-    return list(graph._create_op_internal(op.type, inputs, dtypes, attrs=op.node_def.attr).outputs)
 
 
 def keep_alive(dataset: tf.data.Dataset, *parts: Any) -> tf.data.Dataset:

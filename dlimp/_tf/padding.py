@@ -7,10 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base import trees
+from dlimp._base.keys import NO_EPISODE
 from dlimp._base.trees import Path, Tree
-
-# No episode has this index, so padding is never taken for episode 0.
-NO_EPISODE = -1
+from dlimp._base.windows import read_fill
 
 
 def as_tensor(value: Any) -> Any:
@@ -19,13 +18,9 @@ def as_tensor(value: Any) -> Any:
 
 def filler(fill: Any, dtype: tf.DType, key: str) -> tf.Tensor:
     """`fill` in `dtype`. Strings take `""` in place of a number."""
-    is_text = isinstance(fill, str | bytes)
+    fill = read_fill(fill, np.dtype(dtype.as_numpy_dtype), key)
     if dtype == tf.string:
-        return tf.constant(fill if is_text else "")
-    if is_text:
-        raise ValueError(f"Key {key!r} holds numbers, and cannot be filled with {fill!r}.")
-    if not dtype.is_floating and isinstance(fill, float | np.floating) and fill % 1 != 0:
-        raise ValueError(f"Key {key!r} is {dtype.name}, and cannot be filled with {fill}.")
+        return tf.constant(fill)
     exact = tf.convert_to_tensor(fill, dtype_hint=tf.float64 if dtype.is_floating else tf.int64)
     return tf.cast(exact, dtype)
 

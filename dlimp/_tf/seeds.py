@@ -1,12 +1,10 @@
 """Where randomness comes from. A seed is a pair of integers, as stateless TensorFlow ops take."""
 
-import hashlib
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.selection import last_name
-from dlimp._base.trees import Path
+from dlimp._media.augmentation import words_of
 from dlimp._tf.graph import without_autograph
 
 _LIMIT = 2**31 - 1
@@ -34,17 +32,6 @@ def scrambled(seed: Any) -> tf.Tensor:
     return tf.raw_ops.StatelessRandomUniformInt(
         shape=[2], seed=as_seed(seed), minval=0, maxval=_LIMIT
     )
-
-
-def words_of(salt: str) -> list[int]:
-    digest = hashlib.sha256(salt.encode()).digest()
-    return [int.from_bytes(digest[i : i + 4], "little") & _LIMIT for i in (0, 4)]
-
-
-@without_autograph
-def salt_of_image(path: Path | None) -> str:
-    """Keys with the same last name share their draws, and with None all keys do."""
-    return "process_images" if path is None else f"process_images {last_name(path)}"
 
 
 @without_autograph

@@ -2,15 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tree
 
 from dlimp._base import trees
-from dlimp._base.schema import Encoding
+from dlimp._base.autograph import never_converted
+from dlimp._base.schema import Encoding, Leaf
 from dlimp._tf import encodings, epochs, lineage
 from dlimp._tf.element_info import ElementInfo, ranks
 from dlimp._tf.lineage import plain
@@ -101,6 +103,24 @@ def info_of(dataset: tf.data.Dataset) -> ElementInfo:
 
 def keys_of(dataset: tf.data.Dataset) -> list[str]:
     return [trees.join(path) for path, _ in tree.flatten_with_path(dataset.element_spec)]
+
+
+def leaves_of(structure: Any) -> dict[trees.Path, Leaf]:
+    """Of specs or tensors. What NumPy has no dtype for, such as a dataset, counts as opaque."""
+
+    def leaf(value: Any) -> Leaf:
+        is_numeric = getattr(getattr(value, "dtype", None), "is_numpy_compatible", False)
+        return Leaf.of(value) if is_numeric else Leaf(None, np.dtype("V"))
+
+    return {path: leaf(value) for path, value in tree.flatten_with_path(structure)}
+
+
+@never_converted
+def traced(element: Mapping[str, Any]) -> tuple[dict[trees.Path, Leaf], dict[str, Any]]:
+    """The tensors of an element as leaves, and by key what their loader knows of them."""
+    tensors = {path: value for path, value in trees.leaves(element) if tf.is_tensor(value)}
+    known = {trees.join(path): encodings.encoding_of(value) for path, value in tensors.items()}
+    return {path: leaves_of(value)[()] for path, value in tensors.items()}, known
 
 
 def encodings_by_key(dataset: tf.data.Dataset) -> dict[str, Encoding | None]:

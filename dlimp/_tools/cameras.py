@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
+from PIL import Image
 
 from dlimp._base.episodes import Column
 from dlimp._base.keys import is_depth
@@ -51,11 +51,12 @@ class Camera:
             scale = 255 if is_unit else 1 / 257 if image.dtype == np.uint16 else 1
             image = np.nan_to_num(image * scale).clip(0, 255)
         image = image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
-        shrink = longest_side / max(image.shape[:2])
-        if shrink < 1:
-            size = [max(1, round(side * shrink)) for side in image.shape[:2]]
-            image = tf.image.resize(image, size, "area").numpy()
-        return image.round().astype(np.uint8)
+        picture = Image.fromarray(
+            image if image.dtype == np.uint8 else image.round().astype(np.uint8)
+        )
+        shrink = min(1, longest_side / max(picture.size))
+        width, height = (max(1, round(side * shrink)) for side in picture.size)
+        return np.asarray(picture.resize((width, height), Image.Resampling.BOX))
 
     def _images(self, steps: Sequence[int]) -> Iterator[np.ndarray | None]:
         if self.encoding is None:
@@ -72,7 +73,7 @@ class Camera:
             if largest := max(map(len, block)):
                 count = max(_FIRST_BLOCK_STEPS, _BLOCK_BYTES // largest)
             for step, frame in zip(part, block, strict=True):
-                image = stored_images.pixels(frame, self.name, self.encoding) if frame else None
+                image = stored_images.pixels(frame, self.encoding) if frame else None
                 if frame and image is None:
                     self._report(f"the image of {self.name!r} at step {step} does not decode.")
                 yield image

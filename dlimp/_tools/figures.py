@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dlimp._base import storage
+from dlimp._base import faults, storage
 from dlimp._base.keys import is_selected
+from dlimp._base.schema import Leaf
 from dlimp._base.storage import as_path
 from dlimp._base.wording import counted, one_line, printable, table
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.spans import ReadOptions
-from dlimp._statistics.compute import compute_statistics
+from dlimp._formats.source import EpisodeError, Source
+from dlimp._statistics.compute import Elements, compute_statistics
 from dlimp._statistics.files import COUNTS
 from dlimp._statistics.statistics import Statistics
-from dlimp.dataset import _from_stored
 
 ACTION_GLOBS = ("action", "actions")
 _FIGURES = ("mean", "std", "min", "q01", "q99", "max")
@@ -43,13 +43,26 @@ def compute(
             f"No numeric key matches {(unmatched or ACTION_GLOBS)[0]!r}. "
             f"Pass --keys with some of {numeric}."
         )
-    episodes = _from_stored(stored, split, keys, ReadOptions(shuffle=False), lazy=False)
+    if stored.stated_splits:
+        from dlimp.dataset import _from_stored
+
+        episodes: Any = _from_stored(stored, split, keys, ReadOptions(shuffle=False), lazy=False)
+    else:
+        episodes = _elements_of(stored.source(split, keys=keys))
     try:
         return compute_statistics(episodes, keys, progress=progress)
-    except tf.errors.OpError as error:
+    except faults.or_tensorflows(EpisodeError) as error:
         # The loader's advice is for Python.
         cause = one_line(error).replace(", or pass on_error=skip", "")
         raise ValueError(f"{cause} `dlimp verify` lists every fault.") from None
+
+
+def _elements_of(source: Source) -> Elements:
+    fields = source.schema.fields
+    leaves = {f.path: Leaf((None, *f.shape), np.dtype(f.dtype)) for f in fields.values()}
+    leaves["_traj_index",] = Leaf((None,), np.dtype(int))
+    episodes = source.by_key(range(len(source)), list(fields))
+    return Elements(leaves, {}, 1, False, False, lambda *_: (episodes, len(source)))
 
 
 def require_replaceable(path: str) -> None:
@@ -57,7 +70,7 @@ def require_replaceable(path: str) -> None:
     if storage.exists(as_path(path)):
         try:
             Statistics.load(path)
-        except (ValueError, tf.errors.OpError):
+        except faults.or_tensorflows(ValueError):
             raise FileExistsError(
                 f"{path} exists, and is not one dataset's statistics. Choose another --output."
             ) from None

@@ -5,13 +5,12 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
 
-from dlimp._base import storage
+from dlimp._base import faults, storage
 from dlimp._base.storage import names_in, natural_key
 from dlimp._base.wording import counted, episode_range, one_line
 from dlimp._formats.opening import ALL, StoredDataset
-from dlimp._formats.records import containers, framing, manifest
+from dlimp._formats.records import framing, manifest
 from dlimp._formats.records.manifest import SHARD_NAME, Shard
 from dlimp._formats.records.spans import Span, episode_count, numbered
 from dlimp._formats.registry import RLDS, TFRECORD, reader_of
@@ -119,9 +118,9 @@ def _survey(path: str, file_format: str) -> tuple[Span, str | None]:
     try:
         storage.stamp(path)
         return _survey_array_record(path) if file_format == "array_record" else _survey_plain(path)
-    except (FileNotFoundError, tf.errors.NotFoundError):
+    except faults.or_tensorflows(FileNotFoundError, name="NotFoundError"):
         return Span(path, 0, 0, 0), "the file is missing."
-    except tf.errors.OpError as error:
+    except faults.or_tensorflows() as error:
         return Span(path, 0, 0, 0), one_line(error)
 
 
@@ -136,6 +135,8 @@ def _survey_plain(path: str) -> tuple[Span, str | None]:
 
 
 def _survey_array_record(path: str) -> tuple[Span, str | None]:
+    from dlimp._formats.records import containers
+
     reader = containers.open_array_record(path)
     if not reader.ok():
         return Span(path, 0, 0, 0), "the file is cut short, or its index is damaged."

@@ -10,7 +10,7 @@ from importlib import resources
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+import simplejpeg
 
 from dlimp._base.keys import is_selected
 from dlimp._tools.cameras import Camera, spread
@@ -103,7 +103,9 @@ def _packed(rows: np.ndarray) -> dict[str, str]:
 def _jpeg(picture: np.ndarray | None) -> str | None:
     if picture is None:
         return None
-    return _base64(tf.io.encode_jpeg(picture, quality=_JPEG_QUALITY).numpy())
+    return _base64(
+        simplejpeg.encode_jpeg(np.ascontiguousarray(picture), _JPEG_QUALITY, "RGB", "420")
+    )
 
 
 def _base64(data: Any) -> str:

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dlimp._base import references, storage, trees
+from dlimp._base import faults, references, storage, trees
 from dlimp._base.storage import TABLE_FILE, as_path
 from dlimp._base.wording import one_line
+from dlimp._formats import fetching
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
-from dlimp._tf.pipeline.fetch import resolver
 from dlimp._tools.inventory import Fault
 from dlimp._tools.reading import with_progress
 
@@ -34,7 +33,6 @@ class TableVerification:
     def __init__(self, folder: str, root: str | None) -> None:
         self._table = FrameTable.open(folder, root=root)
         self._file = self._table._store.name
-        self._resolve = resolver(self._table._shards) if self._table._shards else list
         self.checked = collections.Counter(episode=0, frame=0, image=0)
 
     def faults(self, split: str | None) -> Iterator[Fault]:
@@ -69,9 +67,9 @@ class TableVerification:
         for start in range(0, len(wanted), _IMAGES_AT_ONCE):
             given = wanted[start : start + _IMAGES_AT_ONCE]
             try:
-                [fetched] = self._resolve([tf.constant(given)])
-            except (OSError, tf.errors.OpError) as error:
+                [fetched] = fetching.resolve([np.array(given, object)], self._table._shards)
+            except faults.or_tensorflows(OSError, ValueError) as error:
                 return one_line(error)
-            if not set(given).isdisjoint(fetched.numpy()):
+            if not set(given).isdisjoint(fetched):
                 return "a reference is to no shard that the table lists. Build the table again."
         return None

@@ -21,8 +21,7 @@ from dlimp._formats.opening import StoredDataset, end_to_end
 from dlimp._formats.records.spans import episode_count
 from dlimp._formats.registry import RLDS, TFRECORD, reader_of
 from dlimp._formats.source import EpisodeError
-from dlimp._media import images
-from dlimp._tf.images import decode
+from dlimp._media import decoding, images
 from dlimp._tools import stored_images
 from dlimp._tools.inventory import Fault, Inventory
 from dlimp._tools.reading import first_string, split_names, with_progress
@@ -171,7 +170,7 @@ class Verification:
         def check(start: int) -> list[str | None]:
             block, problems = strings[start : start + _IMAGES_AT_ONCE], list[str | None]()
             for string, stored in zip(block, source.fetch(block), strict=True):
-                image = stored_images.pixels(stored, key, encoding) if stored and encoding else None
+                image = stored_images.pixels(stored, encoding) if stored and encoding else None
                 thumbnails[string] = None if image is None else thumbnail(key, image)
                 problems.append(self._in_image(key, stored, image, encoding) if stored else _BLANK)
             return problems
@@ -200,7 +199,7 @@ class Verification:
         """Its problem, or `_BLANK` if it is all of one colour."""
         if image is None and stored_images.is_too_large(string):
             return f"has an image over the limit of {MAX_PIXELS:,} pixels"
-        if image is None and decode.sniff([string], key):
+        if image is None and decoding.sniff([string], key):
             return "has an image of another dtype or other channels than the rest"
         if image is None:
             return "has an image that does not decode"

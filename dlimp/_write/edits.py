@@ -20,7 +20,7 @@ from dlimp._base.sources import ORIGIN, Frames, Options, VideoMaker
 from dlimp._formats.arrays import may_be_fitted
 from dlimp._formats.registry import FORMATS, reader_of
 from dlimp._formats.source import assemble, loaded, set_upright
-from dlimp._media import images, resizing
+from dlimp._media import decoding, images, resizing
 from dlimp._media.frame_edits import FrameEditor, picture_axes, require_effects
 from dlimp._write.history import KeyEdit, Made
 from dlimp._write.identity import Identity
@@ -301,7 +301,9 @@ def _loaded(value: Any) -> Any:
 
 def _is_padding(key: Key, frames: Iterable[Any]) -> bool:
     """Formats that cannot leave a camera out of one episode fill it with black frames."""
-    pixels = (np.asarray(images.opened(f) if isinstance(f, bytes) else f) for f in frames if len(f))
+    pixels = (
+        np.asarray(decoding.opened(f) if isinstance(f, bytes) else f) for f in frames if len(f)
+    )
     return not resizing.EXACT_NAME.search(joined(key)) and not any(p.any() for p in pixels)
 
 
@@ -314,7 +316,7 @@ def _unpacked(column: Column) -> Any:
     rows = episodes.as_constant(column).rows if column.path[0] == METADATA else column.rows
     if column.encoding and column.encoding.dtype == "float32" and all(rows.flat):
         # As PNGs these would pass for RGBA.
-        pixels = np.stack([np.asarray(images.opened(png)) for png in rows.flat])
+        pixels = np.stack([np.asarray(decoding.opened(png)) for png in rows.flat])
         rows = pixels.view("<f4").reshape(*rows.shape, *pixels.shape[1:3], 1)
     return rows[0] if column.path[0] == METADATA else rows
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import METADATA
-from dlimp._media import images
+from dlimp._media import decoding, images
 from dlimp._media.images import ImageOptions
 
 # For each view of a picture: its mode, the most cells on a side, the least pixels on a cell's side,
@@ -92,7 +92,7 @@ def _is_measured(column: Column) -> bool:
 def _views(string: bytes) -> list[tuple[np.ndarray, float]]:
     if not string:
         return []
-    image = images.opened(string)
+    image = decoding.opened(string)
     is_depth = image.mode.startswith("I")
     if not is_depth and image.mode not in ("RGB", "L"):
         return []

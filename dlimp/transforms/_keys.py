@@ -3,24 +3,22 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from dlimp._base import selection, trees
-from dlimp._base.keys import BY_KEY, is_bookkeeping, matches
+from dlimp._base.autograph import never_converted
+from dlimp._base.keys import BY_KEY, is_bookkeeping, matches, read_globs
 from dlimp._base.trees import Path
-from dlimp._tf.graph import without_autograph
 
 
-@without_autograph
+@never_converted
 def select_keys(x: Mapping[str, Any], *globs: str) -> dict[str, Any]:
     """Keeps the paths that match a glob or lie under a match, and dlimp's own keys."""
     if not globs:
         raise ValueError(f"select_keys needs a glob. The keys are {trees.names(x)}.")
-    kept = selection.matching_any(x, tf.nest.flatten(globs), "select_keys")
+    kept = selection.matching_any(x, [g for one in globs for g in read_globs(one)], "select_keys")
     return _moved(x, [(path, path) for path in kept if not is_bookkeeping(path)])
 
 
-@without_autograph
+@never_converted
 def rename_keys(
     x: Mapping[str, Any], names: Mapping[str, str | Iterable[str]], *, keep: bool = True
 ) -> dict[str, Any]:

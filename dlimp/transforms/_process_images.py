@@ -1,28 +1,26 @@
 """Decoding, cropping, resizing and colour jitter as one transform."""
 
-import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from dlimp._base import selection, trees
-from dlimp._base.schema import Encoding
 from dlimp._base.trees import Path
+from dlimp._media import augmentation
+from dlimp._media.augmentation import NativeForm, Step
+from dlimp._media.decoding import rgb_unless_known
 from dlimp._numeric.boxes import read_fit
 from dlimp._tf import seeds
 from dlimp._tf.graph import without_autograph
-from dlimp._tf.images import decode, native_augment
-from dlimp._tf.images.augment import Resize, crop_resize_augment, native_form
-from dlimp._tf.images.augment_ops import AUGMENT_OPS, Step, random_rot90, read_steps
+from dlimp._tf.images import decode
+from dlimp._tf.images.augment import Resize, crop_resize_augment, has_native_op, natively
 from dlimp._tf.images.render import as_size, resized_shape
 from dlimp._tf.images.resize import KERNELS
-from dlimp._tf.row_wise import prefer_frames, row_wise
 from dlimp._tf.vectorize import map_leading_axes
 from dlimp.transforms import _matching
 
 
-@row_wise()
 def process_images(
     x: Mapping[str, Any],
     match: selection.Match = "*image*",
@@ -42,7 +40,7 @@ def process_images(
     Args:
         x: A frame, a batch of frames or a trajectory, with encoded or uint8 images.
         match: As for `selective_tree_map`.
-        size: (height, width), or `{glob: size}`. None keeps the stored size.
+        size: A side, (height, width), or `{glob: size}`. None keeps the stored size.
         augment: The keyword arguments of `augment_image`, or `{glob: arguments}`.
         train: If false, take the central crop of middle scale and ratio, and run no other op.
         keys_identical: Give all keys the same draw. Otherwise only keys with the same last name
@@ -56,15 +54,19 @@ def process_images(
     if read_fit(fit) != "stretch" and size is None:
         raise ValueError(f"fit {fit!r} needs a size to fit images to. Give size too.")
     found = _find_images(x, match)
-    sizes, steps = _read_settings(found, size, augment)
+    augmentation.require_cameras(found, size, augment)
+    sizes, steps = {}, {}
+    for path, (sides, config) in augmentation.by_camera(found, size, augment).items():
+        sizes[path] = None if sides is None else as_size(sides)
+        steps[path] = augmentation.read_steps(config or {})
     frame_seeds = None
     if train and any(steps.values()):
         frame_seeds = tf.cast(x["_seed"], tf.int32) if "_seed" in x else seeds.fresh()
 
     processed = {}
     for path, images in found.items():
-        _require_fixed_size(sizes[path], steps[path] if train else [])
-        salt = seeds.salt_of_image(None if keys_identical else path)
+        augmentation.require_fixed_size(sizes[path], steps[path] if train else [])
+        salt = augmentation.salt_of_image(None if keys_identical else path)
         resize = Resize(sizes[path], fit, method)
         processed[path] = _process(images, trees.join(path), resize, steps[path], frame_seeds, salt)
     return _matching.replaced(x, processed)
@@ -73,14 +75,12 @@ def process_images(
 def _process(
     images: tf.Tensor, key: str, resize: Resize, steps: Sequence[Step], seed: Any, salt: str
 ) -> tf.Tensor:
-    native = native_form(resize, steps, seed is not None, salt)
-    if not (native and resize.size):
-        prefer_frames(images)
-    native = native if native_augment.is_available() else None
+    native = NativeForm.of(steps, seed is not None, resize.size, resize.fit, resize.method, salt)
+    native = native if has_native_op() else None
 
     def process_one(image: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
         if native and native.steps and image.dtype == tf.uint8:
-            return native.on_pixels(image, seed)
+            return natively(native, image, seed)
         key_seed = None if seed is None else seeds.salted(seed, salt)
         return crop_resize_augment(image, resize, steps, key_seed)
 
@@ -88,11 +88,11 @@ def _process(
     axes = images.shape.rank - (0 if is_encoded else 3)
     extras = () if seed is None else (seeds.spread(seed, images, axes),)
     if native and native.steps and images.dtype == tf.uint8:
-        return native.on_pixels(images, *extras)
+        return natively(native, images, *extras)
     if not is_encoded:
         return map_leading_axes(process_one, axes, images, *extras)
     known = decode.find_encoding(images, key)
-    encoding = _rgb_unless_known(known)
+    encoding = rgb_unless_known(known)
 
     def decoded() -> tf.Tensor:
         return decode.decode_each(images, key, encoding, known, resize.size, process_one, extras)
@@ -101,7 +101,7 @@ def _process(
         return decoded()
     shape, from_raw = (
         resized_shape(images.shape.concatenate([None, None, 3]), resize.size),
-        native(images, *extras),
+        natively(native, images, *extras),
     )
     result = tf.cond(tf.size(from_raw, tf.int64) > 0, lambda: from_raw, decoded)
     result.set_shape(shape)
@@ -124,45 +124,3 @@ def _find_images(x: Mapping[str, Any], match: selection.Match) -> dict[Path, tf.
                 "channel, may be. Convert it to uint8, or narrow `match` to leave it out."
             )
     return found
-
-
-@without_autograph
-def _read_settings(
-    paths: Collection[Path], size: Any, augment: Any
-) -> tuple[dict[Path, Any], dict[Path, list[Step]]]:
-    sizes = _per_key("size", size if selection.is_mapping(size) else {"*": size}, paths)
-    is_one_config = not augment or any(
-        name == "augment_order" or name in AUGMENT_OPS for name in dict(augment)
-    )
-    configs = _per_key("augment", {"*": augment} if is_one_config else augment, paths)
-    return (
-        {path: None if value is None else as_size(value) for path, value in sizes.items()},
-        {path: read_steps(value) if value else [] for path, value in configs.items()},
-    )
-
-
-@without_autograph
-def _require_fixed_size(size: Any, steps: Sequence[Step]) -> None:
-    is_oblong = size is not None and all(isinstance(s, int) for s in size) and size[0] != size[1]
-    if is_oblong and any(step.function is random_rot90 for step in steps):
-        raise ValueError(f"random_rot90 would turn {size} on its side. Use a square size.")
-
-
-def _per_key(name: str, settings: Mapping[str, Any], paths: Collection[Path]) -> dict[Path, Any]:
-    """For each path, the setting of the first glob that matches it or its last name, else None."""
-    chosen: dict[Path, Any] = {}
-    for glob, value in settings.items():
-        fitting = selection.fitting(glob, paths)
-        if not fitting:
-            keys = [trees.join(path) for path in paths]
-            raise ValueError(f"process_images: {glob!r} in `{name}` matches none of {keys}.")
-        chosen = {**dict.fromkeys(fitting, value), **chosen}
-    return {path: chosen.get(path) for path in paths}
-
-
-@without_autograph
-def _rgb_unless_known(encoding: Encoding | None) -> Encoding:
-    encoding = encoding or Encoding()
-    return (
-        encoding if encoding.channels else dataclasses.replace(encoding, channels=3, is_forced=True)
-    )

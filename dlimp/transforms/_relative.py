@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dlimp._base import windows
+from dlimp._base.autograph import never_converted
 from dlimp._numeric.relative import changed, read_rules
-from dlimp._tf import windows
-from dlimp._tf.graph import without_autograph
-from dlimp._tf.row_wise import row_wise
 
 
-@without_autograph
-@row_wise()
+@never_converted
 def relative(
     x: Mapping[str, Any],
     to: Mapping[str, str],
@@ -36,8 +34,7 @@ def relative(
     return changed(x, {read_rules(to, mask, poses, pairs): None}, windows.offsets_in(x))
 
 
-@without_autograph
-@row_wise()
+@never_converted
 def absolute(
     x: Mapping[str, Any],
     to: Mapping[str, str],

@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base import trees
+from dlimp._base import trees, windows
 from dlimp._base.keys import MASK, VALID
-from dlimp._tf import encodings, trajectories, windows
+from dlimp._tf import encodings, trajectories
 from dlimp._tf.graph import checked, without_autograph
-from dlimp._tf.padding import as_tensor
+from dlimp._tf.padding import as_tensor, filler
 from dlimp.transforms import _matching
 
 
@@ -41,11 +41,18 @@ def window(
         wanted = now + shifts
         inside = (wanted >= first) & (wanted <= last) & (now >= first) & (now <= last)
         steps = tf.maximum(tf.minimum(wanted, last), first)
-        windowed[path] = windows.filled(tf.gather(value, steps), inside, fills[path], key)
+        windowed[path] = _filled(tf.gather(value, steps), inside, fills[path], key)
         earlier = tf.gather(masks[key], steps) if key in masks else None
         masks[key] = windows.masked(earlier, inside)
         encodings.tag(masks[key], [windows.described(shifts) if earlier is None else None])
     return {**_matching.replaced(traj, windowed), MASK: masks}
+
+
+def _filled(nearest: Any, inside: tf.Tensor, fill: Any, key: str) -> Any:
+    def constants(fills: list[Any]) -> tf.Tensor:
+        return tf.stack([filler(one, nearest.dtype, key) for one in fills])
+
+    return windows.filled(nearest, inside, fill, key, tf.where, constants)
 
 
 def _stretches(traj: Mapping[str, Any], length: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -8,11 +8,11 @@ import tensorflow as tf
 from dlimp._base import selection, trees
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
+from dlimp._media.augmentation import read_steps
 from dlimp._tf import seeds
 from dlimp._tf.graph import without_autograph
 from dlimp._tf.images import augment as augmenting
 from dlimp._tf.images import decode
-from dlimp._tf.images.augment_ops import read_steps
 from dlimp._tf.images.resize import resize_depth_image, resize_image, resize_or_pad
 from dlimp._tf.vectorize import map_leading_axes
 from dlimp.transforms import _matching

@@ -1,6 +1,7 @@
-"""list the prepared images, downloads and indexes that are kept on disk, or clear them"""
+"""list the tables, prepared images, downloads and indexes that are kept on disk, or clear them"""
 
 import argparse
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ _INDEXES = {
     "packets": "indexes of video",
     "fingerprints": "fingerprints of files",
 }
-# Each with a file that shows the folder to be dlimp's.
+# Each of these folders is dlimp's only if it holds a file that fits the glob.
 _FETCHED = {
     "downloads": ("v1.sqlite", "ranges fetched from buckets"),
     "downloaded-tables": ("*/*.table", "tables fetched from buckets"),
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     from dlimp._base import storage
     from dlimp._base.wording import in_bytes, table
     from dlimp._prepared import cache
+    from dlimp._table.store import Store
 
     root = os.path.dirname(cache.root_folder(arguments.cache_dir))
     # For each folder: what it holds, its dataset, and how to delete it.
@@ -40,6 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
     for one in cache.held(arguments.cache_dir):
         about, episodes = one.read_catalog()
         held[one.folder] = _summary(about, len(episodes)), about.get("source", ""), one.clear
+    for file in Path(root).glob(f"tables/*/{storage.TABLE_FILE}"):
+        folder, source = str(file.parent), ""
+        with contextlib.suppress(OSError, ValueError):
+            source = Store(file).description.get("source", "")
+        held[folder] = "a frame table", source, lambda folder=folder: storage.remove(folder)
     # Another folder may be the user's own, with anything under these names.
     for name, summary in _INDEXES.items() if root == storage.cache_folder() else ():
         if os.path.isdir(folder := os.path.join(root, name)):

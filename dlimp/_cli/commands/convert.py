@@ -12,7 +12,6 @@ _KINDS |= {name: known.summary for name, known in FORMATS.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(needs_tensorflow=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.usage = "%(prog)s KIND INPUT... OUTPUT [options]"
     parser.epilog = "kinds:" + "".join(f"\n  {kind:20}{text}" for kind, text in _KINDS.items())
@@ -160,10 +159,10 @@ def run(arguments: argparse.Namespace) -> int:
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     reading = options.read_options(arguments, **given)
     if any(is_remote(path) and not serves(path) for path in (*arguments.inputs, arguments.output)):
-        messages.import_tensorflow_quietly()
+        messages.import_tensorflow_quietly("That URL")
     sources = inputs.named(arguments.kind, arguments.inputs, reading)
     if any(one.kind in (RLDS, TFRECORD) for one in sources):
-        messages.import_tensorflow_quietly()
+        messages.import_tensorflow_quietly("Reading RLDS or TFRecords")
     Conversion(
         sources=sources,
         output=arguments.output,

@@ -17,10 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._cli import measuring, reaching
+    from dlimp._cli import measuring, messages
 
-    arguments.dataset = (
-        reaching.ensure_dataset() if arguments.dataset is None else arguments.dataset
-    )
+    if arguments.dataset is None:
+        messages.import_tensorflow_quietly("Without a DATASET, the demo reads RLDS, which")
+        from dlimp._cli import reaching
+
+        arguments.dataset = reaching.ensure_dataset()
     measuring.demo(options.open_dataset(arguments), arguments.split, arguments.seconds)
     return 0

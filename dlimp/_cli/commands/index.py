@@ -11,19 +11,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dlimp._formats import fetching
     from dlimp._formats.opening import ALL
+
+    stored, split = options.open_dataset(arguments), arguments.split or ALL
+    if not stored.stated_splits:
+        source = stored.source(split)
+        source.current_id()
+        print(f"{len(source):,} episodes are ready. {stored.format} needs no index of records.")
+        return 0
     from dlimp._formats.records.index import index_folder
     from dlimp._formats.records.spans import ReadOptions
     from dlimp._tf.pipeline.fetch import unfetched_shards
     from dlimp.dataset import _from_stored
 
-    stored, folder = options.open_dataset(arguments), arguments.index_dir
-    episodes = _from_stored(stored, arguments.split or ALL, None, ReadOptions(), True, folder)
-    shards, sources = fetching.split(unfetched_shards(episodes))
-    if sources:
-        print(f"{len(episodes):,} episodes are ready. {stored.format} needs no index of records.")
-    else:
-        where = index_folder(folder)
-        print(f"{len(episodes):,} episodes in {len(shards):,} shards are indexed in {where}")
+    episodes = _from_stored(stored, split, None, ReadOptions(), True, arguments.index_dir)
+    shards, where = unfetched_shards(episodes), index_folder(arguments.index_dir)
+    print(f"{len(episodes):,} episodes in {len(shards):,} shards are indexed in {where}")
     return 0

@@ -4,7 +4,7 @@ import argparse
 import signal
 import socket
 
-from dlimp._cli import options
+from dlimp._cli import messages, options
 
 # A worker's port is fixed too, since only at its old address does a restart replace a lost one.
 _DISPATCHER_PORT, _WORKER_PORT = 5050, 5051
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    messages.import_tensorflow_quietly("The data service")
     from dlimp._tf.service import servers
 
     if arguments.role == "dispatcher":

@@ -18,7 +18,7 @@ from dlimp._base.notices import notice
 from dlimp._base.schema import Encoding, Field
 from dlimp._base.sources import Frames
 from dlimp._formats.lerobot import depth, statistics
-from dlimp._media import encoders, images, packets
+from dlimp._media import decoding, encoders, images, packets
 from dlimp._media.encoders import Clip
 from dlimp._media.images import ImageOptions
 
@@ -153,7 +153,7 @@ def is_colour(frame: Frame, key: str) -> bool:
 
 def pixels_of(image: bytes) -> np.ndarray:
     """`[H, W, C]` of an image in a parquet file."""
-    opened = images.opened(image)
+    opened = decoding.opened(image)
     is_mapped = opened.mode in ("P", "CMYK")
     return np.atleast_3d(np.asarray(opened.convert("RGB") if is_mapped else opened))
 
@@ -236,7 +236,7 @@ def _as_images(path: Key, frames: Iterable[Frame], options: ImageOptions, style:
 def _as_tiff(png: bytes, dtype: str) -> bytes:
     """Of 32 bits. `images.png` keeps floats as RGBA, which LeRobot would take for colour."""
     file = io.BytesIO()
-    values = np.asarray(images.opened(png))
+    values = np.asarray(decoding.opened(png))
     values = values.view("<f4")[..., 0] if dtype == "float32" else values.astype(np.int32)
     Image.fromarray(values).save(file, "TIFF", compression="tiff_adobe_deflate")
     return file.getvalue()

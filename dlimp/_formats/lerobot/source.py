@@ -21,7 +21,7 @@ from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Value
 from dlimp._formats.finding import SKIP_EPISODES, present, report_missing, walk
 from dlimp._formats.lerobot import depth, manifest, meta, modality, parquet
 from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
-from dlimp._media import clips, images, packets
+from dlimp._media import clips, decoding, images, packets
 from dlimp._media.headers import format_of
 
 _LANGUAGE = ("language_persistent", "language_events")
@@ -353,7 +353,7 @@ def _image(cell: dict[str, Any] | None, root: str, name: str, feature: dict[str,
     if format_of(stored):
         return stored
     try:
-        image = images.opened(stored)
+        image = decoding.opened(stored)
         if not image.mode.startswith(("I", "F")):
             mode = image.mode if image.mode in ("L", "RGBA") else "RGB"
             return images.png(np.atleast_3d(np.asarray(image.convert(mode))))

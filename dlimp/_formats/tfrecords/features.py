@@ -10,9 +10,9 @@ from dlimp._base.keys import RESERVED
 from dlimp._base.schema import Encoding
 from dlimp._base.trees import Tree
 from dlimp._formats.records import examples
+from dlimp._media.decoding import sniff
 from dlimp._tf import trajectories
 from dlimp._tf.graph import checked, first_where
-from dlimp._tf.images.decode import sniff
 from dlimp._tf.private import TensorProto
 
 _LIST_DTYPES = {"int64_list": tf.int64, "float_list": tf.float32}

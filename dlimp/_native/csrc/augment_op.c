@@ -1,19 +1,16 @@
 /* Registers the op DlimpAugment, which draws a crop and colours for each image, and renders it. It
  * reads raw images from their strings. As TensorFlow ops, which are its fallback, the draws alone
  * take a quarter as long as the rendering. */
-#include <stdlib.h>
 #include <string.h>
 
-#include "draws.h"
+#include "augment.h"
 #include "raw.h"
-#include "render.h"
 #include "tensorflow_api.h"
 
 #define OP_NAME "DlimpAugment"
 
 enum { IMAGES, SEEDS, SETTINGS, STEPS, RANGES, INPUT_COUNT };
-enum { MAX_RANK = 16, MAX_STEPS = 16, CROP_STEP = -1 };
-static const char OUT_OF_MEMORY[] = "out of memory while rendering an image";
+enum { MAX_RANK = 16 };
 
 static const char *const INPUT_SPECS[INPUT_COUNT + 1] = {
     [IMAGES] = "images: T",         /* [..., height, width, channels], or strings [...] */
@@ -22,69 +19,6 @@ static const char *const INPUT_SPECS[INPUT_COUNT + 1] = {
     [STEPS] = "steps: int32",       /* [steps, 3], as the struct */
     [RANGES] = "ranges: float",     /* [steps, 4]: as for crop_at, or a width and a low end */
 };
-
-typedef struct {
-  int32_t height, width; /* 0 keeps the size of pixels */
-  int32_t sampler, fit, salt[2];
-} Settings;
-
-typedef struct {
-  int32_t kind; /* an Adjustment, or CROP_STEP */
-  int32_t salt[2];
-} Step;
-
-typedef struct {
-  const Settings *settings;
-  const Step *steps;
-  const float (*ranges)[4];
-  int64_t step_count;
-} Augmentation;
-
-/* What a Job points to. */
-typedef struct {
-  float box[4], amounts[MAX_STEPS];
-  int32_t adjustments[MAX_STEPS];
-} Draws;
-
-static void draw(const Augmentation *how, const Seed *given, Draws *draws, Job *job) {
-  Seed seed = given ? scrambled(salted(*given, how->settings->salt)) : (Seed){0};
-  float crop[4], *inner = NULL;
-  job->adjustment_count = 0;
-  for (int64_t i = 0; i < how->step_count; i++) {
-    float numbers[4] = {0.5f, 0.5f, 0.5f, 0.5f};
-    if (given) draw_uniform(salted(seed, how->steps[i].salt), numbers);
-    if (how->steps[i].kind == CROP_STEP) {
-      crop_at(numbers, how->ranges[i], inner = crop);
-    } else {
-      draws->adjustments[job->adjustment_count] = how->steps[i].kind;
-      draws->amounts[job->adjustment_count++] =
-          scaled(numbers[0], how->ranges[i][0], how->ranges[i][1]);
-    }
-  }
-  fit_box(how->settings->fit, (int64_t[]){job->source.height, job->source.width},
-          (int64_t[]){job->target.height, job->target.width}, inner, draws->box);
-  job->box = draws->box, job->adjustments = draws->adjustments, job->amounts = draws->amounts;
-}
-
-/* `raw` is the source's string, if it has one. Returns NULL or the fault. */
-static const char *render_one(Job job, const uint8_t *raw) {
-  const char *fault = job_fault(&job);
-  if (fault) return fault;
-  Image *source = &job.source;
-  uint8_t *scratch = NULL;
-  if (raw) {
-    int64_t row = 3 * source->width;
-    source->pixels = job.target.pixels;
-    if (!changes_nothing(&job)) source->pixels = scratch = malloc(source->height * row);
-    if (!source->pixels) return OUT_OF_MEMORY;
-    turn_rows(raw + RAW_HEADER_SIZE, raw_stride(source->width), source->pixels, row, source->height,
-              source->width);
-    if (!scratch) return NULL;
-  }
-  fault = render(&job) ? NULL : OUT_OF_MEMORY;
-  free(scratch);
-  return fault;
-}
 
 /* NULL for a string that is not a whole raw image. */
 static const uint8_t *raw_image(const TF_TString *string, Image *image) {
@@ -150,9 +84,7 @@ static void augment_all(TF_OpKernelContext *context, TF_Tensor *const *inputs, T
       continue;
     }
     if (!raw) job.source.pixels = (char *)TF_TensorData(inputs[IMAGES]) + i * byte_size(&job.source);
-    Draws draws;
-    draw(&how, seed_count ? &seeds[i / (count / seed_count)] : NULL, &draws, &job);
-    fault = render_one(job, raw);
+    fault = augment(&how, seed_count ? &seeds[i / (count / seed_count)] : NULL, job, raw);
   }
   TF_DeleteTensor(output);
   if (fault)

@@ -1,23 +1,30 @@
 """Runs augmentation steps, fusing each run of built-in ones into a single pass."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from dlimp import _native
+from dlimp._media.augmentation import (
+    SAMPLERS,
+    Crop,
+    Jitter,
+    NativeForm,
+    Sampler,
+    Step,
+    in_order,
+    read_steps,
+)
 from dlimp._numeric import boxes
 from dlimp._tf import seeds
 from dlimp._tf.graph import checked, without_autograph
-from dlimp._tf.images import draws
-from dlimp._tf.images.augment_ops import Step, random_rot90, random_rotation, read_steps
-from dlimp._tf.images.native_augment import NativeAugment, is_available
-from dlimp._tf.images.plan import Plan, Sampler
-from dlimp._tf.images.render import as_images, render
+from dlimp._tf.images.augment_ops import AUGMENT_OPS, drawn_boxes, random_rotation
+from dlimp._tf.images.render import as_images, render, resized_shape
 from dlimp._tf.images.resize import resample, resize_image
-
-_SAMPLERS = {"lanczos3": Sampler.LANCZOS3, "bilinear": Sampler.TRIANGLE}
+from dlimp._tf.images.tf_fallback import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +35,13 @@ class Resize:
 
 
 def augment_image(image: Any, seed: Any = None, **augment_kwargs: Any) -> tf.Tensor:
-    """Runs the ops named in `augment_order`, in float32 on [0, 1], clipping after each.
+    """Runs some ops in float32 on [0, 1], clipping after each.
 
     Args:
         image: `[..., H, W, C]`. The result has its dtype.
         seed: A pair of integers. The same pair gives the same augmentation.
-        **augment_kwargs: `augment_order`, a list of names from `AUGMENT_OPS`, and for each op that
-            takes arguments, a list or a mapping of them under its name.
+        **augment_kwargs: Under the name of each op from `AUGMENT_OPS`, a list or a mapping of its
+            arguments. `augment_order` lists the ops to run, by default in the order given.
     """
     return augment(image, read_steps(augment_kwargs), seeds.fresh() if seed is None else seed)
 
@@ -42,37 +49,27 @@ def augment_image(image: Any, seed: Any = None, **augment_kwargs: Any) -> tf.Ten
 def augment(image: Any, steps: Sequence[Step], seed: Any) -> tf.Tensor:
     image, seed = as_images(image), seeds.as_seed(seed)
     is_usual = image.shape.rank == 3 and image.dtype == tf.uint8 and seed.shape == [2]
-    if steps and is_usual and NativeAugment.can_run(steps) and is_available():
-        sampler = Sampler.BILINEAR if isinstance(steps[0].draw, draws.Crop) else Sampler.NONE
-        return NativeAugment(steps, sampler).on_pixels(image, seed)
+    if steps and is_usual and NativeForm.can_run(steps) and has_native_op():
+        sampler = Sampler.BILINEAR if isinstance(steps[0].draw, Crop) else Sampler.NONE
+        return natively(NativeForm(steps, sampler), image, seed)
     return _run(_in_unit_range(image), steps, seeds.scrambled(seed), Plan())
 
 
-@without_autograph
-def in_order(steps: Sequence[Step], train: bool) -> tuple[Step | None, list[Step]]:
-    """The crop that goes into the resize, and the steps after that.
+def has_native_op() -> bool:
+    return _native.op("dlimp_augment") is not None
 
-    In training, an op that runs as written keeps its place before a crop.
+
+@without_autograph
+def natively(form: NativeForm, images: tf.Tensor, seed: Any = None) -> tf.Tensor:
+    """uint8 pixels or raw strings, whose first axes are those of `seed`. None is central.
+
+    If a string is neither raw nor padding, the result has no values.
     """
-    leading = itertools.takewhile(lambda step: step.draw or not train, steps)
-    crop = next((step for step in leading if isinstance(step.draw, draws.Crop)), None)
-    return crop, [step for step in steps if train and step is not crop]
-
-
-@without_autograph
-def native_form(
-    resize: Resize, steps: Sequence[Step], train: bool, salt: str
-) -> NativeAugment | None:
-    """What `crop_resize_augment` does to uint8 with a seed so salted, if one op can do that."""
-    crop, remaining = in_order(steps, train)
-    steps = [crop, *remaining] if crop else remaining
-    is_known = resize.method in _SAMPLERS and not any(map(tf.is_tensor, resize.size or ()))
-    if not (is_known and NativeAugment.can_run(steps)):
-        return None
-    sampler = _SAMPLERS[resize.method] if crop or resize.size else Sampler.NONE
-    return NativeAugment(
-        steps, sampler, resize.size, resize.fit if resize.size else "stretch", salt
-    )
+    pairs = np.zeros(0, np.int64) if seed is None else tf.cast(seed, tf.int64)
+    shape = None if images.dtype == tf.string else resized_shape(images.shape, form.size)
+    result = _native.op("dlimp_augment")(images, seeds=pairs, **form.arrays())
+    result.set_shape(shape)
+    return result
 
 
 def crop_resize_augment(
@@ -90,8 +87,8 @@ def crop_resize_augment(
         return _move_depth(depth, remaining, seed)
     if size is None and box is None:
         return _run(image, remaining, seed, Plan())
-    if method in _SAMPLERS:
-        return _run(image, remaining, seed, Plan(_SAMPLERS[method], size, box))
+    if method in SAMPLERS:
+        return _run(image, remaining, seed, Plan(SAMPLERS[method], size, box))
     if box is None:
         return _run(resize_image(image, size, method=method), remaining, seed, Plan())
     return _run(resample(image, size, box, method), remaining, seed, Plan())
@@ -102,23 +99,31 @@ def _run(image: tf.Tensor, steps: Sequence[Step], seed: Any, plan: Plan) -> tf.T
     dtype = image.dtype
     for step in steps:
         step_seed = seeds.salted(seed, step.salt)
-        if step.draw is None:
-            image = step.run(render(image, plan, tf.float32), step_seed)
+        if not step.is_fused:
+            image = _as_written(step, render(image, plan, tf.float32), step_seed)
             image, plan = tf.clip_by_value(image, 0, 1), Plan()
         else:
             image, plan = _extend(image, plan, step.draw, step_seed)
     return render(image, plan, dtype)
 
 
+def _as_written(step: Step, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    return AUGMENT_OPS[step.name](image, *step.args, seed=seed, **step.kwargs)
+
+
+def _moves(step: Step) -> bool:
+    return AUGMENT_OPS[step.name] is random_rotation or not isinstance(step.draw, Jitter | None)
+
+
 @without_autograph
 def _extend(image: tf.Tensor, plan: Plan, draw: Any, seed: tf.Tensor) -> tuple[tf.Tensor, Plan]:
-    if isinstance(draw, draws.Jitter):
-        adjustments = (*plan.adjustments, (draw.adjustment, draw.amount(seed)))
+    if isinstance(draw, Jitter):
+        adjustments = (*plan.adjustments, (draw.adjustment, draw.amount(seeds.uniform([], seed))))
         return image, dataclasses.replace(plan, adjustments=adjustments)
     # A pass resamples first, so a crop or a flip begins a new one.
     if not plan.is_empty:
         image = render(image, plan, tf.float32)
-    return image, Plan(Sampler.BILINEAR, boxes=draw.boxes(image, seed))
+    return image, Plan(Sampler.BILINEAR, boxes=drawn_boxes(draw, image, seed))
 
 
 @without_autograph
@@ -136,11 +141,11 @@ def _in_unit_range(image: tf.Tensor) -> tf.Tensor:
 
 @without_autograph
 def _box(crop: Step | None, image: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor | None:
-    if crop is None or not isinstance(crop.draw, draws.Crop):
+    if crop is None or not isinstance(crop.draw, Crop):
         return None
     if seed is None:
-        return crop.draw.central_box()
-    return crop.draw.boxes(image, seeds.salted(seed, crop.salt))
+        return boxes.crop_at(tf.fill([1, 4], 0.5), crop.draw.scale, crop.draw.ratio)
+    return drawn_boxes(crop.draw, image, seeds.salted(seed, crop.salt))
 
 
 @without_autograph
@@ -158,8 +163,8 @@ def _fitted(crop: tf.Tensor | None, image: tf.Tensor, resize: Resize) -> tf.Tens
 @without_autograph
 def _move_depth(depth: tf.Tensor, steps: Sequence[Step], seed: Any) -> tf.Tensor:
     for step in steps:
-        if isinstance(step.draw, draws.Crop):
+        if isinstance(step.draw, Crop):
             depth = resample(depth, None, _box(step, depth, seed))
-        elif isinstance(step.draw, draws.Flip) or step.function in (random_rot90, random_rotation):
-            depth = step.run(depth, seeds.salted(seed, step.salt))
+        elif _moves(step):
+            depth = _as_written(step, depth, seeds.salted(seed, step.salt))
     return depth

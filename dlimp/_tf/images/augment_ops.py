@@ -1,22 +1,34 @@
-"""The augmentations by name, and the reading of a configuration into steps."""
+"""The augmentations by name, as TensorFlow ops."""
 
-import collections
-import difflib
-import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._base.notices import warn_once
-from dlimp._base.selection import is_mapping
+from dlimp._media import augmentation
+from dlimp._media.augmentation import Crop, Flip
+from dlimp._numeric.boxes import FLIPPED, WHOLE_IMAGE, crop_at
 from dlimp._tf import seeds
 from dlimp._tf.graph import without_autograph
-from dlimp._tf.images import draws, tf_fallback
+from dlimp._tf.images import tf_fallback
 from dlimp._tf.images.render import as_images
 from dlimp._tf.images.resize import restored
+
+
+@without_autograph
+def drawn_boxes(draw: Crop | Flip, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Those that its op in `AUGMENT_OPS` would draw, so that it can be part of a `Plan`."""
+    if isinstance(draw, Crop):
+        return crop_at(seeds.uniform([_count_of(images), 4], seed), draw.scale, draw.ratio)
+    draws = seeds.uniform([_count_of(images), 1], seed)
+    # The stock ops flip one image on a low draw, and those of a batch on a high one.
+    flipped = tf.where(tf.rank(images) == 3, draws < 0.5, draws > 0.5)
+    return tf.where(flipped, FLIPPED[draw.axis], WHOLE_IMAGE)
+
+
+def _count_of(images: tf.Tensor) -> Any:
+    return 1 if images.shape.rank == 3 else tf.reduce_prod(tf.shape(images)[:-3])
 
 
 @without_autograph
@@ -27,7 +39,7 @@ def random_resized_crop(image: Any, scale: Any, ratio: Any, seed: Any) -> tf.Ten
     log-uniform in `ratio`. Each image of a batch gets its own box.
     """
     image = as_images(image)
-    boxes = draws.crop(scale, ratio).boxes(image, tf.convert_to_tensor(seed))
+    boxes = drawn_boxes(augmentation.crop(scale, ratio), image, tf.convert_to_tensor(seed))
     cropped = tf_fallback.as_batch(lambda batch: tf_fallback.crop(batch, boxes), image)
     cropped.set_shape(image.shape)
     return cropped
@@ -52,15 +64,15 @@ def random_rotation(image: Any, max_degrees: Any, seed: Any) -> tf.Tensor:
     It samples bilinearly, keeps the size and dtype, and leaves the corners black.
     """
     image = as_images(image)
-    if not _is_dynamic(max_degrees) and not 0 <= float(max_degrees) <= 180:
-        raise ValueError(f"random_rotation takes max_degrees from 0 to 180. Got {max_degrees}.")
-    shares = seeds.uniform([draws.count_of(image)], tf.convert_to_tensor(seed)) * 2 - 1
+    if not augmentation.is_dynamic(max_degrees):
+        augmentation.rotation(max_degrees)
+    shares = seeds.uniform([_count_of(image)], tf.convert_to_tensor(seed)) * 2 - 1
     angles = shares * tf.cast(max_degrees, tf.float32) * (math.pi / 180)
     turned = tf_fallback.as_batch(lambda batch: tf_fallback.rotate(batch, angles), image)
     return restored(turned, image, None)
 
 
-AUGMENT_OPS: dict[str, Callable[..., tf.Tensor]] = {
+augmentation.BUILT_IN |= {
     "random_resized_crop": random_resized_crop,
     "random_brightness": tf.image.stateless_random_brightness,
     "random_contrast": tf.image.stateless_random_contrast,
@@ -71,79 +83,6 @@ AUGMENT_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "random_rot90": random_rot90,
     "random_rotation": random_rotation,
 }
+augmentation.OPS |= augmentation.BUILT_IN
+AUGMENT_OPS: dict[str, Callable[..., tf.Tensor]] = augmentation.OPS
 """The ops by name. Each is called as `op(image, *args, seed=seed, **kwargs)`."""
-
-# Keyed by function rather than name, so that an entry which a user replaces runs as written.
-_DRAWS: list[tuple[Any, Callable[..., Any]]] = [
-    (random_resized_crop, draws.crop),
-    (tf.image.stateless_random_brightness, draws.brightness),
-    (tf.image.stateless_random_contrast, draws.contrast),
-    (tf.image.stateless_random_saturation, draws.saturation),
-    (tf.image.stateless_random_hue, draws.hue),
-    (tf.image.stateless_random_flip_left_right, draws.flip_left_right),
-    (tf.image.stateless_random_flip_up_down, draws.flip_up_down),
-]
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    function: Callable[..., tf.Tensor]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    salt: str
-    # None for an op that has to run as written.
-    draw: draws.Jitter | draws.Crop | draws.Flip | None
-
-    def run(self, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        return self.function(image, *self.args, seed=seed, **self.kwargs)
-
-
-@without_autograph
-def read_steps(config: Mapping[str, Any]) -> list[Step]:
-    config = dict(config)
-    order = config.pop("augment_order", None)
-    if order is None or isinstance(order, str):
-        raise ValueError(
-            f"augment_order must list the ops to run, from {sorted(AUGMENT_OPS)}. Got {order!r}."
-        )
-    order = list(order)
-    for name in order:
-        if name not in AUGMENT_OPS:
-            raise ValueError(
-                f"Unknown augmentation {name!r}. Use one of {sorted(AUGMENT_OPS)}, or add yours to "
-                f"dlimp.augmentations.AUGMENT_OPS."
-            )
-    unused = [name for name in config if name not in order]
-    bare = [name for name in order if name not in config]
-    for name in unused:
-        meant = difflib.get_close_matches(name, bare, n=1, cutoff=0.85)
-        if meant and name not in AUGMENT_OPS:
-            raise ValueError(f"Unknown augmentation {name!r}. Did you mean {meant[0]!r}?")
-        warn_once(f"{name!r} has arguments but is not in augment_order, so it does not run.")
-    uses: collections.Counter[str] = collections.Counter()
-    steps = []
-    for name in order:
-        uses[name] += 1
-        steps.append(_read_step(name, config.get(name), salt=f"{name} {uses[name]}"))
-    return steps
-
-
-def _read_step(name: str, arguments: Any, salt: str) -> Step:
-    args, kwargs = (), {}
-    if is_mapping(arguments):
-        kwargs = dict(arguments)
-    elif arguments is not None:
-        args = tuple(arguments) if hasattr(arguments, "__len__") else (arguments,)
-    function = AUGMENT_OPS[name]
-    describe = next((draw for built_in, draw in _DRAWS if built_in is function), None)
-    if describe is None or any(map(_is_dynamic, tf.nest.flatten([args, kwargs]))):
-        return Step(function, args, kwargs, salt, None)
-    try:
-        return Step(function, args, kwargs, salt, describe(*args, **kwargs))
-    except (TypeError, ValueError) as error:
-        parameters = ", ".join(inspect.signature(describe).parameters)
-        raise ValueError(f"{name}({parameters}) cannot take {arguments!r}: {error}.") from None
-
-
-def _is_dynamic(argument: Any) -> bool:
-    return tf.is_symbolic_tensor(argument) or isinstance(argument, tf.Variable)

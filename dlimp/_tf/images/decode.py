@@ -1,8 +1,7 @@
 """Encoded strings to images, without losing depth, and with `""` as padding."""
 
-import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -10,38 +9,25 @@ import tensorflow as tf
 from dlimp import _native
 from dlimp._base.keys import is_depth
 from dlimp._base.limits import MAX_PIXELS
-from dlimp._media.headers import BIT_DEPTH, COLOUR_TYPE, JPEG, PNG, RAW_MARK, RAW_MARK_AT, SIDES
+from dlimp._media.decoding import sniff
+from dlimp._media.headers import (
+    BIT_DEPTH,
+    COLOUR_TYPE,
+    JPEG,
+    PNG,
+    RAW_MARK,
+    RAW_MARK_AT,
+    SIDES,
+    SIGNATURES,
+)
 from dlimp._tf.encodings import Encoding, encoding_of
 from dlimp._tf.graph import checked, first_where, out_of_line, without_autograph
 from dlimp._tf.vectorize import map_rows, vmap
 
-_SIGNATURES = (JPEG, PNG, b"GIF8", b"BM", b"RIFF")
 _RGBA = 6
 _HEADER_SIZE = 26
 # A loop and its scatter cost a third as much as an image, but unrolling takes time to trace.
 _LONGEST_UNROLLED = 3
-
-
-def sniff(strings: Iterable[bytes], key: str) -> Encoding | None:
-    """The dtype and channels of the first string that is not padding, if it is an image."""
-    first = next((string for string in strings if string), b"")
-    sides = [int.from_bytes(first[at : at + 4], "big") for at in (SIDES, SIDES + 4)]
-    if not first.startswith(_SIGNATURES) or (
-        first.startswith(PNG) and math.prod(sides) > MAX_PIXELS
-    ):
-        return None
-    try:
-        height, width, channels = tf.io.decode_image(first, expand_animations=False).shape
-    except tf.errors.InvalidArgumentError:
-        return None
-    if first.startswith(PNG) and first[BIT_DEPTH] == 16:
-        return Encoding("uint16", channels=channels, sample_shape=(height, width, channels))
-    if first.startswith(PNG) and first[COLOUR_TYPE] == _RGBA and is_depth(key):
-        return Encoding("float32", channels=1, sample_shape=(height, width, 1))
-    # Forcing later images to grey would lose their colour.
-    return Encoding(
-        channels=channels if channels >= 3 else None, sample_shape=(height, width, channels)
-    )
 
 
 @without_autograph
@@ -63,7 +49,7 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
     """What is wrong with any of the strings, or `""`."""
     strings = tf.strings.substr(tf.reshape(encoded, [-1]), 0, _HEADER_SIZE)
     header = tf.io.decode_raw(strings, tf.uint8, fixed_length=_HEADER_SIZE)
-    signatures = [list(signature[:2]) for signature in _SIGNATURES]
+    signatures = [list(signature[:2]) for signature in SIGNATURES]
     is_image = tf.reduce_any(tf.reduce_all(header[:, None, :2] == signatures, -1), -1)
     is_png = header[:, 0] == PNG[0]
     digits = tf.cast(tf.reshape(header[:, SIDES:BIT_DEPTH], [-1, 2, 4]), tf.float64)

@@ -6,10 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from dlimp import _native
+from dlimp._media.augmentation import as_pair
 from dlimp._numeric.boxes import WHOLE_IMAGE
 from dlimp._tf.graph import without_autograph
 from dlimp._tf.images import tf_fallback
-from dlimp._tf.images.plan import Plan
+from dlimp._tf.images.tf_fallback import Plan
 
 # The limits of csrc/render.c.
 _MAX_SIDE = 2**16
@@ -60,12 +61,15 @@ def as_images(images: Any) -> tf.Tensor:
 @without_autograph
 def as_size(size: Any) -> tuple[Any, Any]:
     """Height and width, as ints where they are known and scalar tensors where not."""
+    size = as_pair(size)
     sides = tf.unstack(size) if tf.is_symbolic_tensor(size) and size.shape.rank else size
     sides = list(sides) if hasattr(sides, "__len__") and not tf.is_symbolic_tensor(sides) else []
     static = [tf.get_static_value(side) for side in sides]
     known = [side for side in static if side is not None]
     if len(sides) != 2 or not all(_is_side(side) for side in known):
-        raise ValueError(f"size must be (height, width), each from 1 to {_MAX_SIDE}. Got {size}.")
+        raise ValueError(
+            f"size must be a side or (height, width), each from 1 to {_MAX_SIDE}. Got {size}."
+        )
     height, width = (
         tf.cast(side, tf.int32) if value is None else int(value)
         for side, value in zip(sides, static, strict=True)

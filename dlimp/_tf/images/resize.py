@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._media.augmentation import Sampler
 from dlimp._tf.graph import without_autograph
 from dlimp._tf.images import tf_fallback
-from dlimp._tf.images.plan import Plan, Sampler
 from dlimp._tf.images.render import as_images, as_size, render, resized_shape
+from dlimp._tf.images.tf_fallback import Plan
 
 # The kernel behind each method of tf.image.resize.
 KERNELS = {

@@ -1,11 +1,12 @@
-"""Runs a `Plan` with stock TensorFlow ops."""
+"""A `Plan`, and how stock TensorFlow ops run it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from dlimp._tf.images.plan import Adjustment, Plan, Sampler
+from dlimp._media.augmentation import Adjustment, Sampler
 
 _STOCK_ADJUSTMENTS = {
     Adjustment.BRIGHTNESS: tf.image.adjust_brightness,
@@ -13,6 +14,22 @@ _STOCK_ADJUSTMENTS = {
     Adjustment.SATURATION: tf.image.adjust_saturation,
     Adjustment.HUE: tf.image.adjust_hue,
 }
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One pass over an image: it is resampled once, and then its colours are adjusted."""
+
+    sampler: Sampler = Sampler.NONE
+    # Height and width, each an int or a scalar tensor. None keeps the size.
+    size: tuple[Any, Any] | None = None
+    # [images, 4], as in _numeric/boxes.py. None is the whole image.
+    boxes: tf.Tensor | None = None
+    adjustments: tuple[tuple[Adjustment, tf.Tensor], ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return self.sampler == Sampler.NONE and not self.adjustments
 
 
 def render(images: tf.Tensor, plan: Plan, dtype: tf.DType) -> tf.Tensor:

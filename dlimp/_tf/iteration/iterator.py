@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,14 +12,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import states
 from dlimp._base.notices import warn_once
-from dlimp._tf import lineage, private
+from dlimp._base.workers import Workers
+from dlimp._jax import hosts
+from dlimp._table.prefetch import BATCHES_ON_DEVICE
+from dlimp._tf import epochs, lineage, private
 from dlimp._tf.iteration import checkpoints, snapshots, state
-from dlimp._tf.iteration.fetch import Fetch, Worker, as_numpy
+from dlimp._tf.iteration.fetch import Fetch, as_numpy
 from dlimp._tf.iteration.positions import Positions
 
-# One batch in transfer and one ready are enough to hide the copy.
-_BATCHES_ON_DEVICE = 2
 # Stands in for AUTOTUNE, which doubles the buffer after every pause in training, without end.
 PREFETCH = 4
 
@@ -36,20 +37,30 @@ class Iterator(private.Resumable):
 
     _dataset: Any
     _take: Any
-    # Pipelines that give the same elements, the quickest first.
-    _forms: Any
+    _started: Any
+    _positions: Any
 
     def __init__(
-        self, dataset: tf.data.Dataset, prefetch: int, sharding: Any, batch_size: int | None
+        self,
+        dataset: tf.data.Dataset,
+        prefetch: int,
+        sharding: Any,
+        batch_size: int | None,
+        epoch: int | None = None,
     ) -> None:
+        """`epoch` names the pass. Without it, a stream gives its next and a table its first."""
         prefetch = PREFETCH if prefetch == tf.data.AUTOTUNE else prefetch
         self._placement = None
         self._depth = 0
         if sharding is not None:
-            from dlimp._jax.devices import Placement
+            from dlimp._jax.devices import Placement, require_batch
 
-            self._placement = Placement(sharding, dataset.element_spec, batch_size)
-            self._depth = min(prefetch, _BATCHES_ON_DEVICE)
+            _require_fitting_shards(dataset, sharding)
+            shapes = [leaf.shape for leaf in tf.nest.flatten(dataset.element_spec)]
+            is_fixed = any(shape.rank and shape[0] is not None for shape in shapes)
+            self._placement = Placement(sharding, batch_size, is_fixed)
+            require_batch(dataset.element_spec)
+            self._depth = min(prefetch, BATCHES_ON_DEVICE)
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
         self.step = 0
@@ -60,13 +71,18 @@ class Iterator(private.Resumable):
         # The size of tf.data's last buffer. It is `prefetch`, unless a state needs another.
         self._buffer = prefetch
         self._positions = Positions.of(dataset)
-        self._is_later_epoch, self._was_moved = state.is_later_epoch(dataset), False
+        self._epoch, self._is_later_epoch = epoch, epoch is None and state.is_later_epoch(dataset)
         self._is_symbolic = not self._positions and snapshots.is_symbolic(dataset)
         self._spec = dataset.element_spec
-        self._pending: collections.deque[Fetch] = collections.deque()
-        self._worker = Worker()
+        self._pending: collections.deque[Any] = collections.deque()
+        self._worker = Workers(1)
         weakref.finalize(self, self._worker.stop)
-        self._start(dataset)
+        if epoch and self._positions:
+            self._move(self._positions.start_of(epoch))
+        else:
+            self._start(
+                dataset if epoch is None or self._positions else epochs.in_epoch(dataset, epoch)
+            )
 
     def __next__(self) -> Any:
         if self._iterator is None:
@@ -95,7 +111,7 @@ class Iterator(private.Resumable):
         """Stops the pipeline, and frees its threads and buffers."""
         self._worker.stop()
         self._pending.clear()
-        self._iterator = self._take = self._dataset = self._forms = None
+        self._iterator = self._take = self._dataset = self._started = None
         self._pipeline = self._positions = None
 
     def __enter__(self) -> Iterator:
@@ -115,25 +131,23 @@ class Iterator(private.Resumable):
             state.warn_of_later_epochs()
         if not self._positions:
             saved = {"step": self.step, "data": self._data_digests, "tf_data": self._snapshot()}
-            return state.sealed(saved, identity)
+            return states.sealed(saved | ({"epoch": self._epoch} if self._epoch else {}), identity)
         if self._failed_at is not None and self.step > self._failed_at:
             raise state.refusal("it went on after an error, which lost an unknown number of frames")
-        return state.sealed({"step": self.step, **self._positions.state(self.step)}, identity)
+        return states.sealed(self._positions.state(self.step), identity)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues where an iterator over the same pipeline was. Refuses any other's state."""
         self._require_open()
-        state.require_fitting(state_dict, self._identity)
+        states.require_fitting(state_dict, self._identity)
         if self._positions:
-            step = int(state_dict["step"])
-            dataset = self._positions.resume(step, int(state_dict["position"]), state_dict["seed"])
-            self._drop_pending()
-            self._start(dataset)
-            self.step, remaining = step, int(dataset.cardinality())
-            self.length = step + remaining if remaining >= 0 else None
-            self._was_moved = True
+            self._move(state_dict)
         else:
             state.require_same_data(state_dict, self._pipeline)
+            if (epoch := int(state_dict.get("epoch", 0))) != (self._epoch or 0):
+                self._drop_pending()
+                self._epoch = epoch
+                self._start(epochs.in_epoch(self._pipeline, epoch))
             try:
                 self._restored(snapshots.from_text(state_dict["tf_data"]))
             except tf.errors.OpError as error:
@@ -180,10 +194,25 @@ class Iterator(private.Resumable):
             raise state.refusal(snapshots.FINITE_MIXTURE)
         return snapshots.to_text(tensors)
 
+    def _from_start(self, step: int) -> Any:
+        positions: Any = Positions.of(self._pipeline)
+        return positions.state(step)
+
+    def _move(self, place: Mapping[str, Any]) -> None:
+        dataset = self._positions.resume(place)
+        self._drop_pending()
+        self._start(dataset)
+        self.step, remaining = int(place["step"]), int(dataset.cardinality())
+        self.length = self.step + remaining if remaining >= 0 else None
+
     def _start(self, dataset: tf.data.Dataset) -> None:
-        quicker = self._positions.batched_first() if self._positions else None
-        self._forms = [dataset] if quicker is None else [quicker, dataset]
-        self._run(self._forms[0])
+        self._started = dataset
+        tasks, rest = (self._positions and self._positions.from_core()) or (None, None)
+        if tasks is None:
+            return self._run(dataset)
+        take = functools.partial(_next_from_core, tasks)
+        self._run(rest(take) if rest else dataset.take(0))
+        self._take = self._take if rest else take
 
     def _run(self, dataset: tf.data.Dataset) -> None:
         options = tf.data.Options()
@@ -227,20 +256,32 @@ class Iterator(private.Resumable):
     def _saved(self) -> dict[str, Any]:
         """Elements that were taken from tf.data but not delivered are saved beside its state."""
         self._require_open()
-        if self._was_moved and not self._is_endless:
-            raise ValueError("After load_state_dict, save this iterator with state_dict too.")
+        if self._positions:
+            place = states.sealed(self._positions.state(self.step), self._positions.identity())
+            # A checkpoint must have the same entries as those that hold tf.data's state.
+            nothing = private.state_of(iter(tf.data.Dataset.range(0)))
+            return {**nothing, **self._own_state([], place)}
         ahead = [fetch for fetch in self._pending if not fetch.is_end]
         for fetch in ahead:
             if fetch.error is not None:
                 raise fetch.error
         return {**private.state_of(self._iterator), **self._own_state(ahead)}
 
-    def _own_state(self, ahead: list[Fetch]) -> dict[str, tf.Tensor]:
+    def _own_state(self, ahead: list[Fetch], place: Any = None) -> dict[str, tf.Tensor]:
         largest_size = self._placement.largest_size if self._placement else 0
-        return checkpoints.pack(self.step, largest_size, [fetch.element for fetch in ahead])
+        return checkpoints.pack(self.step, largest_size, [fetch.element for fetch in ahead], place)
 
     def _restored(self, tensors: Mapping[str, Any]) -> Any:
         step, largest_size, ahead = checkpoints.unpack(tensors, self._spec)
+        if self._positions:
+            if isinstance(ahead, dict):
+                states.require_fitting(ahead, self._positions.identity())
+            # Version 1 holds no position, but its count of steps gives that.
+            self._move(ahead if isinstance(ahead, dict) else self._from_start(step))
+            self._failed_at = None
+            if self._placement:
+                self._placement.largest_size = largest_size
+            return None
         # tf.data first, so that a state that it refuses leaves this iterator as it was.
         for fetch in self._pending:
             fetch.wait()
@@ -254,23 +295,53 @@ class Iterator(private.Resumable):
         return restored
 
     def _restore_tf_data(self, tensors: Mapping[str, Any]) -> Any:
-        """tf.data's state names each stage, so it fits one form, with or without a last buffer."""
+        """tf.data's state names each stage, so it tells whether there was a last buffer."""
         try:
             return private.restore(self._iterator, tensors)
         except tf.errors.OpError as error:
             before, refusal = (self._iterator, self._take, self._dataset, self._buffer), error
-        buffers = (0 if self._buffer else max(self._prefetch, 1), self._buffer)
-        for form, buffer in itertools.product(self._forms, buffers):
-            self._buffer = buffer
-            self._run(form)
-            with contextlib.suppress(tf.errors.OpError):
-                restored = private.restore(self._iterator, tensors)
-                if not self._placement:
-                    # Without that buffer, this iterator's own thread fetches ahead.
-                    self._depth = 0 if self._buffer else self._prefetch
-                return restored
+        self._buffer = 0 if self._buffer else max(self._prefetch, 1)
+        self._run(self._started)
+        with contextlib.suppress(tf.errors.OpError):
+            restored = private.restore(self._iterator, tensors)
+            if not self._placement:
+                # Without that buffer, this iterator's own thread fetches ahead.
+                self._depth = 0 if self._buffer else self._prefetch
+            return restored
         self._iterator, self._take, self._dataset, self._buffer = before
         raise refusal
+
+
+def _require_fitting_shards(dataset: tf.data.Dataset, sharding: Any) -> None:
+    if (share := hosts.needed_share(sharding)) is None:
+        return
+    kinds = list(map(lineage.kind, lineage.stages(dataset)))
+    if share.is_replicated and any(kind.startswith("DataService") for kind in kinds):
+        raise ValueError(
+            "This sharding gives several processes the same rows, but distribute() gives each its "
+            "own. Split the batch among all processes, and reshard inside the jitted step."
+        )
+    # After shard(), the loader's own share says nothing.
+    for origin in [] if "Shard" in kinds else lineage.origins(dataset):
+        if origin.frames:
+            hosts.require_fitting_tables(origin.frames, sharding)
+        elif share.is_replicated:
+            hosts.require_fitting(
+                share, origin.shard or (0, 1), origin.is_shuffled, origin.is_seeded
+            )
+
+
+def _next_from_core(tasks: Any) -> Any:
+    """Its errors have the types that the same pipeline's have in tf.data."""
+    try:
+        return next(tasks).result()
+    except (OSError, ValueError) as error:
+        kind = (
+            tf.errors.DataLossError
+            if isinstance(error, OSError)
+            else tf.errors.InvalidArgumentError
+        )
+        raise kind(None, None, str(error)) from error
 
 
 def _state_if_any(iterator: Any) -> Any:

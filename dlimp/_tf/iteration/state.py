@@ -1,7 +1,5 @@
-"""The envelope of `state_dict`: its version, and the digests that tie it to one pipeline."""
+"""What ties a pipeline's state to its data, and the warnings of what a state cannot hold."""
 
-import hashlib
-import json
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -13,27 +11,7 @@ from dlimp._tf import lineage
 from dlimp._tf.iteration.known import unknown_part
 from dlimp._tf.iteration.snapshots import stateful_draw
 
-VERSION = 1
 _iterated: weakref.WeakSet[lineage.Origin] = weakref.WeakSet()
-
-
-def sealed(state: Mapping[str, Any], identity: Any) -> dict[str, Any]:
-    state = {"format_version": VERSION, "pipeline": _digest(identity), **state}
-    return {**state, "checksum": _digest(state)}
-
-
-def require_fitting(state: Any, identity: Any) -> None:
-    if not isinstance(state, Mapping) or "checksum" not in state:
-        raise ValueError(f"Expected the result of state_dict(). Got {state!r:.100}.")
-    if state.get("format_version") != VERSION:
-        raise ValueError(f"This state has version {state.get('format_version')}. Upgrade dlimp.")
-    if _digest({key: state[key] for key in state if key != "checksum"}) != state["checksum"]:
-        raise ValueError("This state was damaged or edited. Store it as JSON, and unchanged.")
-    if state["pipeline"] != _digest(identity):
-        raise ValueError(
-            "This state is from other data, another seed or another pipeline. Build the pipeline "
-            "as it was when the state was saved."
-        )
 
 
 def data_digests(dataset: tf.data.Dataset) -> list[str | None]:
@@ -83,11 +61,3 @@ def warn_of_later_epochs() -> None:
         "A state resumes one iterator. In a loop that makes one for each epoch, the epochs after "
         "a resume may repeat earlier orders. Use one iterator, over a loader with repeat()."
     )
-
-
-def _digest(value: Any) -> str:
-    # `default` reads the NumPy integers that some checkpointers give back.
-    encoder, digest = json.JSONEncoder(sort_keys=True, default=int), hashlib.sha256()
-    for part in encoder.iterencode(value):
-        digest.update(part.encode())
-    return digest.hexdigest()[:16]

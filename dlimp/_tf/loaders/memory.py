@@ -10,9 +10,9 @@ from dlimp._base import trees
 from dlimp._base.episodes import as_column, from_leaves, leaves
 from dlimp._base.schema import Encoding
 from dlimp._base.trees import Path, Tree
+from dlimp._media.decoding import sniff
 from dlimp._tf import epochs, lineage, seeds, trajectories
 from dlimp._tf.graph import without_autograph
-from dlimp._tf.images.decode import sniff
 
 
 def load(

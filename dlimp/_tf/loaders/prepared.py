@@ -9,18 +9,17 @@ import tensorflow as tf
 
 from dlimp._base import trees
 from dlimp._base.corrections import Corrections
-from dlimp._base.keys import RESERVED, is_selected
-from dlimp._base.notices import warn_once
+from dlimp._base.keys import RESERVED
 from dlimp._base.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.changes import Watch
-from dlimp._formats.opening import StoredDataset
+from dlimp._formats.opening import StoredDataset, chosen
 from dlimp._formats.records.spans import ReadOptions
 from dlimp._formats.source import require_matches
 from dlimp._media.frame_edits import picture_axes
 from dlimp._media.images import ImageOptions
-from dlimp._prepared.prepare import prepare
-from dlimp._tf import encodings, lineage
+from dlimp._prepared.exchange import Exchange
+from dlimp._tf import lineage
 from dlimp._tf.graph import without_autograph
 from dlimp._tf.loaders import sources as loader
 from dlimp._tf.pipeline.fetch import fetched
@@ -37,8 +36,8 @@ def load(
     lazy: bool,
 ) -> loader.Loaded:
     """`options` are those of a lazy load. Order, seeds and all but images stay the source's."""
-    source, indices = loader.chosen(stored, split, keys, options)
-    images, corrections = replace(images, subsampling="444"), stored.options.corrections
+    source, indices = chosen(stored, split, keys, options)
+    corrections = stored.options.corrections
     if not source.holds_records:
         dataset, known = loader.from_source(source, options)
     else:
@@ -52,41 +51,19 @@ def load(
         for path, spec in trees.leaves(dataset.element_spec)
         if isinstance(spec, tf.TensorSpec) and spec.dtype == tf.string and path[0] not in RESERVED
     ]
-    for glob in set(images.sizes) - {"*"}:
-        if not any(is_selected(key, [glob]) for key in strings):
-            raise ValueError(
-                f"resize: {glob!r} matches no image. The keys of strings are {strings}."
-            )
     # Records are paired with their prepared images by number, so their files must stay the same.
     watch = Watch(source.files if source.holds_records else [])
-    cache, episodes = prepare(source, indices, strings, images, cache_dir, options.skips)
-    takes = {key: [t for e in episodes.values() if (t := e[key])] for key in strings}
-    cameras = [key for key in strings if takes[key]]
-    for glob in images.sizes or ["*"] if episodes else ():
-        if not any(is_selected(key, [glob]) for key in cameras):
-            warn_once(f"Nothing is prepared for {glob!r}, which matches no image of {source.root}.")
+    prepared = Exchange(source, indices, strings, images, cache_dir, options.skips)
+    cameras, skipped = list(prepared.encodings), prepared.skipped
     if source.holds_records:
         _require_cameras(corrections, dataset.element_spec, cameras)
-    shards = {
-        take.shard_id: fetching.Shard(cache.path_of(take.key), take.size)
-        for key in cameras
-        for take in takes[key]
-    }
     # Records may hold images that are no camera's, such as ragged ones.
-    shards |= fetching.split(origin.shards)[0]
-    label = fetching.remember(shards, cache.folder)
+    shards = prepared.shards | fetching.split(origin.shards)[0]
+    label = fetching.remember(shards, prepared.cache.folder)
 
     def exchange(index: np.ndarray, _: bytes, *given: np.ndarray) -> list[np.ndarray]:
         watch.require_unchanged([source.locate(int(index)).path] if source.holds_records else [])
-
-        def rows(key: str, stored: np.ndarray) -> np.ndarray:
-            if not len(stored) or (take := episodes[int(index)][key]) is None:
-                return stored
-            found = np.array(cache.references(take), object).reshape(-1, *stored.shape[1:])
-            # The last observation may have been dropped.
-            return np.array(np.broadcast_to(found[: len(stored)], stored.shape))
-
-        return list(map(rows, cameras, given))
+        return [prepared.rows(int(index), *pair) for pair in zip(cameras, given, strict=True)]
 
     @without_autograph
     def with_prepared(trajectory: Tree) -> Tree:
@@ -97,27 +74,25 @@ def load(
             values[key] = tf.ensure_shape(rows, values[key].shape)
         return trees.map_leaves(trajectory, lambda path, _: values[trees.join(path)])
 
-    if skipped := sorted(set(indices) - episodes.keys()):
+    if skipped:
         is_kept = lambda t: tf.reduce_all(t["_traj_index"][:1, None] != skipped)  # noqa: E731
         dataset = loader.keeping(dataset, is_kept)
     if cameras:
         dataset = dataset.map(with_prepared, tf.data.AUTOTUNE, deterministic=True)
     if not lazy:
         dataset = fetched(dataset, loader.EPISODES_AT_ONCE, shards)
-    # States hold these. The subsampling changes neither the frames nor their order.
-    settings = replace(images, subsampling="420").to_json() | corrections.to_json()
+    settings = images.to_json() | corrections.to_json()
     changed = replace(
         origin,
         identity=lambda: [origin.identity(), settings, lazy, skipped],
         shards=shards if lazy else {},
         build_for_service=None,
+        reading=None,
         python_use="prepared images. Store them with `dlimp convert --resize`",
     )
-    for key in cameras:
-        fit = images.fit if images.size_for(key) else None
-        own = {replace(t.encoding, fit=fit, turn=corrections.turn_of((key,))) for t in takes[key]}
-        known[key] = encodings.common(own)
-    return lineage.with_origin(dataset.with_options(tf.data.Options()), changed), known
+    return lineage.with_origin(
+        dataset.with_options(tf.data.Options()), changed
+    ), known | prepared.encodings
 
 
 def _require_cameras(corrections: Corrections, spec: Tree, cameras: list[str]) -> None:

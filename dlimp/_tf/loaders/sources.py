@@ -1,28 +1,28 @@
 """The loader behind `from_path`: any stored dataset, as a plain dataset of trajectories."""
 
+import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dlimp._base import exiting, storage, trees
-from dlimp._base.keys import FRAME_INDEX, METADATA, read_globs
+from dlimp._base import exiting, references, storage, trees
+from dlimp._base.keys import FRAME_INDEX, METADATA
 from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.changes import DatasetFiles
-from dlimp._formats.finding import SKIP_EPISODES, report_missing
-from dlimp._formats.opening import StoredDataset
+from dlimp._formats.opening import StoredDataset, chosen, own_indices
 from dlimp._formats.records import stream
 from dlimp._formats.records.entries import FILES_AT_ONCE
-from dlimp._formats.records.spans import ReadOptions, Span, read_shard, require_episodes, share
+from dlimp._formats.records.spans import ReadOptions, read_shard, require_episodes
 from dlimp._formats.registry import RLDS, TFRECORD
 from dlimp._formats.source import EpisodeError, Source
 from dlimp._formats.tfrecords import loader as tfrecords
@@ -56,21 +56,6 @@ def load(
     return from_source(chosen(stored, split, keys, options)[0], options)
 
 
-def chosen(
-    stored: StoredDataset, split: Any, keys: str | Iterable[str] | None, options: ReadOptions
-) -> tuple[Source, list[int]]:
-    """The episodes that were asked for, and the `_traj_index` of those that this host reads."""
-    globs = None if keys is None else read_globs(keys)
-    source = stored.source(split, keys=globs, defers_missing=options.skips)
-    if options.episodes is not None:
-        numbers = require_episodes(options.episodes, len(source))
-        source = replace(source, numbers=[source.numbers[n] for n in numbers])
-    if source.options.defers_missing and not options.skips:
-        absent = [path for path in source.paths_of(range(len(source))) if not storage.exists(path)]
-        report_missing("files of episodes", absent, "", skip=False, instead=SKIP_EPISODES)
-    return source, _own_indices(source, options)
-
-
 def keeping(dataset: tf.data.Dataset, is_kept: Callable[..., tf.Tensor]) -> tf.data.Dataset:
     """Unlike a filter, this keeps its input once it has ended, and so the count of epochs."""
 
@@ -81,14 +66,9 @@ def keeping(dataset: tf.data.Dataset, is_kept: Callable[..., tf.Tensor]) -> tf.d
     return dataset.interleave(unless_dropped, cycle_length=1)
 
 
-def _own_indices(source: Source, options: ReadOptions) -> list[int]:
-    parts = share([Span("", 0, len(source), len(source))], options.shard)
-    return [index for part in parts for index in range(part.start, part.stop)]
-
-
 def from_source(source: Source, options: ReadOptions) -> Loaded:
     fields, is_lazy = source.schema.fields, options.prepare is not None
-    indices = _own_indices(source, options)
+    indices = own_indices(source, options)
     read = _Reading(source, is_lazy, len(indices) if options.skips else None)
     shards = {source.id: source} if is_lazy else {}
     label = fetching.remember(shards, source.root) if is_lazy else b""
@@ -120,12 +100,6 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
             {**tree, FRAME_INDEX: steps}, length, index, seed
         )
 
-    def read_keys(keys: list[str]) -> Iterator[dict[str, np.ndarray]]:
-        for index in indices:
-            episode = source.read(index, keys)
-            rows = {c.key: c.rows for c in episode.columns} | {"_traj_index": np.array([index])}
-            yield {k: np.broadcast_to(v, (episode.length, *v.shape[1:])) for k, v in rows.items()}
-
     ordered = epochs.keyed(one_epoch, options.seed)
     ordered = ordered.apply(tf.data.experimental.assert_cardinality(len(indices)))
     calls = resolve_parallelism(options.num_parallel_reads, EPISODES_AT_ONCE)
@@ -154,8 +128,9 @@ def from_source(source: Source, options: ReadOptions) -> Loaded:
         files=lambda: DatasetFiles(source.root, source.format, source.files),
         paths=[source.root],
         about=lambda: source.about,
+        reading=None if is_lazy else read,
         # With skipping, other keys decide which episodes there are.
-        read_keys=None if options.skips else read_keys,
+        read_keys=None if options.skips else functools.partial(source.by_key, indices),
     )
     return dataset, {key: field.encoding for key, field in fields.items()}
 
@@ -180,15 +155,17 @@ class _Reading:
     """
 
     def __init__(self, source: Source, is_lazy: bool, total: int | None) -> None:
-        self._source, self._is_lazy, self._total = source, is_lazy, total
+        self.source, self._is_lazy, self._total = source, is_lazy, total
+        # While a table is built: the reference of each frame of video, by its episode and hash.
+        self.references: dict[tuple[int, int], bytes] | None = None
         self._skipped: set[int] = set()
         self._lock = threading.Lock()
 
     @exiting.awaited()
     def __call__(self, index: np.ndarray, label: bytes) -> list[Any]:
-        fields = self._source.schema.fields
+        fields = self.source.schema.fields
         try:
-            episode = self._source.read(int(index), lazy=self._is_lazy)
+            episode = self.source.read(int(index), lazy=self._is_lazy)
         except EpisodeError as error:
             self._report(int(index), error)
             kinds = [([0, *f.shape], tf.as_dtype(f.dtype).as_numpy_dtype) for f in fields.values()]
@@ -198,10 +175,15 @@ class _Reading:
             return [fault.encode(errors="replace"), np.int32(0), np.zeros(0, np.int64), *empty]
         rows = {column.key: column.rows for column in episode.columns}
         cameras = [rows[key] for key, field in fields.items() if field.encoding]
-        if sum(len(string) for camera in cameras for string in camera) > _LARGE_EPISODE_BYTES:
+        if (noted := self.references) is not None:
+            for column in self.source.read(int(index), lazy=True).columns:
+                for image, string in zip(rows[column.key], column.rows) if column.encoding else ():  # noqa: B905
+                    if getattr(references.parse(string), "checksum", None) is not None:
+                        noted[int(index), hash(image)] = string
+        elif sum(len(string) for camera in cameras for string in camera) > _LARGE_EPISODE_BYTES:
             warn_once(
-                f"The frames of one episode of {self._source.root} take over 1 GB of memory. "
-                "Load it with lazy=True, and call fetch() or to_table()."
+                f"The frames of one episode of {self.source.root} take over 1 GB of memory. "
+                "Train with FrameTable.from_path, or load it with lazy=True, and call fetch()."
             )
         steps = np.arange(episode.length) if episode.steps is None else episode.steps
         return [b"", np.int32(episode.length), steps, *(rows[key] for key in fields)]

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base.arguments import positive
 from dlimp._base.keys import VALID
 from dlimp._base.trees import Tree
 from dlimp._tf import trajectories
-from dlimp._tf.graph import checked, positive, without_autograph
+from dlimp._tf.graph import checked, without_autograph
 from dlimp._tf.padding import pad_tree
 from dlimp.transforms import pad, unpad
 

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from dlimp._base import selection, trees
+from dlimp._base.arguments import positive
 from dlimp._base.keys import read_globs
 from dlimp._base.trees import Tree
-from dlimp._tf.graph import positive, without_autograph
+from dlimp._tf.graph import without_autograph
 
 _SHOWN_BYTES = 40
 

@@ -22,7 +22,7 @@ def distributed(dataset: tf.data.Dataset, address: str, timeout: float) -> tf.da
     service = tf.data.experimental.service
     # Images gain too little from compression to pay for it.
     receive = service.distribute(service.ShardingPolicy.DYNAMIC, address, compression=None)
-    received = receive(graphs.dataset_from(graph, dataset).with_options(on_workers))
+    received = receive(lineage.dataset_from(graph, dataset).with_options(on_workers))
     lineage.with_origin(received, lineage.Origin(lambda: address, shards=unfetched_shards(dataset)))
 
     # tf.distribute would keep every n-th element of a stream whose order differs on each host.

@@ -52,11 +52,6 @@ def drop_warnings(graph: GraphDef) -> None:
         node.attr["T"].type = tf.bool.as_datatype_enum
 
 
-def dataset_from(graph: GraphDef, like: tf.data.Dataset) -> tf.data.Dataset:
-    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-    return tf.data.experimental.from_variant(variant, like.element_spec)
-
-
 def _graph_of(dataset: tf.data.Dataset) -> GraphDef:
     return lineage.graph_of(tf.data.experimental.to_variant(dataset))
 

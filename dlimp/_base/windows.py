@@ -4,14 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dlimp._base import selection, trees
 from dlimp._base.keys import MASK
-from dlimp._base.schema import Offsets
+from dlimp._base.schema import TAG, Offsets
 from dlimp._base.trees import Path
-from dlimp._tf import encodings
-from dlimp._tf.padding import filler
 
 
 def read_fills(x: Mapping[str, Any], fill: Any, windowed: Collection[Path]) -> dict[Path, Any]:
@@ -41,32 +38,42 @@ def described(shifts: np.ndarray) -> Offsets:
 
 def offsets_in(x: Mapping[str, Any]) -> Callable[[str], Offsets | None]:
     """Looks up the offsets of a key's window, if its mask still carries them."""
-    return lambda key: encodings.encoding_of(x.get(MASK, {}).get(key))
+    return lambda key: getattr(x.get(MASK, {}).get(key), TAG, None)
 
 
-def filled(nearest: Any, inside: tf.Tensor, fill: Any, key: str) -> Any:
+def read_fill(fill: Any, dtype: np.dtype, key: str) -> Any:
+    """Strings take `""` in place of a number."""
+    is_text = isinstance(fill, str | bytes)
+    if dtype.kind == "O":
+        return (fill.encode() if isinstance(fill, str) else fill) if is_text else b""
+    if is_text:
+        raise ValueError(f"Key {key!r} holds numbers, and cannot be filled with {fill!r}.")
+    if dtype.kind in "biu" and isinstance(fill, float | np.floating) and fill % 1 != 0:
+        raise ValueError(f"Key {key!r} is {dtype.name}, and cannot be filled with {fill}.")
+    return fill
+
+
+def filled(nearest: Any, inside: Any, fill: Any, key: str, where: Any, filler: Any) -> Any:
+    """`where` is the values' library's, and `filler` makes one array of a list of fills."""
     fills = list(fill) if isinstance(fill, list | tuple | np.ndarray) else [fill]
     repeats = [isinstance(one, str) and one == "edge" for one in fills]
     if all(repeats):
         return nearest
-    if isinstance(nearest, tf.RaggedTensor):
+    if hasattr(nearest, "ragged_rank"):
         raise ValueError(f"Key {key!r} is ragged, and takes only fill='edge'.")
-    constants = [
-        filler(0 if edge else one, nearest.dtype, key)
-        for one, edge in zip(fills, repeats, strict=True)
-    ]
+    constants = filler([0 if edge else one for one, edge in zip(fills, repeats, strict=True)])
     inside = _broadcastable(inside, nearest)
     if len(fills) == 1:
-        return tf.where(inside, nearest, constants[0])
+        return where(inside, nearest, constants[0])
     if inside.shape[-1] != 1 or nearest.shape[-1] not in (None, len(fills)):
         raise ValueError(f"Key {key!r} has {len(fills)} fills, but windows of {nearest.shape[1:]}.")
-    return tf.where(inside | repeats, nearest, tf.stack(constants))
+    return where(inside | np.array(repeats), nearest, constants)
 
 
-def masked(earlier: tf.Tensor | None, inside: tf.Tensor) -> tf.Tensor:
+def masked(earlier: Any, inside: Any) -> Any:
     """The mask of a window, over values that may be windows with a mask already."""
     return inside if earlier is None else earlier & _broadcastable(inside, earlier)
 
 
-def _broadcastable(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    return mask[(..., *[None] * (values.shape.rank - mask.shape.rank))]
+def _broadcastable(mask: Any, values: Any) -> Any:
+    return mask[(..., *[None] * (len(values.shape) - len(mask.shape)))]

@@ -1,0 +1,158 @@
+"""All that decides which frames come at which positions, and a place among those."""
+
+import numbers
+import operator
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dlimp._base import trees
+from dlimp._base.arguments import positive
+from dlimp._base.schema import Leaf
+from dlimp._base.trees import Path, Tree
+from dlimp._formats import fetching
+from dlimp._formats.records.spans import read_shard
+from dlimp._numeric.aligning import read_weights
+from dlimp._statistics.compute import Elements, with_marks
+from dlimp._table import order
+from dlimp._table.frame_table import FrameTable
+from dlimp._table.gather import FrameSpec, read_frame_spec
+from dlimp._table.sequence import HORIZON, FrameSequence
+
+# Many frames are gathered in one call, since each call competes for Python's lock with the training
+# loop. The states of some pipelines hold an offset into a gather, so these must never change.
+GATHER_BYTES, GATHER_FRAMES = 8 * 2**20, 4096
+Own = TypeVar("Own", bound="Sampling")
+
+
+@dataclass
+class Place:
+    """How far a run has come. A run is one pass over as many epochs as were asked for."""
+
+    seed: int
+    # Where the run began, and where it goes on.
+    first: int
+    position: int
+    step: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        # In hexadecimal, since some readers of JSON round large numbers.
+        later = {"first": self.first} if self.first else {}
+        return {"step": self.step, "position": self.position, "seed": f"{self.seed:x}", **later}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    spec: FrameSpec
+    sequence: FrameSequence
+    start: int
+    is_seeded: bool
+    shards_itself: bool
+
+    @property
+    def is_endless(self) -> bool:
+        return self.sequence.end == HORIZON
+
+    @property
+    def has_sources(self) -> bool:
+        """Whether fetching decodes images, such as the frames of a video."""
+        return bool(fetching.split(self.spec.shards)[1])
+
+    def identity(self) -> Any:
+        """What gives a position its meaning. The hosts, batches and epochs may change."""
+        sequence = self.sequence
+        weights = [str(weight / sum(sequence.weights)) for weight in sequence.weights]
+        where = [marks.key for marks in self.spec.marks[:1]]
+        return [[table._digest for table in self.spec.tables], weights, sequence.shuffle, *where]
+
+    def place_in(self, state: Mapping[str, Any]) -> Place:
+        """Without a seed of its own, it takes the state's."""
+        seed = int(state["seed"], 16)
+        if self.is_seeded and seed != self.sequence.seed:
+            raise ValueError(
+                "This state was saved with another seed. Load the tables with that one."
+            )
+        return Place(seed, *(int(state.get(name, 0)) for name in ("first", "position", "step")))
+
+    def from_place(self: Own, place: Place, end: int = HORIZON) -> Own:
+        """What is left of its run, up to `end`."""
+        end = min(place.first + self.sequence.end, end)
+        sequence = replace(self.sequence, seed=place.seed, end=end)
+        return replace(self, start=place.position, sequence=sequence)
+
+    def each_once(self: Own) -> Own:
+        """All frames of all tables in stored order, whatever the weights and the host's share."""
+        sizes, seed = self.spec.sizes, self.sequence.seed
+        whole = FrameSequence(sizes, _read_shares(None, sizes), seed, False, sum(sizes), 0, 1)
+        return replace(self, start=0, sequence=whole)
+
+    def starts(self, size: int, drop_remainder: bool = False) -> range:
+        """The first position of each batch of `size`."""
+        rounds, stride = self.sequence.rounds_from(self.start), size * self.sequence.hosts
+        count = rounds // size if drop_remainder else -(-rounds // size)
+        return range(self.start, self.start + count * stride, stride)
+
+    def elements(self) -> Elements:
+        """For statistics, which read only some keys."""
+        leaves = {p: Leaf((None, *leaf.shape), leaf.dtype) for p, leaf in self.spec.specs.items()}
+
+        def read(paths: Sequence[Path], each_once: bool) -> tuple[Iterator[Tree], int]:
+            own = self.each_once() if each_once or self.is_endless else self
+            spec = self.spec.only(with_marks(paths, leaves))
+            size = int(np.clip(GATHER_BYTES // spec.bytes_per_frame(), 1, GATHER_FRAMES))
+            places = (own.sequence.own_positions(start, size) for start in own.starts(size))
+            gathered = (spec.gather(own.sequence, positions) for positions in places)
+            return (trees.nest(values.items()) for values in gathered), len(own.starts(size))
+
+        return Elements(leaves, self.spec.encodings(), 1, True, bool(self.spec.marks), read)
+
+
+def read_sampling(
+    tables: Any,
+    weights: Any = None,
+    *,
+    seed: int | None = None,
+    shuffle: bool = True,
+    window: Mapping[str, Any] | None = None,
+    shard: tuple[int, int] | None = None,
+    start: int = 0,
+    epochs: int | None = None,
+    fill: Any = "edge",
+    goal: Any = None,
+    where: str | None = None,
+) -> Sampling:
+    """From the arguments of `DLataset.from_tables`."""
+    tables = list(tables) if isinstance(tables, list | tuple) else [tables]
+    if not tables or not all(isinstance(table, FrameTable) for table in tables):
+        raise TypeError(
+            f"Give tables, as FrameTable.from_path and to_table make them. Got {tables!r:.200}."
+        )
+    if shard is not None and shuffle and seed is None:
+        raise ValueError("With shard=, pass the same seed= on every host, or their shares overlap.")
+    if not isinstance(start, numbers.Integral) or not 0 <= int(start) < HORIZON:
+        raise ValueError(f"start must be a whole number of frames from 0 to 2^62. Got {start!r}.")
+
+    pads = shard is not None and epochs is not None
+    spec = read_frame_spec(tables, window, fill, goal, where, pads)
+    sizes = spec.sizes
+    shares = _read_shares(weights, sizes)
+    epoch = sum(size for size, share in zip(sizes, shares, strict=True) if share)
+    end = HORIZON if epochs is None else min(HORIZON, positive("epochs", epochs) * epoch)
+    key = key_of((secrets.randbits(63) if seed is None else operator.index(seed) % 2**63, 1))
+    sequence = FrameSequence(sizes, shares, key, bool(shuffle), end, *read_shard(shard))
+    return Sampling(spec, sequence, operator.index(start), seed is not None, shard is not None)
+
+
+def key_of(seeds: tuple[int, int]) -> int:
+    return int(order.hashed(0, *(part % 2**64 for part in seeds))[0])
+
+
+def _read_shares(weights: Any, sizes: Sequence[int]) -> list[Fraction]:
+    if weights is None:
+        return [Fraction(size) for size in sizes]
+    # By the digits that were written, so that 0.1 to 0.9 is exactly 1 to 9.
+    return [Fraction(str(weight)) for weight in read_weights(list(weights), len(sizes))]
