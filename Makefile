@@ -39,6 +39,7 @@ bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/run.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
 	$(BIN)/python benchmarks/bucket_tables.py "$(PHOTOS)" $(if $(LEROBOT),--lerobot "$(LEROBOT)")
+	$(if $(LEROBOT),$(BIN)/python benchmarks/loader.py "$(LEROBOT)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/video.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/lerobot_writing.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from frame_tables import seconds
-from throughput import alternated, ratio
+from timing import alternated, ratio
 
 import dlimp as dl
 from dlimp._formats.lerobot.cameras import pixels_of

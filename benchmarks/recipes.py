@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from frame_tables import in_new_process, seconds, status_megabytes
-from throughput import SECONDS, alternated, ratio
+from timing import SECONDS, alternated, ratio
 
 import dlimp as dl
 from dlimp._cli.measuring import frames_per_second

@@ -4,7 +4,6 @@ import functools
 import gc
 import multiprocessing
 import os
-from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
@@ -12,12 +11,11 @@ import numpy as np
 import photo_dataset
 import plot
 from photo_dataset import Datasets
+from timing import SECONDS, Rates, alternated, ratio
 from workloads import FLOOR, STOCK, WORKLOADS, Workload
 
 from dlimp._cli.measuring import frames_per_second
 
-SECONDS = 3
-Rates = dict[str, list[float]]
 # What another process needs to build a workload: its number, and the arguments of `Datasets`.
 Which = tuple[int, Path, Path]
 
@@ -35,14 +33,6 @@ def rate(which: Which, side: str, cold: bool = False) -> float:
     # Stops the side's threads and workers before the next starts.
     gc.collect()
     return result
-
-
-def alternated(sides: Mapping[str, Callable[[], float]], rounds: int) -> Rates:
-    rates: Rates = {name: [] for name in sides}
-    for number in range(rounds):
-        for name in reversed(rates) if number % 2 else rates:
-            rates[name].append(sides[name]())
-    return rates
 
 
 def _conditions(which: Which, side: str, rounds: int, one_core: Executor) -> list[str]:
@@ -87,13 +77,6 @@ def _report_one(which: Which, rounds: int, one_core: Executor | None) -> None:
         # The side that leaves its augmentation to the device does less than the title says.
         medians = {s: float(np.median(found)) for s, found in rates.items() if "host only" not in s}
         plot.update("rlds", workload.title, medians)
-
-
-def ratio(ours: list[float], theirs: list[float] | None, form: str) -> str:
-    if theirs is None or ours is theirs:
-        return ""
-    low, middle, high = np.quantile(np.divide(ours, theirs), [0, 0.5, 1])
-    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
 
 
 def _compare_with_peers(rates: Rates) -> None:

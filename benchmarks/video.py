@@ -23,38 +23,27 @@ from typing import Any
 import numpy as np
 import plot
 import psutil
-import tensorflow as tf
-from dlimp._tf.images.plan import Adjustment, Plan, Sampler
+import simplejpeg
 from frame_tables import in_new_process, private_megabytes, seconds
-from throughput import SECONDS, alternated, ratio
+from loader import BATCH, CHUNK, SIDE, WAYS, WORK, loader_of
+from timing import SECONDS, alternated, ratio
 
 import dlimp as dl
-from dlimp import transforms as T
 from dlimp._cli import main as command
-from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
-from dlimp._media import clips, decoders, packets
-from dlimp._tf.images.render import render
+from dlimp._cli.measuring import frames_per_second
+from dlimp._media import clips, decoders, packets, resizing
+from dlimp._media.rendering import renderings
 
-BATCH, CHUNK, SIDE = 32, 16, 224
-WAYS: dict[str, dict[str, Any]] = {
-    "in place": {},
-    "prepared as JPEG": {"resize": SIDE},
-    "prepared raw": {"resize": SIDE, "image_format": "raw"},
-}
-WORK = {"resize": None, "jitter": OPENVLA_AUGMENTATION}
 LEROBOT = "LeRobot, torchcodec"
 
 
-def episodes(root: Path, way: str, cache: Path) -> dl.DLataset:
-    options = WAYS[way] and {**WAYS[way], "cache_dir": cache}
-    return dl.DLataset.from_path(root, shuffle=False, seed=0, lazy=True, **options)
+def table_of(root: Path, way: str, cache: Path) -> dl.FrameTable:
+    return dl.FrameTable.from_path(root, cache_dir=cache, **WAYS[way])
 
 
 def our_rate(table: dl.FrameTable, work: str, duration: float = SECONDS) -> float:
-    frames = dl.DLataset.from_tables(table, seed=0, window={"action": range(CHUNK)})
-    process = functools.partial(T.process_images, size=(SIDE, SIDE), augment=WORK[work])
-    with frames.frame_map(process).batch(BATCH).iterator() as batches:
-        return frames_per_second(batches, BATCH, duration)
+    with loader_of(table, work) as loader:
+        return frames_per_second(loader, BATCH, duration)
 
 
 def their_rate(python: str, root: Path, work: str) -> float:
@@ -69,11 +58,14 @@ def floor_rate(root: Path, way: str, work: str) -> float:
     features = json.loads((root / "meta/info.json").read_text())["features"]
     cameras = sum(feature["dtype"] == "video" for feature in features.values())
     pixels = clips.as_pixels(next(decoders.decoded(videos[0], [videos[0].frames["stamp"][0]])))
-    pixels = pixels if way == "in place" else T.resize_image(pixels, (SIDE, SIDE))
-    jpeg, batch = tf.io.encode_jpeg(pixels, quality=95), tf.constant(np.stack([pixels] * 16))
-    jitter = tuple((kind, tf.constant(0.05 + (kind in (1, 2)))) for kind in Adjustment)
-    box = tf.constant([0.02, 0.02, 0.97, 0.97])
-    plan = Plan(Sampler.LANCZOS3, (SIDE, SIDE), *([box, jitter] if WORK[work] else []))
+    pixels = (
+        pixels if way == "in place" else resizing.for_storage(pixels, "", (SIDE, SIDE), "stretch")
+    )
+    jpeg = simplejpeg.encode_jpeg(pixels, 95, "RGB", "444")
+    settings, batch = {"size": SIDE, "augment": WORK[work]}, np.stack([pixels] * 16)
+    (rendering,) = renderings({("image",): batch}, {}, settings).values()
+    seeds = np.arange(32).reshape(16, 2)
+    out = rendering.apply(batch, seeds)
 
     start, count = time.process_time(), 0
     while time.process_time() - start < SECONDS / 2:
@@ -81,8 +73,8 @@ def floor_rate(root: Path, way: str, work: str) -> float:
             if way == "in place":
                 clips.as_pixels(*decoders.decoded(video, [random.choice(video.frames["stamp"])]))
             elif way == "prepared as JPEG":
-                tf.io.decode_jpeg(jpeg)
-        count += len(render(batch, plan, tf.uint8))
+                simplejpeg.decode_jpeg(jpeg, fastdct=True)
+        count += len(rendering.apply(batch, seeds, out))
     return count / (time.process_time() - start) * len(os.sched_getaffinity(0)) / cameras
 
 
@@ -107,16 +99,15 @@ def peak_megabytes(root: Path, way: str) -> tuple[float, float]:
                 time.sleep(0.02)
         return most - before, result.result()
 
-    next(dl.DLataset.range(1).map(lambda x: x).iterator())
     before = private_megabytes()
     with tempfile.TemporaryDirectory() as cache:
-        loading, table = peak(lambda: episodes(root, way, Path(cache)).to_table())
+        loading, table = peak(lambda: table_of(root, way, Path(cache)))
         return loading, peak(lambda: our_rate(table, "jitter", 5 * SECONDS))[0]
 
 
 def report(root: Path, python: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as cache:
-        tables = {way: episodes(root, way, Path(cache)).to_table() for way in WAYS}
+        tables = {way: table_of(root, way, Path(cache)) for way in WAYS}
         sides = {}
         for work in WORK:
             sides[f"{LEROBOT} {work}"] = functools.partial(their_rate, python, root, work)
@@ -124,11 +115,9 @@ def report(root: Path, python: str, rounds: int) -> None:
             sides |= {
                 f"floor {w} {work}": functools.partial(floor_rate, root, w, work) for w in WAYS
             }
-        # That would time nothing.
-        del sides["floor prepared raw resize"]
         frames = len(tables["in place"])
         jobs: dict[str, Callable[[Path], Any]] = {
-            f"Preparing, {way}": functools.partial(episodes, root, way) for way in list(WAYS)[1:]
+            f"Preparing, {way}": functools.partial(table_of, root, way) for way in list(WAYS)[1:]
         }
         flags = ["--resize", str(SIDE)]
         jobs["`convert --resize`"] = lambda out: command(

@@ -42,7 +42,7 @@ def openvla(data: Datasets) -> Workload:
 
     folder, table = data["bridge"], _table(data, "bridge")
     raw = {side: _prepared(data, "bridge", side, "raw") for side in (256, 224)}
-    rows = table[:]
+    recipe, rows = dl.Recipe(images={"size": 224, "augment": OPENVLA}), table[:]
     columns = (rows["observation"]["image"], rows["observation"]["state"], rows["action"])
     frames = [
         {"image": image, "state": state, "action": action}
@@ -53,11 +53,11 @@ def openvla(data: Datasets) -> Workload:
         STOCK: stock.on_cameras(stock.frames(folder), {"image": stock.augmenter(224, OPENVLA)}),
         "dlimp, client code unchanged": stock.on_cameras(streamed(folder), {"image": client_calls}),
         "dlimp, streamed, `process_images`": streamed(folder).frame_map(process_openvla),
-        "dlimp, `from_tables`, `process_images`": _shuffled(table).frame_map(process_openvla),
-        "dlimp, prepared raw at 256": _shuffled(raw[256]).frame_map(process_openvla),
-        "dlimp, prepared raw at 224": _shuffled(raw[224]).frame_map(process_openvla),
+        "dlimp, `from_tables`, a recipe": _shuffled(table).frame_map(recipe.train),
+        "dlimp, prepared raw at 256": _shuffled(raw[256]).frame_map(recipe.train),
+        "dlimp, prepared raw at 224": _shuffled(raw[224]).frame_map(recipe.train),
         "dlimp, prepared raw at 224, host only": _shuffled(raw[224]).frame_map(
-            functools.partial(T.process_images, size=(224, 224))
+            functools.partial(recipe.train, augment=False)
         ),
         FLOOR: stock.on_cameras(stock.frames(folder), {"image": stock.decode}),
     }
@@ -74,12 +74,11 @@ def openvla(data: Datasets) -> Workload:
 def octo(data: Datasets) -> Workload:
     folder, window = data["octo"], {"observation": [-1, 0]}
     # Octo does not crop the wrist camera.
-    wrist = {**OCTO, "augment_order": OCTO["augment_order"][1:]}
-    del wrist["random_resized_crop"]
+    wrist = {name: arguments for name, arguments in OCTO.items() if "crop" not in name}
     sizes = {"image": (256, 256), "wrist_image": (128, 128)}
-    process = functools.partial(
-        T.process_images, size=sizes, augment={"image": OCTO, "wrist_image": wrist}
-    )
+    process = dl.Recipe(
+        images={"size": sizes, "augment": {"image": OCTO, "wrist_image": wrist}}
+    ).train
 
     def decode_window(encoded: tf.Tensor) -> list[tf.Tensor]:
         return tf.stack([stock.decode(string) for string in tf.unstack(encoded)])
@@ -88,9 +87,7 @@ def octo(data: Datasets) -> Workload:
     augmenters = {"image": stock.augmenter(256, OCTO), "wrist_image": stock.augmenter(128, wrist)}
     pipelines = {
         STOCK: stock.on_cameras(stock.frames(folder, window), augmenters),
-        "dlimp, `from_tables`, `process_images`": _shuffled(_table(data, "octo"), window).map(
-            process
-        ),
+        "dlimp, `from_tables`, a recipe": _shuffled(_table(data, "octo"), window).map(process),
         **{
             f"dlimp, prepared {name}": _shuffled(_prepared(data, "octo", resize, form), window).map(
                 process

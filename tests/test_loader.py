@@ -351,10 +351,12 @@ def test_closing_or_dropping_ends_the_threads(table):
 
 def test_ctrl_c_ends_a_process_whose_transform_is_stuck(root):
     script = """
-import sys, threading, dlimp as dl
+import signal, sys, threading, dlimp as dl
+# A job in the background of a shell would ignore it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 def stuck(batch):
     print("stuck", flush=True)
-    threading.Event().wait()
+    threading.Event().wait(120)
 next(iter(dl.Loader(dl.FrameTable.from_path(sys.argv[1]), 2, transform=stuck)))
 """
     command = [sys.executable, "-c", script, root / "hand"]

@@ -177,7 +177,8 @@ for module in {modules}:
     importlib.import_module(module)
 data, records = sys.argv[1:]
 table = dl.FrameTable.from_path(data, resize=16)
-table = table.map(lambda e: T.rename_keys(e, {{"image": "observation/*", "action": "action"}}, keep=False))
+names = {{"image": "observation/*", "action": "action"}}
+table = table.map(lambda e: T.rename_keys(e, names, keep=False))
 table = table.map(lambda e: {{**e, "moving": T.non_idle(e["action"], min_run=1, trim=0)}})
 table = dl.align_datasets([table, table.map(lambda e: T.select_keys(e, "image", "moving"))])[0]
 jitter = {{"random_brightness": 0.3}}
@@ -185,9 +186,11 @@ recipe = dl.Recipe(images={{"size": 16, "augment": jitter}}, normalize={{}})
 recipe = recipe.with_statistics(dl.Loader(table, 4), "action", progress=False)
 plain, batch = (next(iter(dl.Loader(table, 4, seed=0, recipe=one))) for one in (None, recipe))
 assert (recipe.train(plain)["image"] == batch["image"]).all()
-assert abs(np.int16(dlimp.jax.augment(plain["image"], plain["_seed"], jitter, key="image")) - batch["image"]).max() < 3
+on_device = dlimp.jax.augment(plain["image"], plain["_seed"], jitter, key="image")
+assert abs(np.int16(on_device) - batch["image"]).max() < 3
 table.save("table")
-for command in ["inspect", "verify", "stats", "index", "preview", "demo --seconds=.1", "bench --seconds=.1"]:
+timed = ["demo --seconds=.1", "bench --seconds=.1"]
+for command in ["inspect", "verify", "stats", "index", "preview", *timed]:
     assert main([*command.split(), data]) == 0
 assert main(["verify", "table"]) == main(["cache"]) == 0 and main(["inspect", records]) == 1
 for use in (lambda: dl.DLataset, lambda: T.window, lambda: dl.FrameTable.from_path(records)):

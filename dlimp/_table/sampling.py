@@ -129,7 +129,7 @@ def read_sampling(
     tables = list(tables) if isinstance(tables, list | tuple) else [tables]
     if not tables or not all(isinstance(table, FrameTable) for table in tables):
         raise TypeError(
-            f"Give tables, as FrameTable.from_path and to_table make them. Got {tables!r:.200}."
+            f"Give tables, as from FrameTable.from_path or FrameTable.open. Got {tables!r:.200}."
         )
     if shard is not None and shuffle and seed is None:
         raise ValueError("With shard=, pass the same seed= on every host, or their shares overlap.")
