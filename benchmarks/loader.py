@@ -30,7 +30,8 @@ WAYS: dict[str, dict[str, Any]] = {
 WORK = {"resize": None, "jitter": OPENVLA_AUGMENTATION}
 READ: dict[str, Any] = {"seed": 0, "window": {"action": range(CHUNK)}}
 STARTS = {
-    "`Loader`": "dl.Loader(dl.FrameTable.from_path(path, **options), {batch}, recipe=recipe, **read)",
+    "`Loader`": "dl.Loader(dl.FrameTable.from_path(path, **options), {batch}, recipe=recipe, "
+    "**read)",
     "`from_tables`": "dl.DLataset.from_tables(dl.DLataset.from_path(path, shuffle=False, seed=0, "
     "lazy=True, **options).to_table(), **read).frame_map(recipe.train).batch({batch}).iterator()",
 }
@@ -94,7 +95,7 @@ def serve_steps(connection: Any) -> None:
 
 def rate_beside(table: dl.FrameTable, work: str, take_step: Callable[[], Any]) -> float:
     with loader_of(table, work, 64) as loader:
-        return frames_per_second((take_step() for _ in loader), 64, SECONDS)
+        return frames_per_second(([take_step()] for _ in loader), 64, SECONDS)
 
 
 def report(path: str, rounds: int) -> None:

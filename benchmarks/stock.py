@@ -62,7 +62,7 @@ def augmenter(side: int, config: Mapping[str, Any]) -> Callable[[tf.Tensor], tf.
         image = tf.image.resize(decode(encoded), (side, side), "lanczos3", antialias=True)
         image = tf.cast(tf.clip_by_value(tf.round(image), 0, 255), tf.uint8)
         image = tf.image.convert_image_dtype(image, tf.float32)
-        for number, name in enumerate(config["augment_order"]):
+        for number, name in enumerate(config):
             if name == "random_resized_crop":
                 box = _box(seed, **config[name])
                 image = tf.image.crop_and_resize(image[None], box[None], [0], (side, side))[0]

@@ -241,6 +241,14 @@ def test_an_endless_loader_goes_on_where_it_stopped(table, size, stretches, work
         len(loader)
 
 
+def test_memory_is_used_again_only_when_every_view_of_it_is_gone(table):
+    def kept(copy):
+        batches = itertools.islice(dl.Loader(table, 4, seed=0), 40)
+        return [copy(batch["image"][1:, 2]) for number, batch in enumerate(batches) if number % 3]
+
+    np.testing.assert_array_equal(kept(lambda view: view), kept(np.copy))
+
+
 def test_each_loop_is_the_next_run(table):
     def loader(**options):
         return dl.Loader(table, 5, seed=0, **options)

@@ -161,6 +161,7 @@ def test_imports_point_down():
         for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/**/*.py")]:
             package = ".".join(path.relative_to(ROOT).parent.parts)
             allowed = LAYERS[: rank + 1] + ["_tf"] * bool(PARSERS.search(str(path)))
+            allowed += ["transforms"] * (path.parent.name == "pipeline")
             assert imported_layers(path.read_text(), package) <= set(allowed), path
 
 

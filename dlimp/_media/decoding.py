@@ -52,13 +52,14 @@ def rgb_unless_known(encoding: Encoding | None) -> Encoding:
     return encoding if encoding.channels else replace(encoding, channels=3, is_forced=True)
 
 
-def decoded(string: bytes, encoding: Encoding) -> np.ndarray:
+def decoded(string: bytes, key: str, encoding: Encoding) -> np.ndarray:
     """`[H, W, C]` in the dtype and channels of `encoding`, unless that would lose values."""
     pixels, wanted = stored_pixels(string), encoding.channels
     is_deep, given = pixels.dtype == np.uint16, pixels.shape[2]
     if encoding.dtype == "float32" and given == 4 and not is_deep:
         # As in TFDS, a float image is the RGBA of its bytes.
         return pixels.view("<f4")
+    is_deep |= given == 4 and is_depth(key) and encoding.dtype == "uint8" and wanted != 4
     is_exact = encoding.dtype == "uint16" or (encoding.dtype == "uint8" and not is_deep)
     if wanted not in (None, given):
         colour, opaque = (

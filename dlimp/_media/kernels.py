@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import itertools
 import os
 import struct
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-# The structs Image of csrc/render.h, and Shard of csrc/exports.c.
-_IMAGE, _SHARD = struct.Struct("P3q?7x"), struct.Struct("16s2q")
-_AUGMENTING = [c_char_p, c_int64, c_void_p, c_int64, c_char_p]
-_ARGUMENTS = {
-    "augment_pixels": [*_AUGMENTING, c_char_p],
-    "augment_strings": [*_AUGMENTING, c_char_p, c_void_p, c_void_p, c_char_p, c_int64],
+# The structs of csrc/render.h and csrc/exports.c.
+_IMAGE, _SHARD, _CAMERA = map(struct.Struct, ("P3q?7x", "16s2q", "Pq4PqP3q?7x"))
+_ARGUMENTS: dict[str, list[Any]] = {
+    "augment_pixels": [c_char_p, c_int64, c_char_p, c_int64, c_char_p, c_char_p],
+    "augment_strings": [c_char_p, c_int64, c_char_p, c_int64],
     "pack_pixels": [c_void_p, c_int64, c_int64, c_void_p],
     "render_pixels": [c_char_p, c_char_p, c_int32, c_char_p, c_int64, c_char_p, c_char_p],
     "use_libjpeg": [c_char_p],
@@ -54,22 +54,36 @@ def render(
 def augment_pixels(how: Packed, seeds: Any, out: np.ndarray, pixels: np.ndarray) -> bool:
     """From uint8 `[N, H, W, C]` to `out`, with int64 seeds `[N, 2]` or None."""
     library, pixels = _library(), np.ascontiguousarray(pixels)
-    return bool(library and library.augment_pixels(*_job(how, seeds, out), _image(pixels)))
+    seeds = None if seeds is None else seeds.tobytes()
+    return bool(
+        library and library.augment_pixels(*how, seeds, len(out), _image(out), _image(pixels))
+    )
 
 
-def augment_strings(
-    how: Packed, seeds: Any, out: np.ndarray, strings: Any, is_left: np.ndarray, shards: Packed
-) -> None:
-    """As `augment_pixels`, for the strings that `is_left` marks. It unmarks those that it does."""
-    if library := _library():
-        strings = strings.tolist()
-        bounds = np.array([0, *map(len, strings)], np.int64).cumsum()
-        given = (b"".join(strings), bounds.ctypes.data, is_left.ctypes.data)
-        library.augment_strings(*_job(how, seeds, out), *given, *shards)
+class Strings:
+    """Encoded images or references as C reads them. `is_left` marks those that are yet to do."""
+
+    def __init__(self, how: Packed, strings: list[bytes], seeds: Any, is_left: np.ndarray) -> None:
+        bounds = np.fromiter(itertools.chain([0], map(len, strings)), np.int64).cumsum()
+        contents = [np.frombuffer(one, np.uint8) for one in (how.contents, b"".join(strings))]
+        # Their addresses hold for as long as these are kept.
+        self._arrays = [*contents, bounds, seeds, is_left]
+        self._addresses = [0 if one is None else one.ctypes.data for one in self._arrays]
+        self._steps = how.length
+
+    def job(self, first: int, out: np.ndarray) -> bytes:
+        """For `augment_strings`, to render those from `first` on into uint8 `[N, H, W, 3]`."""
+        how, text, bounds, seeds, is_left = self._addresses
+        own = (text, bounds + 8 * first, seeds and seeds + 16 * first, is_left + first)
+        return _CAMERA.pack(
+            how, self._steps, *own, len(out), out.ctypes.data, *out.shape[1:], False
+        )
 
 
-def _job(how: Packed, seeds: np.ndarray | None, out: np.ndarray) -> tuple[Any, ...]:
-    return (*how, None if seeds is None else seeds.tobytes(), len(out), _image(out))
+def augment_strings(jobs: list[bytes], shards: Packed) -> bool:
+    """Returns whether it has left none of their strings."""
+    library = _loaded()
+    return bool(library and library.augment_strings(b"".join(jobs), len(jobs), *shards))
 
 
 def _image(pixels: np.ndarray) -> bytes:

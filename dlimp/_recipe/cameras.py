@@ -119,7 +119,7 @@ def stacked(
     for place in np.ndindex(leading):
         if len(image := value[place]):
             try:
-                pixels = decoding.decoded(image, encoding) if value.dtype == object else image
+                pixels = decoding.decoded(image, key, encoding) if value.dtype == object else image
             except (*decoding.FAULTS, TypeError) as error:
                 raise ValueError(
                     f"Key {key!r} holds no image: {error}. Give uint8 [H, W, 3]."

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,16 +22,50 @@ from dlimp._table.gather import FrameSpec
 from dlimp._table.sequence import FrameSequence
 
 
-@dataclass(frozen=True)
-class Draft:
-    """A batch whose numbers are finished. Each of its parts of rows still has its images to do."""
+class _Camera:
+    """The images of one key in many batches, along one axis."""
 
-    values: dict[Path, Any]
-    # For the keys with images, the arrays that take the place of those in `values`.
-    results: dict[Path, np.ndarray]
+    def __init__(self, path: Path, rendering: Rendering, given: np.ndarray, seeds: Any) -> None:
+        self.path, self.rendering, self.has_strings = path, rendering, given.dtype == object
+        self.window = given.shape[1 : None if self.has_strings else -3]
+        self.per_row = math.prod(self.window)
+        self.given = given.reshape(len(given) * self.per_row, *given.shape[1 + len(self.window) :])
+        self.seeds = seeds.astype(np.int64).repeat(self.per_row, 0) if rendering.trains else None
+        self.is_left = np.full(len(self.given), self.has_strings)
+        self.native = self.as_native(self.given, slice(None))
 
-    def __len__(self) -> int:
-        return len(self.values["_seed",])
+    def as_native(self, strings: np.ndarray, part: slice) -> kernels.Strings | None:
+        how = self.rendering.native if self.rendering.encoding.channels == 3 else None
+        if not (how and self.has_strings) or kernels.reason_unused():
+            return None
+        return kernels.Strings(how, strings.tolist(), self.seeds_of(part), self.is_left[part])
+
+    def seeds_of(self, part: slice) -> Any:
+        return None if self.seeds is None else self.seeds[part]
+
+
+class Gathered(NamedTuple):
+    """Many batches end to end, whose numbers are finished."""
+
+    values: Tree
+    cameras: list[_Camera]
+
+
+class Draft(NamedTuple):
+    """One of those batches, whose images are still to do."""
+
+    gathered: Gathered
+    rows: range
+    # For each camera, its finished images along one axis.
+    images: list[np.ndarray]
+
+
+class _Part(NamedTuple):
+    """Some of a camera's images, and where they go."""
+
+    camera: _Camera
+    numbers: slice
+    out: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -53,128 +87,133 @@ class Batching:
         files = fetching.split(self.spec.shards)[0]
         return kernels.packed_shards({k: f for k, f in files.items() if not is_remote(f.path)})
 
-    def gathered(self, sequence: FrameSequence, starts: range) -> dict[Path, Any]:
-        """The numbers of the batches that begin at these positions, end to end."""
-        values = self.spec.gather(sequence, sequence.own_positions(np.array(starts), self.size))
-        return (
-            dict(trees.leaves(self.numbers(trees.nest(values.items())))) if self.numbers else values
-        )
+    def gathered(self, sequence: FrameSequence, starts: range) -> Gathered:
+        """The batches that begin at these positions."""
+        given = self.spec.gather(sequence, sequence.own_positions(np.array(starts), self.size))
+        cameras = [_Camera(p, one, given[p], given["_seed",]) for p, one in self.renderings.items()]
+        values = trees.nest(given.items())
+        return Gathered(self.numbers(values) if self.numbers else values, cameras)
 
-    def drafts(self, gathered: Mapping[Path, Any]) -> Iterator[Draft]:
-        for first in range(0, len(gathered["_seed",]), self.size):
-            values = {path: value[first : first + self.size] for path, value in gathered.items()}
-            results = {path: self._blank(path, values[path]) for path in self.renderings}
-            yield Draft(values, results | {path: values[path].copy() for path in self.fetched})
+    def drafts(self, gathered: Gathered, empty: Any = np.empty) -> Iterator[Draft]:
+        count = len(gathered.values["_seed"])
+        for first in range(0, count, self.size):
+            rows = range(first, min(first + self.size, count))
+            yield Draft(gathered, rows, [empty(*self._form(one, rows)) for one in gathered.cameras])
 
-    def fill(self, draft: Draft, rows: slice) -> None:
-        """Nearly all of its time is spent outside Python's lock."""
-        waiting = []
-        for path, rendering in self.renderings.items():
-            camera = _Camera(draft, path, rendering, rows)
-            if camera.given.dtype != object:
-                rendering.apply(camera.given, camera.seeds, camera.out)
-            elif camera.natively(self._local):
-                waiting.append(camera)
-        if waiting:
-            self._fetch_and_render(waiting)
+    def fill(self, draft: Draft, rows: range) -> None:
+        """Makes the images of some of its rows. For prepared ones that is a single native call."""
+        parts, jobs = [], []
+        for camera, whole in zip(draft.gathered.cameras, draft.images, strict=True):
+            first, count = rows.start * camera.per_row, len(rows) * camera.per_row
+            out = whole[first - draft.rows.start * camera.per_row :][:count]
+            parts.append(part := _Part(camera, slice(first, first + count), out))
+            if camera.native:
+                jobs.append(camera.native.job(first, out))
+            elif not camera.has_strings:
+                camera.rendering.apply(
+                    camera.given[part.numbers], camera.seeds_of(part.numbers), out
+                )
+        if (jobs and not kernels.augment_strings(jobs, self._local)) or len(jobs) < len(parts):
+            self._fetch_and_render(draft, [part for part in parts if part.camera.has_strings])
         if self.fetched:
-            strings = [draft.values[path][rows] for path in self.fetched]
-            for path, found in zip(self.fetched, self._resolved(strings), strict=True):
-                draft.results[path][rows] = found
+            values = dict(trees.leaves(draft.gathered.values))
+            strings = [values[path][rows.start : rows.stop] for path in self.fetched]
+            for given, found in zip(strings, self._resolved(strings), strict=True):
+                given[...] = found
 
     def finished(self, draft: Draft) -> Any:
-        batch = trees.nest((draft.values | draft.results).items())
+        batch = _sliced(draft.gathered.values, slice(draft.rows.start, draft.rows.stop))
+        for camera, done in zip(draft.gathered.cameras, draft.images, strict=True):
+            shape = (len(draft.rows), *camera.window, *done.shape[1:])
+            functools.reduce(dict.__getitem__, camera.path[:-1], batch)[camera.path[-1]] = (
+                done.reshape(shape)
+            )
+        for path in self.fetched:
+            # The other batches would otherwise keep these images alive.
+            holder = functools.reduce(dict.__getitem__, path[:-1], batch)
+            holder[path[-1]], given = holder[path[-1]].copy(), holder[path[-1]]
+            given[...] = b""
         if self.transform is None:
             return batch
-        with faults.noting(lambda: f"The transform was given {_named(draft, range(len(draft)))}."):
+        with faults.noting(lambda: f"The transform was given {_named(draft, draft.rows)}."):
             return self.transform(batch)
 
     def _resolved(self, strings: list[np.ndarray], use: Any = None) -> list[np.ndarray]:
         return fetching.resolve(strings, self.spec.shards, use)
 
-    def _fetch_and_render(self, cameras: list["_Camera"]) -> None:
+    def _fetch_and_render(self, draft: Draft, parts: list[_Part]) -> None:
         users = collections.defaultdict(list)
-        for camera in cameras:
-            for number in np.flatnonzero(camera.is_left).tolist():
-                users[camera.given[number]].append((camera, number))
+        lefts = [np.flatnonzero(part.camera.is_left[part.numbers]) for part in parts]
+        wanted = [
+            part.camera.given[part.numbers][left] for part, left in zip(parts, lefts, strict=True)
+        ]
+        for part, left, strings in zip(parts, lefts, wanted, strict=True):
+            for number, string in zip(left.tolist(), strings, strict=True):
+                users[string].append((part, number))
 
         def use(reference: bytes, frame: Any) -> bytes:
             """Pixels are rendered while they are in the processor's cache."""
             if isinstance(frame, bytes):
                 return frame
-            for camera, number in users[reference]:
-                camera.render(number, frame)
+            for part, number in users[reference]:
+                _render(draft, part, number, frame)
             return b""
 
-        fetched = self._resolved([camera.given[camera.is_left] for camera in cameras], use)
-        for camera, strings, places in zip(
-            cameras, fetched, [c.places for c in cameras], strict=True
-        ):
-            camera.given = camera.given.copy()
-            camera.given[places] = strings
-            camera.natively(self._local)
-            for number in np.flatnonzero(camera.is_left).tolist():
-                camera.render(number, camera.given[number])
+        for part, left, found in zip(parts, lefts, self._resolved(wanted, use), strict=True):
+            strings = np.full(len(part.out), b"", object)
+            strings[left] = found
+            if native := part.camera.as_native(strings, part.numbers):
+                kernels.augment_strings([native.job(0, part.out)], self._local)
+            for number in np.flatnonzero(part.camera.is_left[part.numbers]).tolist():
+                _render(draft, part, number, strings[number])
 
-    def _blank(self, path: Path, given: np.ndarray) -> np.ndarray:
-        rendering, has_strings = self.renderings[path], given.dtype == object
-        encoding = rendering.encoding
-        size: Any = rendering.size or encoding.shape[:2]
+    def _form(self, camera: _Camera, rows: range) -> tuple[tuple[int, ...], str]:
+        """The shape and the dtype of its images in a batch."""
+        encoding = camera.rendering.encoding
+        size: Any = camera.rendering.size or encoding.shape[:2]
         if None in size:
-            size, first = encoding.sample_shape[:2], next(filter(None, given.flat), b"")
+            strings = camera.given[rows.start * camera.per_row : rows.stop * camera.per_row]
+            size, first = encoding.sample_shape[:2], next(filter(None, strings), b"")
             # A fault in it is reported when it is rendered.
             with contextlib.suppress(*decoding.FAULTS):
                 size = decoding.opened(self._resolved([np.array([first], object)])[0][0]).size[::-1]
-        leading = given.shape if has_strings else given.shape[:-3]
-        return np.empty((*leading, *size, encoding.channels or 3), encoding.dtype)
+        return (len(rows) * camera.per_row, *size, encoding.channels or 3), encoding.dtype
 
 
-class _Camera:
-    """The images of one key in some rows of a batch, along one axis."""
+def _render(draft: Draft, part: _Part, number: int, frame: Any) -> None:
+    camera, at = part.camera, part.numbers.start + number
+    key, encoding = trees.join(camera.path), camera.rendering.encoding
+    camera.is_left[at] = False
+    if not len(frame):
+        part.out[number] = 0
+        return
+    try:
+        is_pixels = not isinstance(frame, bytes) and frame.dtype == encoding.dtype
+        if not (is_pixels and frame.shape[2:] == (encoding.channels,)):
+            frame = decoding.decoded(images.lossless(frame), key, encoding)
+        camera.rendering.apply(
+            frame[None], camera.seeds_of(slice(at, at + 1)), part.out[number, None]
+        )
+    except decoding.FAULTS as error:
+        raise ValueError(
+            f"Key {key!r} has no usable image in {_named(draft, [at // camera.per_row])}: {error}. "
+            "`dlimp verify` finds all that are damaged."
+        ) from error
 
-    def __init__(self, draft: Draft, path: Path, rendering: Rendering, rows: slice) -> None:
-        self._draft, self._path, self._rendering, self._first = draft, path, rendering, rows.start
-        given, out = draft.values[path][rows], draft.results[path][rows]
-        count, self._in_window = math.prod(out.shape[:-3]), math.prod(out.shape[1:-3])
-        self.given = given.reshape(count, *given.shape[out.ndim - 3 :])
-        self.out = out.reshape(count, *out.shape[-3:])
-        self.seeds = None
-        if rendering.trains:
-            self.seeds = draft.values["_seed",][rows].astype(np.int64).repeat(self._in_window, 0)
-        self.is_left = np.ones(count, bool)
-        # Those that were left after the first native call.
-        self.places = self.is_left
 
-    def natively(self, shards: kernels.Packed) -> bool:
-        """Returns whether any are left."""
-        if (how := self._rendering.native) and self.out.shape[-1] == 3 and self.out.size:
-            kernels.augment_strings(how, self.seeds, self.out, self.given, self.is_left, shards)
-        self.places = self.is_left.copy()
-        return bool(self.places.any())
-
-    def render(self, number: int, frame: Any) -> None:
-        encoding, place = self._rendering.encoding, slice(number, number + 1)
-        self.is_left[number] = False
-        if not len(frame):
-            self.out[place] = 0
-            return
-        try:
-            is_pixels = not isinstance(frame, bytes) and frame.dtype == encoding.dtype
-            if not (is_pixels and frame.shape[2:] == (encoding.channels,)):
-                frame = decoding.decoded(images.lossless(frame), encoding)
-            seeds = None if self.seeds is None else self.seeds[place]
-            self._rendering.apply(frame[None], seeds, self.out[place])
-        except decoding.FAULTS as error:
-            where = _named(self._draft, [self._first + number // self._in_window])
-            raise ValueError(
-                f"Key {trees.join(self._path)!r} has no usable image in {where}: {error}. "
-                "`dlimp verify` finds all that are damaged."
-            ) from error
+def _sliced(tree: Tree, rows: slice) -> Tree:
+    return {
+        key: _sliced(one, rows) if type(one) is dict else one[rows] for key, one in tree.items()
+    }
 
 
 def _named(draft: Draft, rows: Any) -> str:
     """Some of its frames, by the keys that the tables have kept."""
-    names = {FRAME_INDEX: "frame", "_traj_index": "episode", DATASET_INDEX: "table"}
-    known = {name: draft.values[key,] for key, name in names.items() if (key,) in draft.values}
-    frames = (" of ".join(f"{name} {v[row]}" for name, v in known.items()) for row in rows)
+    names, values = (
+        {FRAME_INDEX: "frame", "_traj_index": "episode", DATASET_INDEX: "table"},
+        draft.gathered.values,
+    )
+    frames = (
+        " of ".join(f"{names[k]} {values[k][row]}" for k in names if k in values) for row in rows
+    )
     return ", ".join(itertools.islice(frames, 3)) + (" and more" if len(rows) > 3 else "")

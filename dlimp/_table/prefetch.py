@@ -3,11 +3,14 @@
 import collections
 import contextlib
 import functools
+import math
 import os
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import loky
+import numpy as np
 
 from dlimp._base.workers import PATIENCE_SECONDS, Task, Workers
 from dlimp._formats import fetching
@@ -42,7 +45,7 @@ def batches(batching: Batching, sampling: Sampling, starts: range, count: int) -
     workers, inline = Workers(count and count + 1), Workers(0)
     pending: collections.deque[Task] = collections.deque()
 
-    def finish(draft: Draft, last: slice, earlier: list[Task]) -> Any:
+    def finish(draft: Draft, last: range, earlier: list[Task]) -> Any:
         batching.fill(draft, last)
         for task in earlier:
             task.result()
@@ -53,11 +56,13 @@ def batches(batching: Batching, sampling: Sampling, starts: range, count: int) -
             if isinstance(draft, Task):
                 pending.append(draft)
                 continue
-            *parts, last = (slice(first, first + rows) for first in range(0, len(draft), rows))
+            *parts, last = [
+                draft.rows[first : first + rows] for first in range(0, len(draft.rows), rows)
+            ]
             pool, parts = (workers, parts) if has_work else (inline, [])
             earlier = [pool.submit(Task(functools.partial(batching.fill, draft, p))) for p in parts]
             pending.append(pool.submit(Task(functools.partial(finish, draft, last, earlier))))
-            fitting = _AHEAD_BYTES // (1 + sum(one.nbytes for one in draft.results.values()))
+            fitting = _AHEAD_BYTES // (1 + sum([one.nbytes for one in draft.images]))
             ahead = min(-(-(count + 1) // (len(parts) + 1)), max(fitting, 1)) if count else 0
             del draft
             while len(pending) > ahead:
@@ -77,7 +82,7 @@ def _drafts(
     def gather(some: range) -> Task:
         return workers.submit(Task(functools.partial(batching.gathered, sampling.sequence, some)))
 
-    some, rest = starts[:1], starts[1:]
+    some, rest, empty = starts[:1], starts[1:], _recycling(2 * len(batching.renderings))
     upcoming = gather(some) if some else None
     while upcoming:
         task, own = upcoming, some
@@ -87,7 +92,25 @@ def _drafts(
         # An error waits for its own batch, so that all before it are delivered.
         singly = (gather(own[number : number + 1]) for number in range(len(own)))
         for part in singly if task.wait().error and len(own) > 1 else [task]:
-            yield from [part] if part.wait().error else batching.drafts(part.value)
+            yield from [part] if part.wait().error else batching.drafts(part.value, empty)
+
+
+def _recycling(kept: int) -> Callable[[tuple[int, ...], str], np.ndarray]:
+    """As `np.empty`, from the memory of arrays that are gone, with all their views.
+
+    The system takes as long to give fresh pages as a raw image takes to read.
+    """
+    spare = collections.defaultdict[int, Any](lambda: collections.deque(maxlen=kept))
+
+    def empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        own = spare[size := math.prod(shape) * np.dtype(dtype).itemsize]
+        memory = own.pop() if own else np.empty(size, np.uint8)
+        # Through the memoryview, views keep this array alive, and not only the memory.
+        array = np.frombuffer(memory.data, dtype)
+        weakref.finalize(array, own.append, memory).atexit = False
+        return array.reshape(shape)
+
+    return empty
 
 
 def placed(tasks: Tasks, place: Callable[[Any], Any]) -> Tasks:

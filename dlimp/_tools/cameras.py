@@ -73,7 +73,7 @@ class Camera:
             if largest := max(map(len, block)):
                 count = max(_FIRST_BLOCK_STEPS, _BLOCK_BYTES // largest)
             for step, frame in zip(part, block, strict=True):
-                image = stored_images.pixels(frame, self.encoding) if frame else None
+                image = stored_images.pixels(frame, self.name, self.encoding) if frame else None
                 if frame and image is None:
                     self._report(f"the image of {self.name!r} at step {step} does not decode.")
                 yield image

@@ -143,7 +143,7 @@ class _Fields:
 def _first_image(source: EpisodeSource, column: Column) -> tuple[str, str, tuple[int, ...]] | None:
     (first,) = strings = first_string(source, column.rows)
     encoding = first and (column.encoding or stored_images.find_encoding(strings, column.key))
-    image = stored_images.pixels(first, encoding) if encoding else None
+    image = stored_images.pixels(first, column.key, encoding) if encoding else None
     if image is None:
         return None
     return format_of(first) or ("raw" if is_raw(first) else "other"), image.dtype.name, image.shape

@@ -30,8 +30,8 @@ def find_encoding(values: np.ndarray, key: str) -> Encoding | None:
     return Encoding() if any(map(format_of, values.flat)) else None
 
 
-def pixels(string: bytes, encoding: Encoding) -> np.ndarray | None:
+def pixels(string: bytes, key: str, encoding: Encoding) -> np.ndarray | None:
     """`[height, width, channels]`, or None if `string` does not decode."""
     with contextlib.suppress(*decoding.FAULTS):
-        return decoding.decoded(string, encoding)
+        return decoding.decoded(string, key, encoding)
     return None

@@ -170,7 +170,7 @@ class Verification:
         def check(start: int) -> list[str | None]:
             block, problems = strings[start : start + _IMAGES_AT_ONCE], list[str | None]()
             for string, stored in zip(block, source.fetch(block), strict=True):
-                image = stored_images.pixels(stored, encoding) if stored and encoding else None
+                image = stored_images.pixels(stored, key, encoding) if stored and encoding else None
                 thumbnails[string] = None if image is None else thumbnail(key, image)
                 problems.append(self._in_image(key, stored, image, encoding) if stored else _BLANK)
             return problems

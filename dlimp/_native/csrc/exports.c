@@ -21,6 +21,18 @@ typedef struct {
   int64_t size, path;
 } Shard;
 
+/* Some images of one camera. String i lies between bounds i and i + 1 of `text`. */
+typedef struct {
+  const Settings *settings;
+  int64_t step_count;
+  const char *text;
+  const int64_t *bounds;
+  const Seed *seeds;
+  bool *is_left;
+  int64_t count;
+  Image target;
+} Camera;
+
 /* A string, and if it is a reference, its open file. */
 typedef struct {
   const char *bytes;
@@ -93,30 +105,39 @@ static String opened(const char *bytes, size_t size, const Shard *shards, int64_
   return string;
 }
 
-/* Renders those of the strings that `is_left` marks, if they are padding, raw or JPEG, or refer to
- * such in `shards`. Any other keeps its mark, for Python to decode it or to name its fault. String
- * i lies between bounds i and i + 1 of `text`. */
-EXPORT void augment_strings(const Settings *settings, int64_t step_count, const Seed *seeds,
-                            int64_t count, const Image *target, const char *text,
-                            const int64_t *bounds, bool *is_left, const Shard *shards,
-                            int64_t shard_count) {
-  Augmentation how = unpacked(settings, step_count);
-  for (int64_t first = 0; first < count; first += READS_AT_ONCE) {
+static int64_t augment_camera(const Camera *camera, const Shard *shards, int64_t shard_count) {
+  Augmentation how = unpacked(camera->settings, camera->step_count);
+  const int64_t *bounds = camera->bounds;
+  int64_t left = 0;
+  for (int64_t first = 0; first < camera->count; first += READS_AT_ONCE) {
     String strings[READS_AT_ONCE];
-    int64_t stop = first + READS_AT_ONCE < count ? first + READS_AT_ONCE : count;
+    int64_t stop = first + READS_AT_ONCE < camera->count ? first + READS_AT_ONCE : camera->count;
     for (int64_t i = first; i < stop; i++)
-      if (is_left[i])
-        strings[i - first] = opened(text + bounds[i], bounds[i + 1] - bounds[i], shards, shard_count);
+      if (camera->is_left[i])
+        strings[i - first] =
+            opened(camera->text + bounds[i], bounds[i + 1] - bounds[i], shards, shard_count);
     for (int64_t i = first; i < stop; i++) {
-      if (!is_left[i]) continue;
+      if (!camera->is_left[i]) continue;
       String *string = strings + i - first;
       char *read = string->file < 0 ? NULL : malloc(string->range.length + 1);
       if (read && !read_range(string->file, &string->range, read))
         string->bytes = read, string->size = string->range.length;
       if (string->file >= 0) close(string->file);
-      is_left[i] = !augment_string(&how, seeds ? seeds + i : NULL, nth(*target, i),
-                                   (const uint8_t *)string->bytes, string->size);
+      const Seed *seed = camera->seeds ? camera->seeds + i : NULL;
+      left += camera->is_left[i] = !augment_string(&how, seed, nth(camera->target, i),
+                                                   (const uint8_t *)string->bytes, string->size);
       free(read);
     }
   }
+  return left;
+}
+
+/* Renders the strings that `is_left` marks, if they are padding, raw or JPEG, or refer to such in
+ * `shards`. Any other keeps its mark, for Python to decode it or to name its fault. Returns whether
+ * all are done. */
+EXPORT bool augment_strings(const Camera *cameras, int64_t count, const Shard *shards,
+                            int64_t shard_count) {
+  int64_t left = 0;
+  for (int64_t i = 0; i < count; i++) left += augment_camera(cameras + i, shards, shard_count);
+  return !left;
 }
