@@ -34,7 +34,7 @@ uv pip install --quiet "git+file://$work/source@$(git -C source rev-parse HEAD)"
 expect_kernels native
 
 begin "From source, without a compiler, beside tensorflow-cpu as docs/install.md says"
-sed -n '/^pip install tensorflow-cpu/,/--no-deps/{/--no-deps/d;s/^pip install//p}' source/docs/install.md |
-  xargs uv pip install --quiet
-CC=false uv pip install --quiet --no-deps --no-cache ./source
+uv pip install --quiet pip
+CC=false PIP_NO_CACHE_DIR=1 PIP_QUIET=1 "$UV_PYTHON" source/scripts/install_without_tensorflow.py
+sed -n '/^pip install tensorflow-cpu/s/^pip install//p' source/docs/install.md | xargs uv pip install --quiet
 expect_kernels "TensorFlow fallbacks"

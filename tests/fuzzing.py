@@ -1,4 +1,4 @@
-"""Feeds mutated input to dlimp's own scanners and to the fetch op, and checks each answer.
+"""Feeds mutated input to dlimp's own scanners and to its C, and checks each answer.
 
     python tests/fuzzing.py --seconds 30 --seed 1
 
@@ -17,14 +17,17 @@ from random import Random
 import numpy as np
 import tensorflow as tf
 from damages import ABSURD, set_record_length
-from factories import feature, raw, record_starts, write_records
+from factories import feature, noise, raw, record_starts, write_records
 from google.protobuf.message import DecodeError
 
 from dlimp import _native
 from dlimp._base import references
+from dlimp._base.schema import Encoding
 from dlimp._formats import fetching
 from dlimp._formats.records import framing
 from dlimp._formats.records.strip import ImageStripper, MalformedRecordError
+from dlimp._media import kernels
+from dlimp._media.rendering import Rendering
 from dlimp._tf.pipeline import fetch
 
 ID = "0123456789abcdef"
@@ -153,7 +156,20 @@ def fetch_op(random, folder):
     assert outcomes[0] == outcomes[1]
 
 
-TARGETS = [scanner, stripper, fetch_op]
+def image_strings(random, folder):
+    """The kernels leave a damaged JPEG to Python, or decode it as TensorFlow does."""
+    pixels = noise(random.randint(1, 40), random.randint(1, 40), 3, seed=random.randrange(99))
+    sound = tf.io.encode_jpeg(pixels, progressive=random.random() < 0.3).numpy()
+    strings = [mutated(sound, random) for _ in range(20)]
+    out, is_left = np.zeros((20, *pixels.shape), np.uint8), np.ones(20, bool)
+    given = kernels.Strings(Rendering(Encoding("uint8")).native, strings, None, is_left)
+    kernels.augment_strings([given.job(0, out)], kernels.packed_shards({}))
+    for string, image in zip(np.array(strings, object)[~is_left], out[~is_left], strict=True):
+        assert (image == (tf.io.decode_jpeg(string, 3).numpy() if string else 0)).all()
+    assert kernels.reason_unused() or sound not in np.array(strings, object)[is_left].tolist()
+
+
+TARGETS = [scanner, stripper, fetch_op, image_strings]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

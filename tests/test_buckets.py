@@ -486,3 +486,21 @@ def test_tensorflow_buffers_only_remote_streams(photos, monkeypatch, scheme, siz
     sizes, open_shard = set(), containers._open
     monkeypatch.setattr(containers, "_open", lambda *a: sizes.add(a[2]) or open_shard(*a))
     assert firsts(load(f"{scheme}{photos}"), "action") == list(range(6)) and max(sizes) == size
+
+
+@pytest.mark.exhaustive_but("s3-v3.0-None", "gs-rlds-16")
+@pytest.mark.parametrize("resize", [None, 16])
+@pytest.mark.parametrize("kind", ["v3.0", "rlds"])
+def test_a_loader_reads_a_bucket_as_a_disk(front, kind, resize, tmp_path, monkeypatch):
+    def batches(table):
+        return list(dl.Loader(table, 4, seed=0, epochs=1))
+
+    url = put(front, path := write_sample(kind, tmp_path / "data").path)
+    expected = batches(dl.FrameTable.from_path(path, resize=resize))
+    np.testing.assert_equal(batches(dl.FrameTable.from_path(url, resize=resize)), expected)
+    front.reset()
+    table = dl.FrameTable.from_path(url, resize=resize)
+    assert front.sent(".mp4") == front.sent(".tfrecord") == 0
+    table.save(saved := new_url(front))
+    as_new_host(monkeypatch, tmp_path)
+    np.testing.assert_equal(batches(dl.FrameTable.open(saved)), expected)

@@ -41,7 +41,7 @@ def test_the_reference_has_an_entry_for_every_public_name(site):
     for module in (importlib.import_module(f"dlimp{name}") for name in MODULES):
         for name in module.__all__:
             assert inspect.ismodule(value := getattr(module, name)) or value in documented, name
-    for kind in (dl.DLataset, dl.FrameTable, dl.Recipe, dl.Statistics):
+    for kind in (dl.DLataset, dl.FrameTable, dl.Loader, dl.Recipe, dl.Statistics):
         for name in vars(kind):
             if name[0] != "_" and not hasattr(tf.data.Dataset, name):
                 assert f"dlimp.{kind.__name__}.{name}" in entries

@@ -136,7 +136,6 @@ class Recipe:
 
     @never_converted
     def _for_model(self, frame: Mapping[str, Any], changes: Tree, dataset: Which) -> Tree:
-
         images, tf = self._steps["images"], sys.modules.get("tensorflow")
         if tf and any(tf.is_symbolic_tensor(value) for _, value in trees.leaves(frame)):
             from dlimp._tf.subclass import traced

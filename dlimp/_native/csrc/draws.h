@@ -1,5 +1,5 @@
 /* The random numbers and boxes of an augmentation, bit for bit as TensorFlow's ops give them in
- * _tf/seeds.py, _tf/images/draws.py and _numeric/boxes.py. */
+ * _tf/seeds.py, _tf/images/augment_ops.py and _numeric/boxes.py. */
 #ifndef DLIMP_DRAWS_H
 #define DLIMP_DRAWS_H
 
