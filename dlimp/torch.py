@@ -21,8 +21,35 @@ from dlimp._table.sampling import Place
 __all__ = ["IterableDataset"]
 
 _MOST_WORKERS = 1024
-# A row of `_next` holds a place, how many moves of the loader that follows, and if a worker set it.
-_MOVES, _IS_FROM_WORKER = 4, 5
+# A row holds a place, how many moves of the loader that follows, and who set it.
+_MOVES, _SETTER = 4, 5
+_LOADER, _SET_EPOCH, _WORKER = range(3)
+
+
+class _Copies:
+    """Where each worker's next pass begins. Workers come and go, so this is in shared memory."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.rows = torch.zeros((_MOST_WORKERS, _SETTER + 1), dtype=torch.int64).share_memory_()
+        self.announce(loader)
+
+    def announce(self, loader: Loader) -> None:
+        # An endless loader's place moves on without telling, and a new worker's copy has it.
+        moves = loader._moves - (loader._phase == "begun")
+        setter = _SET_EPOCH if loader._phase == "set" else _LOADER
+        self.rows.numpy()[:] = [*_packed(loader._upcoming()), moves, setter]
+
+    def upcoming(self, loader: Loader, worker: int) -> tuple[Place, int]:
+        """The place, and who set it."""
+        seed, first, position, step, moves, setter = self.rows[worker].tolist()
+        if moves < loader._moves:
+            return replace(loader._upcoming()), _LOADER
+        return Place(seed + 2**63, first, position, step), setter
+
+    def after_workers(self, loader: Loader) -> Place | None:
+        """Where the next pass begins, if workers made the last."""
+        place, setter = self.upcoming(loader, 0)
+        return place if setter == _WORKER else None
 
 
 class IterableDataset(torch.utils.data.IterableDataset):
@@ -30,7 +57,8 @@ class IterableDataset(torch.utils.data.IterableDataset):
 
     A `Loader` gives the same batches in the same order with any number of `DataLoader` workers. A
     `DLataset` is parallel already, and refuses them. Each `for` is the next epoch, or if the data
-    is endless, goes on where the last stopped. It has a `len` if that of an epoch is known.
+    is endless, goes on after the batches that the last has fetched. It has a `len` if that of an
+    epoch is known.
 
     If the ranks' shares of a stream differ in length, the shorter begin again until the longest
     ends, since DDP would hang otherwise. `_valid` is false in those batches.
@@ -45,9 +73,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
     def __init__(self, dataset: Any) -> None:
         self._source: Any = dataset
         if isinstance(dataset, Loader):
-            # For each worker, where its next pass begins. Workers are copies that come and go, so
-            # this lies in shared memory.
-            self._next = torch.full((_MOST_WORKERS, _IS_FROM_WORKER + 1), -1).share_memory_()
+            dataset._copies = self._copies = dataset._copies or _Copies(dataset)
             # In a worker: how far it has come, and whether a state has just said so.
             self._place: Place | None = None
             self._is_loaded = False
@@ -67,8 +93,6 @@ class IterableDataset(torch.utils.data.IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` that epoch, unless a state of a later place was just loaded."""
         self._source.set_epoch(epoch)
-        if isinstance(self._source, Loader) and not self._source._sampling.is_endless:
-            self._announce()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch.
@@ -77,13 +101,8 @@ class IterableDataset(torch.utils.data.IterableDataset):
         """
         source, worker = self._source, torch.utils.data.get_worker_info()
         if isinstance(source, Loader) and worker:
-            state = source._state_of(self._place or self._upcoming(worker.id))
+            state = source._state_of(self._place or self._copies.upcoming(source, worker.id)[0])
             return {"worker": [worker.id, worker.num_workers], "state": state}
-        if isinstance(source, Loader) and self._is_later(0) and self._next[0, _IS_FROM_WORKER] > 0:
-            raise ValueError(
-                "DataLoader's workers run ahead, so this dataset cannot know which batches were "
-                "used. Use num_workers=0, or save torchdata's StatefulDataLoader."
-            )
         return dict(source.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -91,33 +110,39 @@ class IterableDataset(torch.utils.data.IterableDataset):
         if worker := torch.utils.data.get_worker_info():
             if list(state_dict.get("worker", ())) != [worker.id, worker.num_workers]:
                 raise ValueError("This state was saved with another num_workers. Use that number.")
-            self._place, self._is_loaded = self._source._place_in(state_dict["state"]), True
-            return
-        self._source.load_state_dict(state_dict)
-        if isinstance(self._source, Loader):
-            self._announce()
+            place = self._source._place_in(state_dict["state"])
+            other, setter = self._copies.upcoming(self._source, worker.id)
+            self._place = place.or_later(other) if setter == _SET_EPOCH else place
+            self._is_loaded = True
+        else:
+            self._source.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) if isinstance(self._source, Loader) else _refuse_workers()
 
     def _of_loader(self) -> Iterator[Any]:
-        if self._is_later(0) and self._next[0, _IS_FROM_WORKER] > 0:
-            self._source._move(self._upcoming(0))
         yield from map(_to_torch, self._source)
 
     def _of_worker(self, number: int, count: int) -> Iterator[Any]:
         """It is no generator, so that every worker counts a pass, even one that is left at once."""
         loader = self._source
-        place = self._place if self._place and self._is_loaded else self._upcoming(number)
+        place, setter = self._copies.upcoming(loader, number)
+        if self._place and self._is_loaded:
+            place = self._place
+        elif setter == _WORKER and loader._sampling.is_endless and not number:
+            warn_once(
+                "This loop passes over the batches that the last loop's workers had fetched ahead. "
+                "To get every batch, keep one iterator, or use num_workers=0."
+            )
         self._place, self._is_loaded = place, False
         # The last also stands for those that a later DataLoader may add.
-        rows = self._next.numpy()[number : number + 1 if number + 1 < count else None]
+        rows = self._copies.rows.numpy()[number : number + 1 if number + 1 < count else None]
         moves = max(loader._moves, int(rows[0, _MOVES]))
 
         def noted(batch: Any) -> Any:
             # A `set_epoch` that has come meanwhile is for the next pass.
             if rows[0, _MOVES] <= moves:
-                rows[:] = [*_packed(loader._after(place)), moves, 1]
+                rows[:] = [*_packed(loader._after(place)), moves, _WORKER]
             return _to_torch(batch)
 
         noted(None)
@@ -130,20 +155,6 @@ class IterableDataset(torch.utils.data.IterableDataset):
         evened = functools.partial(_evened, self._source)
         is_uneven = _ranks() > 1 and _ranks() in self._source.uneven_shards
         yield from map(_to_torch, self._source.each(evened if is_uneven else iter))
-
-    def _announce(self) -> None:
-        self._next.numpy()[:] = [*_packed(self._source._upcoming()), self._source._moves, 0]
-
-    def _is_later(self, worker: int) -> bool:
-        return bool(self._next[worker, _MOVES] >= self._source._moves)
-
-    def _upcoming(self, worker: int) -> Place:
-        seed, *rest = self._next[worker, :_MOVES].tolist()
-        return (
-            Place(seed + 2**63, *rest)
-            if self._is_later(worker)
-            else replace(self._source._upcoming())
-        )
 
 
 class _SizedDataset(IterableDataset):

@@ -288,11 +288,10 @@ def test_a_dataset_is_looked_after_as_the_guide_says(tmp_path, monkeypatch):
 def test_the_guide_leads_to_a_batch(tmp_path, monkeypatch):
     guide = (Path(__file__).parents[1] / "docs/converting.md").read_text()
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", guide.split("## Output")[0], re.DOTALL):
-        if language == "sh":
-            assert main(shlex.split(code)[1:]) == 0
-        else:
-            exec(code, names)
-    assert len(names["episodes"]) == 9
-    assert len(read_back(tmp_path / "datasets/my_other_robot")) == 10
+    Path("recordings").mkdir()
+    for n in range(10):
+        np.savez(f"recordings/{n}.npz", image=np.full((5, 8, 8, 3), n, np.uint8), action=[n] * 5)
+    for command in re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)[0].splitlines():
+        assert main(shlex.split(command, comments=True)[1:]) == 0
+    batch = next(iter(dl.Loader(dl.FrameTable.from_path("datasets/my_robot"), 45)))
+    assert len(set(batch["action"])) == 9 and (batch["action"] == batch["image"].T).all()

@@ -393,3 +393,30 @@ next(iter(dl.Loader(dl.FrameTable.from_path(sys.argv[1]), 2, transform=stuck)))
 def test_mistakes(table, options, error, message):
     with pytest.raises(error, match=message):
         dl.Loader(table, 4, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_fault_in_every_batch_ends_an_endless_loop(table, workers):
+    with pytest.raises(ValueError, match="statistics"):
+        next(iter(dl.Loader(table, 4, recipe=dl.Recipe(normalize={}), workers=workers)))
+
+
+def test_closing_ends_an_endless_loop(table):
+    batches = iter(loader := dl.Loader(table, 4))
+    next(batches), loader.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        next(batches)
+
+
+def test_a_map_cannot_reverse_only_the_images(table):
+    with pytest.raises(ValueError, match=r"'image' would run backwards.*bgr="):
+        table.map(lambda e: {**e, "image": e["image"][..., ::-1]})
+    backwards = table.map(lambda e: {key: value[::-1] for key, value in e.items()})
+    np.testing.assert_equal(backwards[0], table[8])
+
+
+def test_strings_do_not_count_towards_the_size_of_a_gather(root):
+    """The release's states of filtered tables hold that size."""
+    table = dl.FrameTable.from_path(root / "arm", keys=["action", "text"])
+    # The action, dlimp's five keys, and three episodes' "lift" over 25 frames.
+    assert dl.Loader(table, 1)._sampling.spec.bytes_per_frame() == 12 + 28 + 0

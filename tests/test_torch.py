@@ -182,3 +182,37 @@ for epoch in range(2):
 """
     found = on_two_ranks("-c", script, record(tmp_path / "a", [4, 9]))
     assert found == [["[2, 2, 0, 0, 0]"] * 2, ["[2, 2, 2, 2, 1]"] * 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loader_and_its_wrappers_share_one_place(table, workers):
+    plain, loader = loader_of(table), loader_of(table)
+    epochs = [seeds(plain) for _ in range(4)]
+    assert [seeds(batched(IterableDataset(loader), workers)) for _ in range(2)] == epochs[:2]
+    if workers:
+        with pytest.raises(ValueError, match="StatefulDataLoader"):
+            loader.state_dict()
+    assert seeds(loader) == epochs[2]
+    lasting = batched(IterableDataset(loader), workers, persistent_workers=bool(workers))
+    for epoch in (3, 3, 0):
+        loader.set_epoch(epoch)
+        assert seeds(lasting) == epochs[epoch]
+    endless = loader_of(table, epochs=None)
+    wrapped = batched(IterableDataset(endless), workers)
+    assert seeds(endless, 2) + seeds(wrapped, 3) == seeds(loader_of(table, epochs=None), 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker|set_vital)")
+@pytest.mark.parametrize(("name", "workers"), [("loader", 0), ("loader", 2), ("tables", 0)])
+def test_a_later_epoch_wins_over_torchdatas_state(table, name, workers):
+    stateful = needed("torchdata.stateful_dataloader").StatefulDataLoader
+    plain = loader_of(table)
+    epochs = [seeds(plain) for _ in range(4)]
+    run, resumed = (
+        batched(IterableDataset(SOURCES[name](table, None)), workers, stateful) for _ in range(2)
+    )
+    seeds(run, len(epochs[0]))
+    resumed.load_state_dict(run.state_dict())
+    resumed.dataset.set_epoch(2)
+    assert sorted(seeds(resumed)) == sorted(epochs[2]) and seeds(resumed) == epochs[3]

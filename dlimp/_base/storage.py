@@ -48,8 +48,8 @@ def cache_folder(given: Any = None) -> str:
 
 
 def packets_path(video: str) -> str:
-    """Where the index of a video's packets is kept."""
-    return os.path.join(cache_folder(), "packets", f"{digest_of(resolved(video))}.npz")
+    """Where the index of a video's packets is kept. Each layout has its own names."""
+    return os.path.join(cache_folder(), "packets", f"{digest_of([2, resolved(video)])}.npz")
 
 
 def as_path(path: Any) -> str:
@@ -58,6 +58,8 @@ def as_path(path: Any) -> str:
     A local one is made absolute, since files are opened long after the dataset is built. For a
     bucket, earlier listings are forgotten, since others may have written to it.
     """
+    if not is_path(path):
+        raise TypeError(f"Give one path, as text or a Path. Got {path!r:.200}.")
     if is_bucket(path := os.fsdecode(path)):
         buckets.forget()
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))

@@ -20,6 +20,10 @@ def read_fills(x: Mapping[str, Any], fill: Any, windowed: Collection[Path]) -> d
 
 
 def read_offsets(x: Mapping[str, Any], offsets: Mapping[str, Any]) -> dict[Path, np.ndarray]:
+    if not isinstance(offsets, Mapping):
+        raise TypeError(
+            f"window takes offsets by key, as {{'action': range(16)}}. Got {offsets!r}."
+        )
     chosen = selection.per_leaf(x, offsets, "window")
     return {path: _as_offsets(one, trees.join(path)) for path, one in chosen.items()}
 

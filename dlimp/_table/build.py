@@ -167,7 +167,7 @@ def _require_fitting(column: Column, value: np.ndarray, length: int, number: int
         raise ValueError(
             f"In episode {number}, key {trees.join(column.path)!r} is {Leaf.of(value)} where "
             f"{needed} is needed. In a table each key has one dtype, one shape per step, and the "
-            "episode's length. Pad or cast it, or drop it with select_keys."
+            "episode's length. Pad, repeat or cast it, or drop it with select_keys."
         )
 
 

@@ -37,6 +37,7 @@ def mapped(table: FrameTable, fn: Callable[[Tree], Tree | None]) -> FrameTable:
                 if (result := fn(episode)) is None:
                     continue
                 values, new_length = _with_time_axis(result, length)
+                _require_one_direction(result, known)
             if has_gaps and (FRAME_INDEX,) not in values and new_length == length:
                 # Windows would otherwise reach across the gaps.
                 values[FRAME_INDEX,] = given[FRAME_INDEX]
@@ -56,6 +57,18 @@ def _with_time_axis(result: Any, length: int) -> tuple[dict[trees.Path, np.ndarr
     values = {path: _as_array(value, trees.join(path)) for path, value in trees.leaves(result)}
     length = next((len(value) for value in values.values() if value.ndim), length)
     return {p: v if v.ndim else np.broadcast_to(v, [length]) for p, v in values.items()}, length
+
+
+def _require_one_direction(result: Tree, images: Mapping[bytes, Any]) -> None:
+    """`image[..., ::-1]` is meant for the colours, but the only axis of references is time."""
+    arrays = {p: v for p, v in trees.leaves(result) if isinstance(v, np.ndarray) and v.size > 1}
+    backwards = {path: value for path, value in arrays.items() if value.strides[0] < 0}
+    for path, value in backwards.items():
+        if all(one.dtype == object for one in backwards.values()) and images.keys() & {*value.flat}:
+            raise ValueError(
+                f"Key {trees.join(path)!r} would run backwards in time, since it holds references "
+                "and not pixels. Give from_path bgr=, flip= or rotate=, or the Loader a transform=."
+            )
 
 
 def _as_array(value: Any, key: str) -> np.ndarray:

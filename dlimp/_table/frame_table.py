@@ -68,8 +68,8 @@ class FrameTable:
     def map(self, fn: Callable[[Tree], Tree | None]) -> "FrameTable":
         """A temporary table of `fn(episode)` for each episode, or without it where that is None.
 
-        Values are NumPy arrays with a time axis. One without it is repeated for each step. Images
-        are references, which `fn` may move, repeat, drop or replace by `""`, but cannot look into.
+        Values are NumPy arrays with a time axis. A scalar or a text is repeated for each step.
+        Images are references, which `fn` may move, drop or replace by `""`, but not look into.
         """
         from dlimp._table.deriving import mapped
 
@@ -220,7 +220,8 @@ def _reopen(file: Path, shards: Shards, digest: str, caches: Any = ()) -> FrameT
     buckets.caches.update({path: caches[path] for path in caches if caches[path]})
     if not file.exists():
         raise FileNotFoundError(
-            f"{file} is gone, perhaps with the cache. Open or build the table again."
+            f"{file} is gone, with the cache or with the temporary table that was pickled. Build "
+            "it again, and save it if it must last."
         )
     table = FrameTable(Store(file), shards)
     if table._digest != digest:

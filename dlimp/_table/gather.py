@@ -89,8 +89,9 @@ class FrameSpec:
         return [path for path, origin in self.origins.items() if origin in lazy]
 
     def bytes_per_frame(self) -> int:
-        """Before fetching. Stored strings are counted as if every key held all of them."""
-        numbers = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.specs.values())
+        """Before fetching. Stored states depend on this estimate, so it must never change."""
+        leaves = (leaf for leaf in self.specs.values() if leaf.dtype != object)
+        numbers = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
         numbers += sum(s.size for path, s in self.offsets.items() if _mask_of(path) in self.origins)
         strings = max(table._store.size(STRINGS) // len(table) for table in self.tables)
         return int(numbers + strings * max([1, *(shifts.size for shifts in self.offsets.values())]))

@@ -32,7 +32,8 @@ class Loader:
     Args:
         tables: One table, or several with the same keys.
         batch_size: The frames in a batch of this process.
-        recipe: It is applied to every frame. Without one, images are decoded at their stored size.
+        recipe: It is applied to every frame. Images that it does not match stay encoded. Without
+            one, all are decoded at their stored size.
         train: If false, the recipe's `eval` is applied in the place of its `train`.
         transform: Your function of each batch. It runs in the workers, on several batches at once.
         workers: How many threads work at once: by default one for each core. 0 uses the caller's.
@@ -93,23 +94,28 @@ class Loader:
             self._placement = devices.Placement(sharding, size)
         self.wait_seconds = 0.0
         self._place = Place(self._sampling.sequence.seed, 0, self._sampling.start)
-        # "begun" once a `for` has taken that place, and "loaded" while a state has just given it.
+        # What gave that place: "begun" for a `for`, "loaded" for a state, or "set" for `set_epoch`.
         self._phase = ""
         # How often the place was set or taken. It tells PyTorch's workers whose place is the later.
         self._moves = 0
         # The batches that are under way from that place on, and the process that makes them.
         self._stream: tuple[Generator[Any, None, None], int] | None = None
+        self._closings = 0
+        # Once `dlimp.torch` has wrapped it, the places of its copies in other processes.
+        self._copies: Any = None
 
     def __iter__(self) -> Iterator[Any]:
-        is_endless = self._sampling.is_endless
+        is_endless, closings = self._sampling.is_endless, self._closings
+        if self._copies and (later := self._copies.after_workers(self)):
+            self._move(later)
         self._move(self._upcoming(), "begun", keeps_stream=is_endless)
         place, batches = self._place, None
-        while True:
+        while closings == self._closings:
             # An endless `for` follows a state that is loaded meanwhile.
             if is_endless or batches is None:
-                if self._stream is None or self._stream[1] != os.getpid():
-                    self._stream = self._batches(self._place), os.getpid()
-                batches, self._phase = self._stream[0], "begun"
+                if (stream := self._stream) is None or stream[1] != os.getpid():
+                    stream = self._stream = self._batches(self._place), os.getpid()
+                batches, self._phase = stream[0], "begun"
             start = time.perf_counter()
             try:
                 batch = next(batches)
@@ -140,28 +146,33 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` run number `epoch`, from 0. An endless loader just goes on.
 
-        It never goes back behind a state that has just been loaded.
+        If a state is loaded before that `for` too, the later of the two places counts.
         """
         require_whole("epoch", epoch, 0)
         first = int(epoch) * self._sampling.sequence.end
         if not self._sampling.is_endless and (self._phase != "loaded" or first > self._place.first):
-            self._move(self._beginning(first))
+            self._move(self._beginning(first), "set")
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain values that JSON can hold."""
+        if self._copies and self._copies.after_workers(self):
+            raise ValueError(
+                "DataLoader's workers run ahead, so this loader cannot know which batches were "
+                "used. Use num_workers=0, or save torchdata's StatefulDataLoader."
+            )
         return self._state_of(self._place)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues where a loader of the same tables, weights and seed was, or refuses."""
-        self._move(self._place_in(state_dict), "loaded")
+        place = self._place_in(state_dict)
+        # torchdata loads its state only as a loop begins, and so after that loop's `set_epoch`.
+        is_set = self._phase == "set" and not (self._copies and self._copies.after_workers(self))
+        self._move(place.or_later(self._place) if is_set else place, "loaded")
 
     def close(self) -> None:
         """Stops the workers and frees their batches. Another `for` starts them again."""
-        if self._stream:
-            # Another thread may be waiting for a batch, and then stops after it.
-            with contextlib.suppress(ValueError):
-                self._stream[0].close()
-        self._stream = None
+        self._closings += 1
+        self._stop()
 
     def __enter__(self) -> "Loader":
         return self
@@ -171,7 +182,7 @@ class Loader:
 
     def __getstate__(self) -> bytes:
         # Unlike pickle, it takes a transform that is a lambda.
-        return bytes(cloudpickle.dumps({**vars(self), "_stream": None}))
+        return bytes(cloudpickle.dumps({**vars(self), "_stream": None, "_copies": None}))
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(cloudpickle.loads(state))
@@ -190,8 +201,17 @@ class Loader:
 
     def _move(self, place: Place, phase: str = "", keeps_stream: bool = False) -> None:
         if not keeps_stream:
-            self.close()
+            self._stop()
         self._place, self._phase, self._moves = place, phase, self._moves + 1
+        if self._copies:
+            self._copies.announce(self)
+
+    def _stop(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            # Another thread may be waiting for a batch, and then stops after it.
+            with contextlib.suppress(ValueError):
+                stream[0].close()
 
     def _beginning(self, first: int) -> Place:
         return Place(self._place.seed, first, first or self._sampling.start)

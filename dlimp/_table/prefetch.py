@@ -55,7 +55,7 @@ def batches(batching: Batching, sampling: Sampling, starts: range, count: int) -
         for draft in _drafts(batching, sampling, starts, workers):
             if isinstance(draft, Task):
                 pending.append(draft)
-                continue
+                break
             *parts, last = [
                 draft.rows[first : first + rows] for first in range(0, len(draft.rows), rows)
             ]

@@ -3,7 +3,7 @@
 import numbers
 import operator
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, TypeVar
@@ -38,6 +38,10 @@ class Place:
     first: int
     position: int
     step: int = 0
+
+    def or_later(self, other: "Place") -> "Place":
+        """The other place with this one's seed, if it is in a later run."""
+        return replace(other, seed=self.seed) if other.first > self.first else self
 
     def to_json(self) -> dict[str, Any]:
         # In hexadecimal, since some readers of JSON round large numbers.
@@ -154,5 +158,6 @@ def key_of(seeds: tuple[int, int]) -> int:
 def _read_shares(weights: Any, sizes: Sequence[int]) -> list[Fraction]:
     if weights is None:
         return [Fraction(size) for size in sizes]
+    weights = list(weights) if isinstance(weights, Iterable) else [weights]
     # By the digits that were written, so that 0.1 to 0.9 is exactly 1 to 9.
-    return [Fraction(str(weight)) for weight in read_weights(list(weights), len(sizes))]
+    return [Fraction(str(weight)) for weight in read_weights(weights, len(sizes))]

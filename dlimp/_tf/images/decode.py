@@ -61,7 +61,8 @@ def _fault(encoded: tf.Tensor, key: str, encoding: Encoding | None) -> tf.Tensor
         is_deep |= header[:, COLOUR_TYPE] == _RGBA
     faults = {
         f"Key {key} holds a string that is not an encoded image. Narrow `match` to leave it out, "
-        "or after lazy=True, call fetch() first.": ~is_image & (strings != ""),
+        "or after lazy=True, call fetch() first. Tables leave images to their loader.": ~is_image
+        & (strings != ""),
         f"Key {key} holds a PNG that states over 2^27 pixels, which is the limit. It is most "
         "likely damaged: find it with `dlimp verify`.": is_png & (pixels > MAX_PIXELS),
     }

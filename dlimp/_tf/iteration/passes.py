@@ -51,13 +51,18 @@ class Passes:
         require_whole("epoch", epoch, 0)
         if not self.is_endless and (self._phase != "loaded" or epoch > self._epoch):
             self._move(int(epoch))
+            self._phase = "set"
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._current().state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         (own := self._current()).load_state_dict(state)
-        self._epoch = own._positions.epoch if own._positions else own._epoch
+        epoch = own._positions.epoch if own._positions else own._epoch
+        if self._phase == "set" and self._epoch > epoch:
+            self._iterator = None
+        else:
+            self._epoch = epoch
         self._phase = "loaded"
 
     def _current(self) -> Any:
