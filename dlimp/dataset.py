@@ -16,7 +16,8 @@ from dlimp._base.arguments import positive
 from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Member, Mixture
-from dlimp._base.storage import as_path, cache_folder, is_bucket
+from dlimp._base.storage import cache_folder, is_bucket, is_path
+from dlimp._formats.locating import located
 from dlimp._formats.opening import StoredDataset
 from dlimp._formats.records.index import indexed
 from dlimp._formats.records.spans import ReadOptions
@@ -161,7 +162,7 @@ class DLataset(tf.data.Dataset):
             shuffle, num_parallel_reads, seed, shard, on_error, episodes=source.episodes
         )
         index_dir = None if cache_dir is None else os.path.join(cache_folder(cache_dir), "index")
-        stored = source.open(as_path(path))
+        stored = source.open(source.locate(path, split))
         options = replace(options, name=DatasetName.of(stored.path, name))
         if (images := source.images(bool(stored.stated_splits))) is None:
             if cache_dir is not None and not (lazy or is_bucket(stored.path)):
@@ -222,6 +223,7 @@ class DLataset(tf.data.Dataset):
         seed = shuffle_seed if seed is None else seed
         prepare = _indexing(lazy, index_dir)
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, prepare=prepare)
+        builder = located(builder, split, format="rlds") if is_path(builder) else builder
         return _loaded(*rlds.load(builder, split, keys, decode_tensors, options, read_config))
 
     @staticmethod
@@ -244,7 +246,9 @@ class DLataset(tf.data.Dataset):
         """
         prepare = _indexing(lazy, index_dir)
         options = ReadOptions(shuffle, num_parallel_reads, seed, shard, on_error, prepare=prepare)
-        return _loaded(*_tfrecords.load(dir_or_paths, keys, options))
+        given = [dir_or_paths] if is_path(dir_or_paths) else dir_or_paths
+        paths = [located(path, format="tfrecord") for path in given]
+        return _loaded(*_tfrecords.load(paths, keys, options))
 
     @staticmethod
     def from_episodes(

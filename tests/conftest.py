@@ -5,6 +5,8 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 # Its telemetry would ask the metadata server what machine this is.
 os.environ["GCSFS_NO_TELEMETRY"] = "true"
+# Only the mock of tests/mock_hub.py stands for the Hub. Nothing listens on this port.
+os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from dlimp._base import storage
+from dlimp._base import hub, storage
 
 TRAIN = "train"
 _TRAINING = r"train(ing)?([_-](set|data|split))?"
@@ -51,6 +51,10 @@ class DatasetName:
             if not isinstance(given, str) or not given.strip():
                 raise ValueError(f"name must be a text, such as 'left_arm'. Got {given!r}.")
             return DatasetName(given)
+        if on_hub := hub.Location.behind(path):
+            inner = DatasetName.of(f"/{on_hub.repo.replace('/', '--')}{on_hub.folder}").folder or ""
+            text = inner[1:].replace("--", "/", 1)
+            return DatasetName(text, f"{storage.HUB}datasets/{text}")
         text = os.path.basename(path)
         if text.endswith(".zarr") or storage.is_file(path):
             text = os.path.splitext(text.removesuffix(".zip"))[0]

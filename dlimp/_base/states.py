@@ -2,13 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from dlimp._base import hub
 
 VERSION = 1
 
 
-def sealed(state: Mapping[str, Any], identity: Any) -> dict[str, Any]:
+def sealed(state: Mapping[str, Any], identity: Any, paths: Iterable[str] = ()) -> dict[str, Any]:
+    """`paths` are those of its data. Of any on the Hub, it notes the commit."""
+    state = {**state, "hub": urls} if (urls := hub.urls_of(paths)) else state
     state = {"format_version": VERSION, "pipeline": _digest(identity), **state}
     return {**state, "checksum": _digest(state)}
 
@@ -23,8 +27,13 @@ def require_fitting(state: Any, identity: Any) -> None:
     if state["pipeline"] != _digest(identity):
         raise ValueError(
             "This state is from other data, another seed or another pipeline. Build the pipeline "
-            "as it was when the state was saved."
+            f"as it was when the state was saved.{commits_in(state)}"
         )
+
+
+def commits_in(state: Mapping[str, Any]) -> str:
+    """A sentence for an error, since a tag on the Hub may have moved."""
+    return f" It read {' and '.join(state['hub'])}." if state.get("hub") else ""
 
 
 def _digest(value: Any) -> str:

@@ -20,6 +20,7 @@ from dlimp._base import buckets
 # The two files that describe a TFDS dataset.
 INFO_FILE, FEATURES_FILE = "dataset_info.json", "features.json"
 TABLE_FILE = "frames.table"
+HUB = "hf://"
 # How the shards of prepared images end.
 PREPARED_SUFFIX = ".images"
 # How a file begins that a clone without Git LFS has in place of the real one.
@@ -62,6 +63,11 @@ def as_path(path: Any) -> str:
         raise TypeError(f"Give one path, as text or a Path. Got {path!r:.200}.")
     if is_bucket(path := os.fsdecode(path)):
         buckets.forget()
+    if path.startswith(HUB):
+        raise ValueError(
+            f"{path} is on the Hub, from which only datasets are read. Use a local path, and "
+            "`hf download` or `hf upload`."
+        )
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 

@@ -43,14 +43,18 @@ def read_options(arguments: argparse.Namespace, **others: Any) -> Any:
     return Options(topics=topics, **timing, **others)
 
 
-def open_dataset(arguments: argparse.Namespace) -> Any:
-    from dlimp._base.storage import as_path
+def open_dataset(arguments: argparse.Namespace, split: Any = None, keys: Any = None) -> Any:
+    """From the Hub, it fetches only these keys of this split, by default that of the arguments."""
+    from dlimp._base import hub
     from dlimp._cli import messages
     from dlimp._formats import opening
     from dlimp._formats.detection import detect
+    from dlimp._formats.locating import located
     from dlimp._formats.registry import RLDS, TFRECORD
 
-    options, path = read_options(arguments), as_path(arguments.dataset)
+    keys = keys if hub.is_url(arguments.dataset) else None
+    options, split = read_options(arguments, keys=keys), split or arguments.split
+    path = located(arguments.dataset, split, format=arguments.format, keys=keys, options=options)
     if (format := arguments.format or detect(path, prefers_records=True)) in (RLDS, TFRECORD):
         messages.import_tensorflow_quietly(f"{path} is {format}, which")
     return opening.open_dataset(path, arguments.format, options, prefers_records=True)

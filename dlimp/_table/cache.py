@@ -22,6 +22,7 @@ from dlimp._base.sources import Options
 from dlimp._base.trees import Tree
 from dlimp._formats.changes import DatasetFiles
 from dlimp._formats.finding import files_of, matching
+from dlimp._formats.locating import located
 from dlimp._formats.opening import StoredDataset, chosen, open_dataset
 from dlimp._formats.records.spans import ReadOptions
 from dlimp._formats.source import EpisodeError
@@ -78,6 +79,10 @@ class SourceOptions:
             topics=topics, last_action=self.last_action, corrections=corrections, **timing
         )
 
+    def locate(self, path: Any, split: Any) -> str:
+        chosen = {name: getattr(self, name) for name in ("format", "episodes", "keys")}
+        return located(path, split, options=self.reading(), **chosen)
+
     def open(self, path: str) -> StoredDataset:
         if self.cache_dir is not None and storage.is_bucket(path):
             downloads.keep([path], self.cache_dir, self.cache_bytes)
@@ -96,7 +101,7 @@ class SourceOptions:
         return None
 
 
-def cached_table(path: str, split: Any, given: Mapping[str, Any]) -> FrameTable:
+def cached_table(path: Any, split: Any, given: Mapping[str, Any]) -> FrameTable:
     known = [one.name for one in fields(SourceOptions)]
     if unknown := sorted(given.keys() - {*known}):
         raise TypeError(
@@ -104,6 +109,7 @@ def cached_table(path: str, split: Any, given: Mapping[str, Any]) -> FrameTable:
             f"Loader takes seed=, shuffle= and shard=. The options are {known}."
         )
     options = SourceOptions(**given).listed()
+    path = options.locate(path, split)
     images, keys = options.images(False), options.keys and read_globs(options.keys)
     settings = [path, storage.resolved(path), split, asdict(options.reading()), keys]
     settings += [options.format, options.episodes, options.on_error, options.name]

@@ -14,10 +14,11 @@ from dlimp._base import buckets, downloads, storage, trees
 from dlimp._base.keys import FRAME_INDEX
 from dlimp._base.names import DatasetName
 from dlimp._base.schema import Leaf, Member
-from dlimp._base.storage import TABLE_FILE, as_path, is_remote
+from dlimp._base.storage import TABLE_FILE, is_remote
 from dlimp._base.trees import Tree
 from dlimp._formats import fetching
 from dlimp._formats.fetching import Shards
+from dlimp._formats.locating import located
 from dlimp._table import sharing
 from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.store import MISFITS, Store
@@ -56,14 +57,15 @@ class FrameTable:
         Only building one of RLDS or TFRecords needs TensorFlow.
 
         Args:
-            path: RLDS, TFRecords, LeRobot, HDF5, NumPy, Zarr, ROS bags or a folder of clips.
+            path: RLDS, TFRecords, LeRobot, HDF5, NumPy, Zarr, ROS bags or a folder of clips, on
+                a disk, in a bucket, or at `hf://datasets/OWNER/NAME[@REVISION][/FOLDER]`.
             split: As for `DLataset.from_path`.
             options: Those of `DLataset.from_path` that describe the source, such as `keys`,
                 `episodes`, `resize`, `image_format`, `name` and `cache_dir`.
         """
         from dlimp._table.cache import cached_table
 
-        return cached_table(as_path(path), split, options)
+        return cached_table(path, split, options)
 
     def map(self, fn: Callable[[Tree], Tree | None]) -> "FrameTable":
         """A temporary table of `fn(episode)` for each episode, or without it where that is None.
@@ -97,13 +99,13 @@ class FrameTable:
         If the dataset has moved since, `root` is its new folder. With `cache_dir`, up to
         `cache_bytes` of the images that are fetched from a bucket are kept there.
         """
-        file = os.path.join(folder := as_path(path), TABLE_FILE)
+        file = os.path.join(folder := located(path), TABLE_FILE)
         # Its data may be in a bucket even if it is not.
         buckets.forget()
         if not storage.is_file(file):
             raise FileNotFoundError(f"{folder} has no frame table. For a dataset, use from_path.")
         store = sharing.download(folder, cache_dir) if is_remote(folder) else Store(Path(file))
-        shards = open_targets(store, None if root is None else as_path(root))
+        shards = open_targets(store, None if root is None else located(root))
         if cache_dir is not None:
             downloads.keep(fetching.in_buckets(shards), cache_dir, cache_bytes)
         return FrameTable(store, shards)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._base import selection, trees, windows
+from dlimp._base import hub, selection, trees, windows
 from dlimp._base.keys import DATASET_INDEX, MASK, NO_EPISODE, VALID, is_bookkeeping, read_globs
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import LATEST_MIXTURE, MIXTURES, Leaf, Mixture, common
@@ -53,6 +53,10 @@ class FrameSpec:
     @functools.cached_property
     def shards(self) -> Shards:
         return {key: shard for table in self.tables for key, shard in table._shards.items()}
+
+    @functools.cached_property
+    def paths_on_hub(self) -> list[str]:
+        return [path for table in self.tables for path in table._paths if hub.Location.behind(path)]
 
     def only(self, wanted: Collection[Path]) -> "FrameSpec":
         """With these keys and dlimp's own, and the windows whose masks are among them."""

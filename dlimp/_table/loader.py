@@ -193,7 +193,8 @@ class Loader:
         return self._sampling.elements()
 
     def _state_of(self, place: Place) -> dict[str, Any]:
-        return states.sealed(place.to_json(), self._sampling.identity())
+        sampling = self._sampling
+        return states.sealed(place.to_json(), sampling.identity(), sampling.spec.paths_on_hub)
 
     def _place_in(self, state: Mapping[str, Any]) -> Place:
         states.require_fitting(state, self._sampling.identity())

@@ -1,6 +1,7 @@
 """What a table refers to or was built from: how that is stored, and found again unchanged."""
 
 import contextlib
+import json
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from typing import Any
 
-from dlimp._base import buckets, storage
+from dlimp._base import buckets, hub, storage
 from dlimp._base.corrections import Corrections
 from dlimp._base.sources import Options
 from dlimp._base.storage import PREPARED_SUFFIX
@@ -41,7 +42,9 @@ def stored_targets(shards: Shards) -> dict[str, Any]:
         for key, source in sorted(sources.items())
     }
     remote = sorted(shard.path for shard in files.values() if buckets.serves(shard.path))
+    views = hub.views_of([*(s.path for s in files.values()), *(s.root for s in sources.values())])
     return {
+        **({"hub": views} if views else {}),
         **({"stamps": {path: storage.stamp(path) for path in remote}} if remote else {}),
         "shards": {key: [files[key].path, files[key].size] for key in sorted(files)},
         **({"sources": listed} if listed else {}),
@@ -66,6 +69,7 @@ def stored_marks(datasets: Iterable[DatasetFiles | None], shards: Shards) -> dic
 def open_targets(store: Store, root: str | None) -> Shards:
     """`root` is the dataset's new folder, or one that holds all of several datasets."""
     try:
+        _fetch_again(store.description)
         listed = store.description["shards"].items()
         shards = {key: Shard(os.fspath(path), operator.index(size)) for key, (path, size) in listed}
         sources = {
@@ -88,6 +92,15 @@ def open_targets(store: Store, root: str | None) -> Shards:
         assert source.watch
         source.watch.marks = marks
     return {**shards, **reopened}
+
+
+def _fetch_again(description: dict[str, Any]) -> None:
+    """Points the description at this host's views of the same commits, and makes those."""
+    for folder, contents in description.get("hub", {}).items():
+        place: Any = hub.Location.behind(folder)
+        old, new = (json.dumps(path)[:-1] for path in (folder, place.view(*contents)))
+        for name in {"shards", "sources", "read_from"} & description.keys() if old != new else ():
+            description[name] = json.loads(json.dumps(description[name]).replace(old, new))
 
 
 def _unchanged_marks(

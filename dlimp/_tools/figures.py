@@ -18,6 +18,7 @@ from dlimp._statistics.files import COUNTS
 from dlimp._statistics.statistics import Statistics
 
 ACTION_GLOBS = ("action", "actions")
+ANY_ACTIONS = ("action*",)
 _FIGURES = ("mean", "std", "min", "q01", "q99", "max")
 
 

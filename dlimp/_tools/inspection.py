@@ -13,6 +13,7 @@ from dlimp._base.schema import Fields, Schema
 from dlimp._base.sources import EpisodeSource, Options
 from dlimp._base.wording import counted, printable, table
 from dlimp._formats.finding import files_of, report_missing
+from dlimp._formats.locating import located
 from dlimp._formats.opening import StoredDataset, open_dataset
 from dlimp._formats.registry import RLDS, TFRECORD
 from dlimp._formats.source import Source
@@ -39,7 +40,9 @@ def describe(
     those of `DLataset.from_path`.
     """
     bags = Options(topics=dict(topics or {}), reference=reference, rate=rate, max_age=max_age)
-    return inspect(open_dataset(path, format, bags), None, None)
+    return inspect(
+        open_dataset(located(path, format=format, options=bags), format, bags), None, None
+    )
 
 
 def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dict[str, Any]:

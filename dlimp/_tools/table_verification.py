@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from dlimp._base import faults, references, storage, trees
-from dlimp._base.storage import TABLE_FILE, as_path
+from dlimp._base.storage import TABLE_FILE
 from dlimp._base.wording import one_line
 from dlimp._formats import fetching
+from dlimp._formats.locating import located
 from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
 from dlimp._tools.inventory import Fault
@@ -22,7 +23,7 @@ _IMAGES_AT_ONCE = 64
 
 def table_folder(given: Any) -> str | None:
     """The folder of the table that `given` names, if it names one."""
-    path = as_path(given)
+    path = located(given)
     folder = os.path.dirname(path) if os.path.basename(path) == TABLE_FILE else path
     return folder if storage.is_file(os.path.join(folder, TABLE_FILE)) else None
 

@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dlimp._base import storage
+from dlimp._base import hub, storage
 from dlimp._base.limits import RATE_TOLERANCE
 from dlimp._base.names import TRAIN, split_called
 from dlimp._base.notices import warn_once
 from dlimp._base.schema import Schema
 from dlimp._base.sources import Options
-from dlimp._base.storage import as_path, is_remote
+from dlimp._base.storage import is_remote
 from dlimp._formats.detection import detect, warn_if_unfinished
+from dlimp._formats.locating import located
 from dlimp._formats.opening import (
     require_last_action,
     require_own_options,
@@ -41,7 +42,7 @@ def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
     """Each path with its format. An option of one format needs an input of it."""
     if not all(paths):
         raise ValueError("The input path is empty.")
-    roots = list(map(as_path, paths))
+    roots = [located(p, format=None if kind == "auto" else kind, options=options) for p in paths]
     kinds = [detect(root) if kind == "auto" else kind for root in roots]
     others = {name for other in kinds if other != kinds[0] for name in FORMATS[other].options}
     require_own_options(kinds[0], replace(options, **{n: getattr(Options(), n) for n in others}))
@@ -59,6 +60,7 @@ def named(kind: str, paths: Sequence[str], options: Options) -> list[Input]:
     # URLs and local paths have no folder in common.
     folder = "" if any(map(is_remote, roots)) else os.path.commonpath(parents)
     names = [os.path.relpath(root, folder) if folder else root for root in roots]
+    names = [path if hub.is_url(path) else name for path, name in zip(paths, names, strict=True)]
     return list(map(Input, kinds, roots, names))
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dlimp._base import annotations, episode_lists
+from dlimp._base import annotations, episode_lists, hub
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Handle
 from dlimp._base.storage import as_path
+from dlimp._formats.locating import located
 from dlimp._write.tags import Tagger
 
 _COLUMNS = ("episode", "instruction")
@@ -102,7 +103,7 @@ class _Numbering:
         for sign in re.finditer("=", text):
             start = text[: sign.start()]
             for one in self.counts if start else ():
-                if one.root == as_path(start):
+                if one.root == (located(start) if hub.is_url(start) else as_path(start)):
                     return [one], text[sign.end() :]
         return list(self.counts), text
 

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dlimp._cli import measuring
 
-    stored, split, keys = options.open_dataset(arguments), arguments.split, arguments.keys
+    split, keys = arguments.split, arguments.keys
+    stored = options.open_dataset(arguments, keys=keys)
     measuring.bench(stored, split, keys, arguments.table, arguments.size, arguments.seconds)
     return 0

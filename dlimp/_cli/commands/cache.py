@@ -11,6 +11,7 @@ _INDEXES = {
     "index": "indexes of records",
     "packets": "indexes of video",
     "fingerprints": "fingerprints of files",
+    "hub": "links into the Hub's own cache",
 }
 # Each of these folders is dlimp's only if it holds a file that fits the glob.
 _FETCHED = {
@@ -64,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not any(is_named(folder, name) for folder in held):
             raise ValueError(f"{root} holds nothing for {name!r}. `dlimp cache` lists the names.")
     sizes = {
-        folder: sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+        folder: sum(file.lstat().st_size for file in Path(folder).rglob("*") if file.is_file())
         for folder in held
         if not arguments.names or any(is_named(folder, name) for name in arguments.names)
     }

@@ -148,7 +148,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from dlimp._base.buckets import serves
     from dlimp._base.sources import OutputFlags
-    from dlimp._base.storage import is_remote
+    from dlimp._base.storage import HUB, is_remote
     from dlimp._write import inputs
     from dlimp._write.convert import Conversion
     from dlimp._write.edits import Edits
@@ -158,7 +158,8 @@ def run(arguments: argparse.Namespace) -> int:
     names += ["captions", "depth", "aspect_ratio", "label_path"]
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     reading = options.read_options(arguments, **given)
-    if any(is_remote(path) and not serves(path) for path in (*arguments.inputs, arguments.output)):
+    remote = filter(is_remote, (*arguments.inputs, arguments.output))
+    if any(not (serves(path) or path.startswith(HUB)) for path in remote):
         messages.import_tensorflow_quietly("That URL")
     sources = inputs.named(arguments.kind, arguments.inputs, reading)
     if any(one.kind in (RLDS, TFRECORD) for one in sources):

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dlimp._formats.opening import ALL
 
-    stored, split = options.open_dataset(arguments), arguments.split or ALL
+    stored = options.open_dataset(arguments, split := arguments.split or ALL)
     if not stored.stated_splits:
         source = stored.source(split)
         source.current_id()

@@ -87,6 +87,7 @@ def _command(arguments: argparse.Namespace, dataset: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from dlimp._base import hub
     from dlimp._tools import previews
 
     stored = options.open_dataset(arguments)
@@ -96,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.fps,
         arguments.size,
         arguments.max_frames,
-        _command(arguments, stored.path),
+        _command(arguments, str(hub.Location.behind(stored.path) or stored.path)),
     )
     split = arguments.split or stored.default_split
     summary = previews.write(stored, split, arguments.output, settings)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dlimp._tools import figures
 
-    stored = options.open_dataset(arguments)
+    stored = options.open_dataset(arguments, keys=arguments.keys or figures.ANY_ACTIONS)
     split = arguments.split or stored.default_split
     if arguments.output:
         figures.require_replaceable(arguments.output)

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.root is not None:
         raise ValueError(f"--root is for frame tables, and {arguments.dataset} holds none.")
     else:
-        stored = options.open_dataset(arguments)
+        stored = options.open_dataset(arguments, "all")
         if arguments.suspects:
             _require_replaceable(arguments.suspects, Path(stored.path))
         verification = Verification(stored, arguments.allow_nan)

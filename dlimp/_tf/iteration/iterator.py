@@ -131,10 +131,11 @@ class Iterator(private.Resumable):
             state.warn_of_later_epochs()
         if not self._positions:
             saved = {"step": self.step, "data": self._data_digests, "tf_data": self._snapshot()}
-            return states.sealed(saved | ({"epoch": self._epoch} if self._epoch else {}), identity)
+            saved |= {"epoch": self._epoch} if self._epoch else {}
+            return states.sealed(saved, identity, self._paths)
         if self._failed_at is not None and self.step > self._failed_at:
             raise state.refusal("it went on after an error, which lost an unknown number of frames")
-        return states.sealed(self._positions.state(self.step), identity)
+        return states.sealed(self._positions.state(self.step), identity, self._paths)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues where an iterator over the same pipeline was. Refuses any other's state."""
@@ -174,6 +175,10 @@ class Iterator(private.Resumable):
         if snapshots.has_finite_mixture(self._pipeline):
             warn_once(f"This pipeline cannot be saved late in a pass: {snapshots.FINITE_MIXTURE}.")
         return self._positions.identity() if self._positions else snapshots.identity(self._pipeline)
+
+    @functools.cached_property
+    def _paths(self) -> list[str]:
+        return [path for origin in lineage.origins(self._pipeline) for path in origin.paths]
 
     @functools.cached_property
     def _data_digests(self) -> list[str | None]:

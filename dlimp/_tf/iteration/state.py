@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dlimp._base import states
 from dlimp._base.notices import warn_once
 from dlimp._tf import lineage
 from dlimp._tf.iteration.known import unknown_part
@@ -31,7 +32,7 @@ def require_same_data(state: Mapping[str, Any], dataset: tf.data.Dataset) -> Non
         if saved and found and saved != found:
             raise ValueError(
                 "This state is from other data: the dataset's files have changed since it was "
-                "saved. Restore them, or start without the state."
+                f"saved. Restore them, or start without the state.{states.commits_in(state)}"
             )
 
 
