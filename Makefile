@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # TensorFlow 2.15 needs Python 3.10 or 3.11.
 OLDEST_PYTHON ?= $(PYTHON)
+# LeRobot needs Python 3.12 or later, and FFmpeg's libraries for its own decoder.
+LEROBOT_BASE ?= $(PYTHON)
 OLDEST := "tensorflow==2.15.*" "tensorflow-datasets==4.9.2" "pyarrow<26"
 
 BIN := .venv/bin
@@ -9,7 +11,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard dlimp/_native/csrc/*)
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-quick test-all test-oldest lint docs bench
+.PHONY: demo test test-quick test-all test-oldest test-lerobot lint docs bench
 
 demo: .venv/ready
 	$(BIN)/dlimp demo $(DATASET)
@@ -26,6 +28,9 @@ test-all: .venv/ready
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2 --dist loadfile
+
+test-lerobot: .venv-lerobot/ready
+	.venv-lerobot/bin/pytest --noconftest tests/with_lerobot.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -54,4 +59,10 @@ bench: .venv/ready
 .venv-oldest/ready: $(BUILD_INPUTS)
 	$(OLDEST_PYTHON) -m venv --upgrade-deps .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable ".[dev]" $(OLDEST)
+	touch $@
+
+.venv-lerobot/ready: $(BUILD_INPUTS)
+	$(LEROBOT_BASE) -m venv --upgrade-deps .venv-lerobot
+	.venv-lerobot/bin/pip install --quiet "lerobot[training,diffusion]==0.6.1" pytest
+	.venv-lerobot/bin/python scripts/install_without_tensorflow.py --editable lerobot hub
 	touch $@

@@ -24,7 +24,7 @@ def library(name: str, *left_out: str) -> Extension:
 
 # Two, since the ops register as their library loads, which only TensorFlow may make it do.
 libraries = [
-    library("dlimp._native._kernels", "exports.c", "jpeg.c"),
+    library("dlimp._native._kernels", "exports.c", "jpeg.c", "turns.c"),
     library("dlimp._media._pixels", "_op.c"),
 ]
 setup(ext_modules=libraries, options={"bdist_wheel": {"py_limited_api": "cp310"}})

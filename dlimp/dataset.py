@@ -110,6 +110,7 @@ class DLataset(tf.data.Dataset):
         lazy: bool = False,
         resize: Any = None,
         fit: str = "stretch",
+        method: str = "lanczos3",
         image_format: str | None = None,
         jpeg_quality: int = 95,
         cache_dir: Any = None,
@@ -134,6 +135,7 @@ class DLataset(tf.data.Dataset):
             episodes: The numbers in the split of the episodes to read. By default all.
             resize: A side, `(height, width)` or `{glob: size}`. Each image is then prepared once.
             fit: For an image of another shape: `"stretch"`, `"pad"` with black, or `"crop"`.
+            method: The filter of `resize`: `"lanczos3"` or `"bilinear"`.
             image_format: How prepared images are stored: `"jpeg"`, which `resize` alone means,
                 `"png"`, or `"raw"`, which is lossless and needs no decoding.
             jpeg_quality: From 1 to 100.
@@ -274,6 +276,11 @@ class DLataset(tf.data.Dataset):
         fill: Any = "edge",
         goal: str | Iterable[str] | None = None,
         where: str | None = None,
+        rate: float | None = None,
+        interpolate: str | Iterable[str] | None = None,
+        frame_weights: str | None = None,
+        balance: str | None = None,
+        drop_last_frames: int = 0,
     ) -> DLataset:
         """Yields the frames of tables with their images fetched, in an exact shuffle.
 
@@ -291,17 +298,14 @@ class DLataset(tf.data.Dataset):
             goal: Globs on keys to copy, from a random later frame of the episode, under `goal`.
             where: A boolean key. Only the frames that it marks are drawn, and count as a table's
                 size. Windows and goals still reach the others.
+            rate: Makes a window's offsets steps of `1 / rate` seconds on every table. Each takes
+                the nearest recorded step.
+            interpolate: Globs on the keys whose windows are interpolated to that rate instead.
+            frame_weights: A key of numbers, in proportion to which a table's frames are drawn.
+            balance: A key whose values are drawn equally often within each table.
+            drop_last_frames: How many frames at the end of each episode are not drawn.
         """
-        order: Any = {
-            "seed": seed,
-            "shuffle": shuffle,
-            "shard": shard,
-            "start": start,
-            "epochs": epochs,
-        }
-        sampling = read_sampling(
-            tables, weights, window=window, fill=fill, goal=goal, where=where, **order
-        )
+        sampling = read_sampling(**locals())
         frames = _tables.TableLoader.of(sampling).dataset()
         return _by_key(frames, ElementInfo(is_flattened=True), sampling.spec.encodings())
 
@@ -344,10 +348,14 @@ class DLataset(tf.data.Dataset):
             num_parallel_calls = int(num_parallel_calls)
         if kwargs.get("synchronous"):
             num_parallel_calls = None
+        call, origin = call_of(fn), lineage.origin_of(plain(self))
+        if call and origin and (frames := origin.frames) and frames.spec.interpolated:
+            spec = call.func.__self__._fitted(frames.spec, call.keywords["dataset"])
+            self = _by_key(replace(frames, spec=spec).dataset(), self._info, spec.encodings())
         seen: list[ElementInfo] = []
         observed = element_info.observing(fn, self._info, seen)
         fused = _tables.mapped(plain(self), observed, num_parallel_calls)
-        mapped = lineage.with_recipe(tf.data.Dataset.map(*fused, *args, **kwargs), call_of(fn))
+        mapped = lineage.with_recipe(tf.data.Dataset.map(*fused, *args, **kwargs), call)
         return _holding(mapped, seen[-1].after_map(mapped.element_spec))
 
     def traj_map(

@@ -1,9 +1,10 @@
 """Trains one small policy on two robots, and saves its recipe beside the checkpoint.
 
-python examples/cotrain.py FIRST_DATASET SECOND_DATASET --output FOLDER
+python examples/cotrain.py FIRST_DATASET SECOND_DATASET [--scores FIRST.csv SECOND.csv]
 
-The policy sees a camera and the joints, and predicts a chunk of actions relative to them.
-`on_the_robot.py` then uses the recipe as a robot would.
+The policy sees a camera and the joints, and predicts a chunk of actions relative to them, at one
+rate for both robots. Each robot's tasks come equally often, and its episodes by their scores. The
+last episode of each is held out. `on_the_robot.py` then uses the recipe as a robot would.
 """
 
 import argparse
@@ -19,32 +20,51 @@ import dlimp as dl
 from dlimp import transforms as T
 
 # For each key, its names in the datasets. The first that a dataset has is used.
-KEYS = {
+KEYS: dict[str, Any] = {
     "image": ["video/ego_view", "observation/images/wrist", "observation/image"],
     "state": ["state/joints", "observation/state"],
     "action": ["action/joints", "action"],
+    "task": "language_instruction",
+    "score": "score",
 }
-JITTER = {"random_rotation": [5], "random_brightness": [0.3]}
-SIDE, HORIZON = 64, 16
+SIDE, HORIZON, RATE = 64, 16, 20
+IMAGES = {
+    "size": SIDE,
+    "fit": "pad",
+    "augment": {"random_rotation": [5], "random_brightness": [0.3]},
+}
 Tree = dict[str, Any]
-READ: Tree = {"seed": 0, "window": {"action": range(HORIZON)}, "where": "moving"}
 
 
-def standardize(traj: Tree) -> Tree:
-    traj = T.rename_keys(traj, KEYS, keep=False)
-    traj = T.map_keys(traj, dict.fromkeys(["state", "action"], np.float32))
-    return {**traj, "moving": T.non_idle(traj["action"])}
+def load(paths: list[str], scores: list[Path]) -> tuple[dl.Recipe, dl.Loader, dl.Loader]:
+    def standardize(episode: Tree) -> Tree:
+        episode = T.rename_keys(episode, KEYS, keep=False)
+        return T.map_keys(episode, dict.fromkeys(["state", "action", "score"], np.float32))
+
+    def tables(split: str) -> list[dl.FrameTable]:
+        robots = [dl.FrameTable.from_path(path, split, resize=SIDE, fit="pad") for path in paths]
+        return dl.align_datasets([r.join(scores[n]).map(standardize) for n, r in enumerate(robots)])
+
+    read: Tree = {"seed": 0, "window": {"action": range(HORIZON)}, "rate": RATE}
+    draw = read | {"weights": [1] * len(paths), "balance": "task", "frame_weights": "score"}
+    relative = {"to": {"action": "state"}, "mask": [True] * 6}
+    recipe = dl.Recipe(images=IMAGES, relative=relative, normalize={"mode": "quantile"})
+    train, held_out = tables("train[:-1]"), tables("train[-1:]")
+    recipe = recipe.with_statistics(dl.Loader(train, 64, **draw), ["action", "state"])
+    return recipe, dl.Loader(train, 64, recipe=recipe, **draw), dl.Loader(held_out, 64, **read)
 
 
-def load(paths: list[str]) -> tuple[dl.Recipe, list[dl.FrameTable]]:
-    robots = [dl.FrameTable.from_path(path, resize=SIDE, fit="pad") for path in paths]
-    tables = dl.align_datasets([robot.map(standardize) for robot in robots])
-    recipe = dl.Recipe(
-        images={"size": SIDE, "fit": "pad", "augment": JITTER},
-        relative={"to": {"action": "state"}, "mask": [True] * 6},
-        normalize={"mode": "quantile"},
-    )
-    return recipe.with_statistics(dl.Loader(tables, 64, **READ), ["action", "state"]), tables
+def scored_by_speed(path: str, file: Path) -> Path:
+    """In place of a reward model: the shorter an episode, the higher its score."""
+    table = dl.FrameTable.from_path(path, keys="episode_index")
+    numbers, lengths = np.unique(table[:]["episode_index"], return_counts=True)
+    rows = [f"{n},{lengths.min() / length}\n" for n, length in zip(numbers, lengths, strict=True)]
+    file.write_text("".join(["episode_index,score\n", *rows]))
+    return file
+
+
+def without_text(batch: Tree) -> Tree:
+    return {key: value for key, value in batch.items() if key != "task"}
 
 
 def features(batch: Tree) -> jax.Array:
@@ -63,14 +83,16 @@ def loss(layers: list[jax.Array], batch: Tree) -> jax.Array:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="+")
+    parser.add_argument("--scores", type=Path, nargs="+", help="with episode_index and score")
     parser.add_argument("--output", type=Path, default=Path("checkpoint"))
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
 
-    recipe, tables = load(args.datasets)
-    read = {**READ, "weights": [1] * len(tables)}
+    args.output.mkdir(parents=True, exist_ok=True)
+    made = (scored_by_speed(p, args.output / f"scores{n}.csv") for n, p in enumerate(args.datasets))
+    recipe, loader, held_out = load(args.datasets, args.scores or list(made))
     recipe.save(args.output / "recipe.json")
-    batches = iter(dl.Loader(tables, 64, recipe=recipe, sharding=jax.devices()[0], **read))
+    batches = map(without_text, loader)
 
     first, optimizer = next(batches), optax.adam(3e-3)
     hidden = jax.nn.initializers.he_normal()(jax.random.PRNGKey(0), (features(first).shape[1], 256))
@@ -91,12 +113,13 @@ def main() -> None:
             losses.clear()
     np.savez(args.output / "policy.npz", *layers)
 
-    # A few frames as recorded, and their targets, for the other script to check itself against.
-    recorded = next(iter(dl.Loader(tables, 8, **read)))
+    # Held-out frames as recorded, and their targets, for the other script to check itself against.
+    recorded = next(iter(held_out))
+    print(f"held out    loss {loss(layers, without_text(seen := recipe.eval(recorded))):.4f}")
     np.savez(
         args.output / "samples.npz",
-        target=recipe.eval(recorded)["action"],
-        **{key: recorded[key] for key in ("state", "action", "_dataset_index")},
+        target=seen["action"][:8],
+        **{key: recorded[key][:8] for key in ("state", "action", "_dataset_index")},
     )
 
 

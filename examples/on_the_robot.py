@@ -20,6 +20,5 @@ for number, robot in enumerate(samples["_dataset_index"]):
     seen = recipe.observation(raw, dataset=robot)
     commands = recipe.action(samples["target"][number], raw, dataset=robot)
     error = np.abs(commands - samples["action"][number][:, : commands.shape[1]]).max()
-    print(
-        f"robot {robot}: sees {seen['image'].shape}, commands {commands.shape}, error {error:.1e}"
-    )
+    chunk = f"commands {commands.shape} at {recipe.rate} Hz"
+    print(f"robot {robot}: sees {seen['image'].shape}, {chunk}, error {error:.1e}")

@@ -1,6 +1,6 @@
 """Installs this checkout with some extras, and with all that it needs but TensorFlow.
 
-python scripts/install_without_tensorflow.py lerobot torch
+python scripts/install_without_tensorflow.py [--editable] lerobot torch
 
 pip has no way to leave out one dependency, so this asks it for the others.
 """
@@ -32,8 +32,9 @@ def install(*arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    install("--no-deps", str(Path(__file__).resolve().parents[1]))
+    extras = {*sys.argv[1:]} - {"--editable"}
+    install("--no-deps", *{*sys.argv[1:]} - extras, str(Path(__file__).resolve().parents[1]))
     known = metadata.metadata("dlimp").get_all("Provides-Extra") or []
-    if unknown := {*sys.argv[1:]} - {*known}:
+    if unknown := extras - {*known}:
         sys.exit(f"There is no extra {min(unknown)!r}. The extras are {', '.join(known)}.")
-    install(*requirements({*sys.argv[1:]}))
+    install(*requirements(extras))

@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CORE = ["_base", "_numeric", "_media", "_formats", "_write", "_prepared", "_statistics"]
 CORE += ["_recipe", "_table", "_jax"]
 FRONT = ["_native", "_tf", "utils", "augmentations", "transforms", "dataset"]
-LAYERS = [*CORE, *FRONT, "_tools", "torch", "jax", "_cli"]
+LAYERS = [*CORE, *FRONT, "_tools", "torch", "jax", "_lerobot", "lerobot", "_cli"]
 PARSERS = re.compile(r"_formats/(records|rlds|tfrecords)/|_write/pipelines")
 WITHOUT_TENSORFLOW = """
 import sys
@@ -161,6 +161,7 @@ def test_imports_point_down():
         for path in [*ROOT.glob(f"dlimp/{layer}.py"), *ROOT.glob(f"dlimp/{layer}/**/*.py")]:
             package = ".".join(path.relative_to(ROOT).parent.parts)
             allowed = LAYERS[: rank + 1] + ["_tf"] * bool(PARSERS.search(str(path)))
+            allowed += ["lerobot"] * (path.name == "training.py")
             allowed += ["transforms"] * (path.parent.name == "pipeline")
             assert imported_layers(path.read_text(), package) <= set(allowed), path
 

@@ -293,11 +293,11 @@ print(json.dumps([seen["state"].tolist(), seen["image"][:, 0, 0].tolist(), comma
 
 
 def test_cotraining_on_real_data_and_the_way_back(real_data, tmp_path):
-    datasets = [real_data / "raw" / name for name in ("lerobot_v21", "lerobot_v3")]
+    datasets = [real_data / "raw" / name for name in ("lerobot_v2", "lerobot_v3")]
     result = forks.run(ROOT / "examples/cotrain.py", *datasets, "--output", tmp_path, "--steps", 60)
     assert result.returncode == 0, result.stderr
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-2] < 0.8 * losses[0] and "held out" in result.stdout
     lines = bare_python((ROOT / "examples/on_the_robot.py").read_text(), tmp_path).splitlines()
-    assert {line[:7] for line in lines} == {"robot 0", "robot 1"}
+    assert {line[:7] for line in lines} == {"robot 0", "robot 1"} and "at 20 Hz" in lines[0]
     assert max(float(line.split()[-1]) for line in lines) < 1e-5

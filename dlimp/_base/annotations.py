@@ -58,14 +58,18 @@ class Row:
 
 
 def read_csv(
-    path: Path | str, columns: Sequence[str], other_names: Mapping[str, Sequence[str]] | None = None
+    path: Path | str,
+    columns: Sequence[str],
+    other_names: Mapping[str, Sequence[str]] | None = None,
+    instead: Sequence[Sequence[str]] = (),
 ) -> list[Row]:
     """The rows below the header that names `columns`, in any order and letter case.
 
-    A column that is not there may go by one of its `other_names`.
+    A column that is not there may go by one of its `other_names`. Or the header names one of the
+    lists in `instead`.
     """
     lines = io.StringIO(read_text(path), newline="").readlines()
-    start, separator, header = _find_header(path, lines, columns, other_names or {})
+    start, separator, header = _find_header(path, lines, [columns, *instead], other_names or {})
     names = _standard_names(header, other_names or {})
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     rows = []
@@ -122,7 +126,7 @@ def _parse_json(text: str, where: str) -> Any:
 def _find_header(
     path: Path | str,
     lines: list[str],
-    columns: Sequence[str],
+    choices: Sequence[Sequence[str]],
     other_names: Mapping[str, Sequence[str]],
 ) -> tuple[int, str, list[str]]:
     """The number of the header's line, the separator and the names of all columns."""
@@ -132,13 +136,14 @@ def _find_header(
             header = _column_names(next(csv.reader([line], delimiter=separator), []))
         except csv.Error:
             continue
-        if set(columns) <= set(names := _standard_names(header, other_names)):
-            for name in columns:
+        names = _standard_names(header, other_names)
+        for columns in (columns for columns in choices if {*columns} <= {*names}):
+            for name in filter(None, names if choices[1:] else columns):
                 if names.count(name) > 1:
                     raise ValueError(f"{path} has two columns named {name!r}. Remove one.")
             return number, separator, header
     raise ValueError(
-        f"{path} needs a header with the columns {', '.join(columns)}. "
+        f"{path} needs a header with the columns {' or '.join(map(', '.join, choices))}. "
         f"It starts with {''.join(lines[:1])[:100]!r}."
     )
 

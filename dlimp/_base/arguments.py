@@ -20,3 +20,13 @@ def positive(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1. Got {value!r}.")
     return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 1e-9 < float(value) < 1e9
+    ):
+        raise ValueError(f"{name} must be a positive number. Got {value!r}.")
+    return int(float(value)) if float(value).is_integer() else float(value)

@@ -143,7 +143,9 @@ class Location:
         if not absent:
             return paths
         blobs = {blob: size for size, blob in map(listing.__getitem__, absent)}
-        needed = sum(size for blob, size in blobs.items() if not os.path.exists(f"{own}/blobs/{blob}"))
+        needed = sum(
+            size for blob, size in blobs.items() if not os.path.exists(f"{own}/blobs/{blob}")
+        )
         os.makedirs(cache, exist_ok=True)
         if needed > (free := shutil.disk_usage(cache).free):
             raise OSError(

@@ -22,6 +22,8 @@ DATASET_INDEX = "_dataset_index"
 VALID, MASK, PRESENT = "_valid", "_mask", "_present"
 # The `_traj_index` of padding. No episode has it, so padding is never taken for episode 0.
 NO_EPISODE = -1
+# For statistics: how much each frame counts.
+WEIGHT = "_weight"
 # Which keys are offsets from another.
 RELATIVE = "_relative"
 # These hold an entry for each of some other keys, under its joined path.

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
+_is_muted = contextvars.ContextVar("muted", default=False)
 # Python's own record of shown warnings is wiped whenever TensorFlow changes a warning filter.
 _shown: set[str] = set()
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
     """Once for each message, or with a `topic`, once for all the messages about it."""
-    if (topic or message) not in _shown:
+    if (topic or message) not in _shown and not _is_muted.get():
         warnings.warn(f"dlimp: {message}", stacklevel=1)
         _shown.add(topic or message)
 
@@ -40,3 +41,13 @@ def collecting() -> Iterator[list[str]]:
         yield collected
     finally:
         _collected.reset(token)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For a trial, whose warnings the real run will give."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)

@@ -32,6 +32,8 @@ class Encoding:
     turn: Turn = field(default_factory=Turn)
     fit: str | None = None
     jpeg_quality: int | None = None
+    # The filter of that fitting, unless it was Lanczos3.
+    method: str | None = None
     # About how long one of the strings is once it is fetched, or 0 if that is not known.
     string_bytes: int = field(default=0, compare=False)
 
@@ -43,13 +45,12 @@ class Encoding:
         """As tables and recipes store it. What was not done is left out."""
         turn = self.turn and self.turn.to_json()
         done = {"fit": self.fit, "jpeg_quality": self.jpeg_quality, "turn": turn}
+        done["method"] = self.method
         return {name: value for name, value in done.items() if value}
 
     def with_preparation(self, stored: Mapping[str, Any]) -> "Encoding":
-        turn = Turn.from_json(stored.get("turn"))
-        return replace(
-            self, turn=turn, fit=stored.get("fit"), jpeg_quality=stored.get("jpeg_quality")
-        )
+        done: Any = {name: stored.get(name) for name in ("fit", "jpeg_quality", "method")}
+        return replace(self, turn=Turn.from_json(stored.get("turn")), **done)
 
     def __str__(self) -> str:
         return f"{self.dtype} images of shape {list(self.shape)}"
@@ -81,6 +82,11 @@ class Offsets:
 
     steps: tuple[int, ...]
     has_axis: bool = True
+    # How many of them make a second, if that is known, and whether `rate=` has said so.
+    rate: float | None = field(default=None, compare=False)
+    is_resampled: bool = field(default=False, compare=False)
+    # Whether the values are interpolated with no regard to any rotations in them.
+    is_linear: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

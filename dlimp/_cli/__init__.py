@@ -18,7 +18,10 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, others = (parser := _parser()).parse_known_args(argv)
+    if others and not arguments.wraps_a_trainer:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    arguments.others = others
     try:
         return _run(arguments)
     except KeyboardInterrupt:
@@ -26,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    messages.quieten()
+    if not arguments.wraps_a_trainer:
+        messages.quieten()
     notices.forget()
     messages.own_flags = arguments.flags
     try:
@@ -55,7 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = command.__doc__
-        subparser = subparsers.add_parser(found.name, help=summary, description=summary)
+        wraps = getattr(command, "WRAPS_A_TRAINER", False)
+        subparser = subparsers.add_parser(
+            found.name.replace("_", "-"), help=summary, description=summary, allow_abbrev=not wraps
+        )
+        subparser.set_defaults(wraps_a_trainer=wraps)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, flags={*subparser._option_string_actions})
     return parser

@@ -60,6 +60,7 @@ def _with_flags(text: str) -> str:
     """The library's messages name the arguments of Python, for which a command has flags."""
 
     def flag(name: str, value: str = "") -> str:
+        name = own if (own := f"--dlimp.{name[2:]}") in own_flags else name
         both = f"{name} {value}".strip()
         return both if name in own_flags else f"`dlimp convert {both}`"
 
@@ -70,7 +71,7 @@ def _with_flags(text: str) -> str:
 
     for phrase, (words, name) in _PHRASES.items():
         text = re.sub(phrase, f"{words} {flag(name)}", text)
-    return re.sub(rf"(?<![\w/'-])({'|'.join(_FLAGS)})=('[^']*'|\w+)?", of_argument, text)
+    return re.sub(rf"(?<![\w/'.-])({'|'.join(_FLAGS)})=('[^']*'|\w+)?", of_argument, text)
 
 
 def say(problem: Exception | str, prefix: str = "") -> None:

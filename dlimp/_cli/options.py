@@ -76,3 +76,10 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return list(map(float, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be numbers, as in 1,3. Got {text!r}") from None

@@ -49,6 +49,13 @@ def located(
     return place.view(*plan)
 
 
+def holds_table(path: str) -> bool:
+    if not hub.is_url(path):
+        return storage.is_file(f"{storage.as_path(path)}/{storage.TABLE_FILE}")
+    place = hub.Location.of(path).pinned()
+    return f"{place.folder}/{storage.TABLE_FILE}"[1:] in place.listing()
+
+
 def _plan(
     place: hub.Location, split: Any, format: Any, episodes: Any, keys: Any, options: Options
 ) -> tuple[list[str], list[str]]:
@@ -56,12 +63,12 @@ def _plan(
     names = list(place.listing())
     if format not in (None, *IN_PLACE) or place.folder[1:] in names or "*" in place.folder:
         return names, []
-    if f"{place.folder}/{storage.TABLE_FILE}"[1:] in names:
+    if holds_table(str(place)):
         return names, []
     metadata = [name for name in names if _METADATA.fullmatch(name)]
     fetched = replace(place, folder="").view(metadata)
 
-    with tempfile.TemporaryDirectory(prefix="dlimp-") as scratch, notices.collecting():
+    with tempfile.TemporaryDirectory(prefix="dlimp-") as scratch, notices.muted():
 
         def needed(real: list[str], root: str) -> tuple[str, list[str], bool]:
             links = {name: os.path.realpath(f"{fetched}/{name}") for name in real}

@@ -44,6 +44,7 @@ class ImageOptions:
     fit: str = "stretch"
     # 4:2:0, as tf.io.encode_jpeg has it, is smaller, but twice as far off at coloured edges.
     subsampling: str = "420"
+    method: str = "lanczos3"
 
     def size_for(self, key: str) -> Size | None:
         return next((size for glob, size in self.sizes.items() if is_selected(key, [glob])), None)
@@ -54,6 +55,7 @@ class ImageOptions:
         if jpeg and self.subsampling != "420":
             jpeg["subsampling"] = self.subsampling
         fit = {} if self.fit == "stretch" else {"fit": self.fit}
+        fit |= {} if self.method == "lanczos3" else {"method": self.method}
         return {"format": self.format, **jpeg, "sizes": list(self.sizes.items()), **fit}
 
 
@@ -169,7 +171,7 @@ def _encode_frame(
         frame = _decode(frame, dtype, shape[2], is_quick=recodes)
     array = frame.astype(dtype, copy=False).reshape(shape)
     if size != shape[:2]:
-        array = resizing.for_storage(array, key, size, options.fit)
+        array = resizing.for_storage(array, key, size, options.fit, options.method)
     array = np.ascontiguousarray(array)
     if wanted == "jpeg" and options.subsampling == "444":
         # A robot repeats this loss with Pillow, whose transform rounds otherwise than simplejpeg's.

@@ -7,7 +7,7 @@ import itertools
 import os
 import struct
 from collections.abc import Mapping, Sequence
-from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "augment_strings": [c_char_p, c_int64, c_char_p, c_int64],
     "pack_pixels": [c_void_p, c_int64, c_int64, c_void_p],
     "render_pixels": [c_char_p, c_char_p, c_int32, c_char_p, c_int64, c_char_p, c_char_p],
+    "take_turns": [*[c_void_p] * 5, c_int64, c_int64, c_uint64, c_bool],
     "use_libjpeg": [c_char_p],
 }
 
@@ -84,6 +85,16 @@ def augment_strings(jobs: list[bytes], shards: Packed) -> bool:
     """Returns whether it has left none of their strings."""
     library = _loaded()
     return bool(library and library.augment_strings(b"".join(jobs), len(jobs), *shards))
+
+
+def take_turns(
+    turns: np.ndarray, nodes: np.ndarray, salts: np.ndarray, classes: np.ndarray, *how: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """What `ClassTree.draws` gives, with its key and whether to shuffle as `how`."""
+    library, found = _library(), (np.array(turns, np.int64), np.empty(len(turns), np.uint64))
+    addresses = (array.ctypes.data for array in (*found, nodes, salts, classes))
+    root = 0 if len(nodes) else -1
+    return found if library and library.take_turns(*addresses, len(turns), root, *how) else None
 
 
 def _image(pixels: np.ndarray) -> bytes:

@@ -45,23 +45,29 @@ def is_exact(key: str, dtype: Any) -> bool:
     return dtype != "uint8" or bool(EXACT_NAME.search(key))
 
 
-def for_storage(pixels: np.ndarray, key: str, size: Size, fit: str) -> np.ndarray:
-    """`[H, W, C]` by Lanczos3, or if its values must not be blended, by the nearest pixel."""
+def for_storage(
+    pixels: np.ndarray, key: str, size: Size, fit: str, method: str = "lanczos3"
+) -> np.ndarray:
+    """`[H, W, C]` by `method`, or if its values must not be blended, by the nearest pixel."""
     source, box = np.array(pixels.shape[:2]), boxes.WHOLE_IMAGE
     if fit == "pad":
         inner, before = (sides.astype(int) for sides in boxes.letterbox(source, np.array(size)))
         bars = [*zip(before, size - inner - before, strict=True), (0, 0)]
-        return np.pad(for_storage(pixels, key, tuple(inner.tolist()), "stretch"), bars)
+        return np.pad(for_storage(pixels, key, tuple(inner.tolist()), "stretch", method), bars)
     box = box if fit == "stretch" else tuple(boxes.fitted(source, size, fit).tolist())
     if is_exact(key, pixels.dtype):
         return _nearest(pixels, size, box)
     if pixels.shape[2] in (1, 3):
-        return resampled(pixels, size, box, "lanczos3")
+        return resampled(pixels, size, box, method)
     # Pillow weighs colours by their alpha.
     top, left, bottom, right = np.multiply(box, pixels.shape[:2] * 2).tolist()
     image = Image.fromarray(pixels)
     return np.asarray(
-        image.resize(size[::-1], Image.Resampling.LANCZOS, (left, top, right, bottom))
+        image.resize(
+            size[::-1],
+            Image.Resampling[method.upper().removesuffix("3")],
+            (left, top, right, bottom),
+        )
     )
 
 

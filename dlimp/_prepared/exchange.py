@@ -38,9 +38,10 @@ class Exchange:
         for key in strings:
             if takes := [take for own in self._episodes.values() if (take := own[key])]:
                 fit = images.fit if images.size_for(key) else None
+                method = images.method if fit and images.method != "lanczos3" else None
                 turn = source.options.corrections.turn_of((key,))
                 self.encodings[key] = common(
-                    {replace(t.encoding, fit=fit, turn=turn) for t in takes}
+                    {replace(t.encoding, fit=fit, method=method, turn=turn) for t in takes}
                 )
                 self.shards |= {t.shard_id: Shard(self.cache.path_of(t.key), t.size) for t in takes}
         for glob in images.sizes or ["*"] if self._episodes else ():

@@ -153,7 +153,7 @@ def _as_stored(pixels: np.ndarray, key: str, stored: Encoding, settings: Any) ->
     pixels = np.ascontiguousarray(stored.turn(pixels))
     (height, width), size = pixels.shape[:2], (stored.height or 0, stored.width or 0)
     if stored.fit and all(size) and size != (height, width):
-        pixels = resizing.for_storage(pixels, key, size, stored.fit)
+        pixels = resizing.for_storage(pixels, key, size, stored.fit, stored.method or "lanczos3")
     elif abs(height * size[1] - width * size[0]) > 0.02 * height * size[1]:
         warn_once(
             f"Key {key!r} is {height}x{width}, but its training images were {size[0]}x{size[1]}. "

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from dlimp._base.arguments import positive_number
 from dlimp._base.schema import Encoding, Offsets
 from dlimp._base.selection import is_mapping
 from dlimp._recipe.layout import Label, Layout
 from dlimp._statistics import files
 from dlimp._statistics.statistics import Statistics
 
-# Version 2 adds the names of datasets, the whole preparation of images, and usable ranges.
+# Version 2 adds the names of datasets, the whole preparation of images, usable ranges and the rate.
 _KIND, _VERSIONS = "dlimp recipe", (1, 2)
 _CAMERA = ("dtype", "height", "width", "channels")
 STEPS = ("images", "relative", "normalize")
@@ -51,6 +52,8 @@ def write(path: Any, steps: Mapping[str, Any], statistics: Any, layout: Layout) 
         "cameras": cameras,
         "datasets": [{"name": n, "folder": f, "table": t} for n, f, t in layout.labels],
         "used": layout.used,
+        "rate": layout.rate,
+        "is_resampled": layout.is_resampled,
     }
     content = {"kind": _KIND, "format_version": _VERSIONS[-1], **steps, "frames": frames}
     files.write(path, {**content, "statistics": as_plain(statistics)})
@@ -93,6 +96,8 @@ def parse(content: Any, path: str) -> tuple[dict[str, Any], Layout]:
         ],
         [Label(one["name"], one["folder"], one["table"]) for one in frames.get("datasets", ())],
         [dict(zip(own, _whole(own.values()), strict=True)) for own in frames.get("used", ())],
+        None if frames.get("rate") is None else positive_number("rate", frames["rate"]),
+        bool(frames.get("is_resampled")),
     )
     steps = {name: content[name] for name in STEPS}
     return {**steps, "statistics": statistics(content["statistics"])}, layout

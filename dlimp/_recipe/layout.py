@@ -47,6 +47,9 @@ class Layout:
     labels: Sequence[Label] = ()
     # For each dataset, the least widths of the keys whose statistics may be padded with zeros.
     used: Sequence[Mapping[str, int | None]] = ()
+    # How many steps of a window make a second, and whether `rate=` has said so.
+    rate: float | None = None
+    is_resampled: bool = False
 
     @staticmethod
     def implied_by(statistics: Sequence[Statistics]) -> "Layout":

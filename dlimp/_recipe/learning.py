@@ -28,12 +28,14 @@ def learn(
     *options: bool,
 ) -> tuple[list[Statistics], Layout]:
     frames = compute.Elements.of(given, "with_statistics")
+    frames = frames.with_poses(numbers.rotations) if frames.with_poses else frames
     spec, axes, known = frames.spec, frames.axes, frames.known
     paths = selection.matching_any(spec, read_globs(keys), "with_statistics")
     leaves = {trees.join(path): (path, leaf) for path, leaf in trees.leaves(spec)}
     offsets = {
         k: o for k in spec.get(MASK, {}) if isinstance(o := known.get(f"{MASK}/{k}"), Offsets)
     }
+    window = noting.checked_window(offsets, numbers)
     related = {
         key for rules in numbers.rules for rule in rules for key in (rule.key, rule.reference)
     }
@@ -78,6 +80,8 @@ def learn(
         shapes,
         [noting.cameras_in(values, known, own, images) for own in members],
         list(map(Label.of, members)),
+        rate=window.rate,
+        is_resampled=window.is_resampled,
     )
     # The tables of one robot, such as its splits or tasks, share its statistics.
     robots = [

@@ -1,5 +1,6 @@
 """What a recipe learns from the pipeline that it is applied in, so that its robot does the same."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -68,14 +69,41 @@ def note(
                 cameras_then[key] = now
             else:
                 _require_view(key, cameras_then[key], now, images)
+    tags = {path[1]: known.get(trees.join(path)) for path in leaves if path[0] == MASK}
+    windows = {key: tag for key, tag in tags.items() if isinstance(tag, Offsets)}
     offsets = dict(numbers.layout.offsets)
+    _note_rate(checked_window(windows, numbers), numbers, trains and filed == "saved")
     if trains or not (offsets or numbers.layout.dtypes):
         # Statistics depend on the windows of the relative keys, so those stay as they were taken.
         relative = {rule.key for rules in numbers.rules for rule in rules}
-        tags = {path[1]: known.get(trees.join(path)) for path in leaves if path[0] == MASK}
-        offsets |= {k: o for k, o in tags.items() if isinstance(o, Offsets) and k not in relative}
+        offsets |= {key: tag for key, tag in windows.items() if key not in relative}
     numbers.layout = replace(numbers.layout, cameras=noted, offsets=offsets)
     return places
+
+
+def _note_rate(window: Offsets, numbers: Numbers, is_saved: bool) -> None:
+    """Without `rate=` on either side, steps are just steps."""
+    layout = numbers.layout
+    if not window.steps or not (window.is_resampled or layout.is_resampled):
+        return
+    if not (layout.rate or is_saved):
+        numbers.layout = replace(layout, rate=window.rate, is_resampled=True)
+    elif not math.isclose(layout.rate or 0, window.rate or 0, rel_tol=0.01):
+        raise ValueError(
+            f"The recipe's windows have rate={layout.rate}, but these have rate={window.rate}. "
+            "Load the frames at that rate, or call with_statistics on them and save the result."
+        )
+
+
+def checked_window(windows: Mapping[str, Offsets], numbers: Numbers) -> Offsets:
+    """Any of them, for its rate. Raises if rotations were interpolated as positions."""
+    posed = {key for number in range(len(numbers.rules)) for key in numbers.rotations(number)}
+    for key in (key for key in posed & windows.keys() if windows[key].is_linear):
+        raise ValueError(
+            f"The rotations in {key!r} were interpolated before the recipe could name them. Give "
+            "the recipe to a Loader, or map its train or eval itself straight after from_tables."
+        )
+    return next(iter(windows.values()), Offsets(()))
 
 
 def _needs_labels(numbers: Numbers, seen: Sequence[Cameras]) -> bool:

@@ -85,6 +85,15 @@ class Numbers:
             raise ValueError(f"dataset must be a whole number {count}. Got {dataset!r}.")
         return int(dataset) if self.datasets else 0
 
+    def rotations(self, dataset: int) -> dict[str, list[tuple[int, str]]]:
+        """By key, the first dimension of each rotation that `poses` names, and its form."""
+        found: dict[str, dict[int, str]] = {}
+        for rule in self.rules[self.own(dataset)]:
+            for first, form in rule.poses:
+                found.setdefault(rule.key, {})[first + 3] = form
+                found.setdefault(rule.reference, {})[dict(rule.pairs).get(first, first) + 3] = form
+        return {key: sorted(own.items()) for key, own in found.items()}
+
     def scalings(self, dataset: int) -> dict[str, Scaling]:
         if self._lacks_statistics:
             raise ValueError(

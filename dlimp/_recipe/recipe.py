@@ -88,6 +88,11 @@ class Recipe:
         given = self._statistics
         return tuple(given if isinstance(given, list) else [] if given is None else [given])
 
+    @property
+    def rate(self) -> float | None:
+        """How many steps of a chunk or a history make a second, if its training frames told."""
+        return self._numbers.layout.rate
+
     def with_statistics(
         self,
         frames: Any,
@@ -100,9 +105,9 @@ class Recipe:
         """A copy with each dataset's statistics of `keys`, taken after the relative step.
 
         `frames` are those that `train` will get: a `Loader`, or a pipeline that ends. Each frame of
-        a table counts once. The copy also notes their windows, padding, names and images, for the
-        robot. Tables of one name share their statistics. The keywords are those of
-        `compute_statistics`.
+        a table counts once, or by `frame_weights` and `balance`. The copy also notes their windows,
+        rate, padding, names and images, for the robot. Tables of one name share their statistics.
+        The keywords are those of `compute_statistics`.
         """
         recipe = Recipe(**self._steps)
         return recipe._hold(
@@ -170,6 +175,17 @@ class Recipe:
     def _note(self, leaves: Any, known: Any, changes: Tree, dataset: Which) -> list[int]:
         images, trains = self._steps["images"], "train" not in changes
         return noting.note(leaves, known, self._numbers, images, dataset, trains, self._filed)
+
+    def _fitted(self, spec: Any, dataset: Which = None) -> Any:
+        """The `FrameSpec` of tables, which then interpolates the rotations of `poses` as such."""
+        numbers = self._numbers
+        if not (spec.interpolated and any(map(numbers.rotations, range(len(numbers.rules))))):
+            return spec
+        places = [] if dataset is None else [datasets.chosen(numbers, dataset)] * len(spec.tables)
+        places = places or datasets.places_of(numbers, spec.mixture, self._filed == "loaded")
+        return spec.with_poses(
+            lambda number: numbers.rotations(places[number] if places else number)
+        )
 
     def _for_core(
         self, leaves: Any, known: Mapping[str, Any], changes: Tree, dataset: Which = None
@@ -268,7 +284,7 @@ class Recipe:
         return f"Recipe({steps}statistics of {[one._keys for one in self.statistics]})"
 
 
-def call_of(fn: Any) -> Callable[[Any, Any], Any] | None:
+def call_of(fn: Any) -> Any:
     """If `fn` is a recipe's `train` or `eval`, its `_for_core` with the other arguments bound."""
     is_partial = isinstance(fn, functools.partial) and not fn.args
     fn, keywords = (fn.func, fn.keywords) if is_partial else (fn, {})

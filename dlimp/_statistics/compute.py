@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from dlimp._base import selection, trees
-from dlimp._base.keys import BY_KEY, DATASET_INDEX, MASK, PRESENT, RELATIVE, VALID, read_globs
+from dlimp._base.keys import (
+    BY_KEY,
+    DATASET_INDEX,
+    MASK,
+    PRESENT,
+    RELATIVE,
+    VALID,
+    WEIGHT,
+    read_globs,
+)
 from dlimp._base.schema import Leaf
 from dlimp._base.trees import Path, Tree
 from dlimp._numeric.arrays import with_axes
@@ -17,7 +26,7 @@ from dlimp._statistics.sketch import EXACT_ROWS
 from dlimp._statistics.statistics import Statistics, from_summaries
 from dlimp._statistics.summary import Summary
 
-_MAX_VALUES, _MAX_CHUNK_VALUES = 2**12, 2**14
+MAX_VALUES, _MAX_CHUNK_VALUES = 2**12, 2**14
 # What one level of the sketches of a key's chunks may hold, over all its columns.
 _CHUNK_LEVEL_VALUES, _SMALLEST_LEVEL = 2**23, 2**11
 _MARKS = (VALID, "_len", "_traj_index", "_frame_index", DATASET_INDEX)
@@ -36,8 +45,10 @@ class Elements:
     # Whether `where=` passes over some frames.
     is_marked: bool
     # Gives NumPy trees that have a leading axis and at least some keys `with_marks`, and how many
-    # there are. If asked, the frames of tables come once each, whatever their weights and shard.
+    # there are. If asked, each table gives one epoch, whatever its share and the shard.
     read: Callable[[Sequence[Path], bool], tuple[Iterator[Tree], int | None]]
+    # For tables: the same frames, with the rotations that a recipe names interpolated as such.
+    with_poses: Callable[[Any], "Elements"] | None = None
 
     @staticmethod
     def of(given: Any, caller: str) -> "Elements":
@@ -60,7 +71,7 @@ class Elements:
         from tqdm.auto import tqdm
 
         found, count = self.read(paths, each_once)
-        wanted = set(map(trees.join, with_marks(paths, self.leaves)))
+        wanted = {WEIGHT, *map(trees.join, with_marks(paths, self.leaves))}
         for element in tqdm(found, "Statistics", count, disable=not progress):
             leaves = ((p, v) for p, v in trees.leaves(element) if trees.join(p) in wanted)
             yield trees.nest((p if p[0] in BY_KEY else (trees.join(p),), v) for p, v in leaves)
@@ -83,7 +94,8 @@ def compute_statistics(
 
     Args:
         dataset: A table, a `Loader`, or a finite pipeline of trajectories, frames or batches.
-            Padded frames are left out. Of an endless loader, each frame counts once.
+            Padded frames are left out. Of an endless loader, each frame counts by how often it is
+            drawn.
         keys: Globs on the paths of numeric keys.
         progress: Whether to show a progress bar.
         per_offset: Whether a windowed key gets figures for each offset. Otherwise they are pooled.
@@ -106,11 +118,11 @@ class Tally:
         self, dataset: Elements, paths: Sequence[Path], per_offset: bool, count_fill: bool
     ) -> None:
         spec, axes = dataset.spec, dataset.axes
-        self._summaries = {trees.join(p): _summary(spec, p, axes, per_offset) for p in paths}
+        self.summaries = {trees.join(p): _summary(spec, p, axes, per_offset) for p in paths}
         self._count_fill, self._is_flattened = count_fill, dataset.is_flattened
         self.frames = self._elements = 0
         # Frames that have lost dlimp's own keys may have lost their marks too.
-        self.relative = dict.fromkeys(self._summaries if "_traj_index" in spec else (), False)
+        self.relative = dict.fromkeys(self.summaries if "_traj_index" in spec else (), False)
         self.relative |= dict.fromkeys(spec.get(RELATIVE, ()), True)
         is_countable = not dataset.is_flattened or "_frame_index" in spec
         self._trajectories = 0 if is_countable else None
@@ -118,11 +130,13 @@ class Tally:
         self._seen = set[int]() if dataset.is_marked and "_traj_index" in spec else None
 
     def add(self, element: Tree, axes: int) -> None:
-        first_key = next(iter(self._summaries))
+        first_key = next(iter(self.summaries))
         leading = element[first_key].shape[:axes]
         valid = _real_frames(element, leading)
+        weights = element.get(WEIGHT)
+        valid = valid if weights is None else valid & (weights > 0)
         episodes = element.get("_traj_index", np.full(leading, self._elements))
-        for key, summary in self._summaries.items():
+        for key, summary in self.summaries.items():
             if element[key].shape[:axes] != leading:
                 raise ValueError(f"Key {key!r} differs in length from {first_key!r}.")
             values, counts = element[key], self._counted(element, key, valid)
@@ -133,7 +147,8 @@ class Tally:
             is_by_row = math.prod(counts.shape[outer:]) == 1
             shape = (*values.shape[:outer], *counts.shape[outer:]) if is_by_row else values.shape
             counts = np.broadcast_to(counts, shape).reshape(rows, 1 if is_by_row else columns)
-            summary.add(values.reshape(rows, columns), counts)
+            each = None if weights is None else np.repeat(weights, rows // max(1, len(weights)))
+            summary.add(values.reshape(rows, columns), counts, each)
         self.frames, self._elements = self.frames + int(valid.sum()), self._elements + 1
         if self._seen is not None:
             tables = np.int64(element.get(DATASET_INDEX, 0))
@@ -143,7 +158,7 @@ class Tally:
             self._trajectories += _count_trajectories(element, valid, self._is_flattened)
 
     def result(self) -> Statistics:
-        return from_summaries(self._summaries, self.frames, self._trajectories, self.relative)
+        return from_summaries(self.summaries, self.frames, self._trajectories, self.relative)
 
     def _counted(self, element: Tree, key: str, valid: np.ndarray) -> np.ndarray:
         """Which of the key's values count, in a shape that broadcasts to theirs."""
@@ -169,7 +184,7 @@ def _summary(spec: Mapping[str, Any], path: Path, axes: int, per_offset: bool) -
     inside = spec.get(MASK, {}).get(key)
     windows = 0 if inside is None else len(inside.shape) - axes
     shape = leaf.shape and leaf.shape[axes if per_offset else axes + windows :]
-    limit = _MAX_CHUNK_VALUES if windows and per_offset else _MAX_VALUES
+    limit = _MAX_CHUNK_VALUES if windows and per_offset else MAX_VALUES
     if shape is None or None in shape or math.prod(shape) > limit:
         raise ValueError(
             f"Key {key!r} has frames of shape {shape}. Statistics need a known shape of at most "

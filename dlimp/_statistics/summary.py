@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from dlimp._statistics.sketch import EXACT_ROWS, QuantileSketch
 
 # Rows wait until each column has this many values, since calls on fewer cost more than their work.
 _BLOCK_ROWS, _MOST_WAITING = 2**14, 2**23
-_FARTHEST_GLITCH = 1000
+_FARTHEST_GLITCH, _TINY = 1000, 1e-300
 
 
 class Summary:
@@ -24,7 +25,7 @@ class Summary:
         self.sketches: list[QuantileSketch] | None = [
             QuantileSketch(capacity) for _ in range(columns)
         ]
-        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        self._waiting: list[tuple[np.ndarray, ...]] = []
         self._waiting_rows = 0
 
     @classmethod
@@ -35,10 +36,11 @@ class Summary:
         summary.sketches = None
         return summary
 
-    def add(self, rows: np.ndarray, counts: np.ndarray) -> None:
-        """Takes `[N, columns]`, and which values count, as `[N, 1]` or for each."""
+    def add(self, rows: np.ndarray, counts: np.ndarray, weights: Any = None) -> None:
+        """Takes `[N, columns]`, which values count, as `[N, 1]` or for each, and `[N]` weights."""
         # The narrowest float that holds them exactly is the quickest to sort.
-        self._waiting.append((rows.astype(np.result_type(rows, np.float32), copy=False), counts))
+        rows = rows.astype(np.result_type(rows, np.float32), copy=False)
+        self._waiting.append((rows, counts, np.ones(len(rows)) if weights is None else weights))
         self._waiting_rows += len(rows)
         if self._waiting_rows >= min(_BLOCK_ROWS, _MOST_WAITING // max(1, len(self._count))):
             self._flush()
@@ -56,7 +58,7 @@ class Summary:
         """A column without a value has zeros."""
         self._flush()
         low, high = (np.where(self._count > 0, bound, 0.0) for bound in (self._low, self._high))
-        std = np.sqrt(self._spread / np.maximum(self._count, 1))
+        std = np.sqrt(self._spread / np.maximum(self._count, _TINY))
         # Rounding must not give a constant column a deviation to be divided by.
         figures = {
             "mean": np.where(low == high, low, self._mean),
@@ -78,18 +80,26 @@ class Summary:
         if not self._waiting:
             return
         assert self.sketches is not None
-        (blocks, flags), self._waiting, self._waiting_rows = zip(*self._waiting, strict=True), [], 0
+        blocks, flags, parts = zip(*self._waiting, strict=True)
+        self._waiting, self._waiting_rows, weights = [], 0, np.concatenate(parts)
+        is_weighted = bool((weights != 1).any())
         rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
         width = max(block.shape[1] for block in flags)
         counts = np.concatenate([np.broadcast_to(block, (len(block), width)) for block in flags])
         if width == 1 and not counts.all():
-            rows = rows.compress(counts[:, 0], 0)
+            rows, weights = rows.compress(counts[:, 0], 0), weights[counts[:, 0]]
         moments = np.repeat([[0], [0], [0], [np.inf], [-np.inf]], len(self._count), 1)
         columns, counts = _transposed(rows), _transposed(counts)
         for number, (values, sketch) in enumerate(zip(columns, self.sketches, strict=True)):
             # A copy either way, so that a sketch keeps no other column alive.
             values = values.copy() if width == 1 else values[counts[number]]
-            if len(values):
+            if len(values) and is_weighted:
+                own = weights if width == 1 else weights[counts[number]]
+                mean = np.average(values, weights=own)
+                spread = np.square(values.astype(np.float64) - mean) @ own
+                moments[:, number] = own.sum(), mean, spread, values.min(), values.max()
+                sketch.add_weighted(values, own)
+            elif len(values):
                 wide = values.astype(np.float64)
                 mean = wide.mean()
                 wide -= mean
@@ -101,7 +111,7 @@ class Summary:
     def _add_moments(
         self, count: np.ndarray, mean: np.ndarray, spread: np.ndarray, *bounds: np.ndarray
     ) -> None:
-        share, shift = count / np.maximum(self._count + count, 1), mean - self._mean
+        share, shift = count / np.maximum(self._count + count, _TINY), mean - self._mean
         self._spread = self._spread + spread + shift**2 * self._count * share
         self._mean, self._count = self._mean + shift * share, self._count + count
         self._low, self._high = np.minimum(self._low, bounds[0]), np.maximum(self._high, bounds[1])

@@ -89,7 +89,16 @@ class Batching:
 
     def gathered(self, sequence: FrameSequence, starts: range) -> Gathered:
         """The batches that begin at these positions."""
-        given = self.spec.gather(sequence, sequence.own_positions(np.array(starts), self.size))
+        return self._gathered_at(sequence, sequence.own_positions(np.array(starts), self.size))
+
+    def at(self, sequence: FrameSequence, positions: np.ndarray) -> Any:
+        """One finished batch of up to `size` frames, made in the caller's thread."""
+        (draft,) = self.drafts(self._gathered_at(sequence, positions))
+        self.fill(draft, draft.rows)
+        return self.finished(draft)
+
+    def _gathered_at(self, sequence: FrameSequence, positions: np.ndarray) -> Gathered:
+        given = self.spec.gather(sequence, positions)
         cameras = [_Camera(p, one, given[p], given["_seed",]) for p, one in self.renderings.items()]
         values = trees.nest(given.items())
         return Gathered(self.numbers(values) if self.numbers else values, cameras)

@@ -6,24 +6,22 @@ import os
 import shutil
 import tempfile
 import weakref
-from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm.auto import tqdm
 
-from dlimp._base import references, storage, trees
+from dlimp._base import storage, trees
 from dlimp._base.extras import require_unix
 from dlimp._base.names import DatasetName
-from dlimp._base.schema import Encoding, Leaf
+from dlimp._base.schema import Encoding
 from dlimp._base.storage import TABLE_FILE
 from dlimp._base.trees import Tree
 from dlimp._formats.fetching import Shards
 from dlimp._table import sharing, store
-from dlimp._table.columns import STARTS, STRINGS, Column
 from dlimp._table.frame_table import FrameTable
+from dlimp._table.packing import Packing
 from dlimp._table.targets import stored_targets
 
 _COMPARED_BYTES = 2**20
@@ -39,6 +37,8 @@ class Contents:
     name: DatasetName | None
     # More for the description, such as `fps` and `read_from`.
     about: Mapping[str, Any]
+    # The keys whose values are wide and few, and so are stored once each.
+    pooled: Collection[str] = ()
 
 
 def build(contents: Contents, path: Any = None) -> FrameTable:
@@ -75,17 +75,11 @@ def _build_in(folder: Path, contents: Contents, url: str | None = None) -> Frame
     with contextlib.ExitStack() as stack:
         # It has no name, so that not even a kill leaves it behind.
         scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-        columns, sections = _written(contents, scratch)
+        sections, description = _packed(contents, scratch)
         shards, shared = (
             sharing.upload_needs(contents.shards, url) if url else (contents.shards, {})
         )
-        description = {
-            "columns": [column.to_json() for column in columns],
-            **stored_targets(shards),
-            **shared,
-            **({"name": [contents.name.text, contents.name.folder]} if contents.name else {}),
-            **{key: value for key, value in contents.about.items() if value},
-        }
+        description |= stored_targets(shards) | shared
         with storage.lock(str(folder / f".{TABLE_FILE}.lock")):
             storage.remove_partials(str(folder))
             with storage.replacing(str(folder / TABLE_FILE)) as draft:
@@ -110,73 +104,16 @@ def _is_same(draft: Path, existing: Path) -> bool:
         return not old.read(1)
 
 
-def _written(contents: Contents, scratch: Any) -> tuple[list[Column], dict[str, store.Section]]:
-    starts, columns, with_references = array("q", [0]), list[Column](), set()
-    sections = {name: store.Section(scratch) for name in (STARTS, STRINGS)}
-    progress = tqdm(contents.episodes, "Building", contents.count, unit="episode", delay=2)
-    for number, episode in enumerate(progress):
+def _packed(contents: Contents, scratch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sections and the description, but for what the table refers to."""
+    packing = Packing(scratch, contents.shards, contents.pooled)
+    for episode in tqdm(contents.episodes, "Building", contents.count, unit="episode", delay=2):
         # `_seed` is drawn for each visit.
-        paths = sorted((p for p, _ in trees.leaves(episode) if p != ("_seed",)), key=trees.join)
-        values, places = dict(trees.leaves(episode)), dict[bytes, tuple[int, int]]()
-        if (length := len(values[paths[0]]) if paths else 0) and not columns:
-            leaves = (values[path] for path in paths)
-            columns = [Column(str(n), paths[n], v.dtype, v.shape[1:]) for n, v in enumerate(leaves)]
-            sections |= {column.section: store.Section(scratch) for column in columns}
-        if length and (odd := {*paths} ^ {column.path for column in columns}):
-            raise ValueError(
-                f"Only one of episode {number} and the first has key {trees.join(min(odd))!r}. In "
-                "a table all have the same keys."
-            )
-        for column in columns if length else ():
-            value = values[column.path]
-            _require_fitting(column, value, length, number)
-            if column.holds_strings:
-                strings = value.ravel().tolist()
-                if _has_references(strings, contents.shards, column):
-                    with_references.add(column.section)
-                value = _stored_strings(strings, places, sections[STRINGS])
-            sections[column.section].write(value.tobytes())
-        starts.append(starts[-1] + length)
-    if not starts[-1]:
-        raise ValueError("The table would have no frames. Check the split, and any filter or map.")
-    sections[STARTS].write(starts.tobytes())
-    return [
-        dataclasses.replace(
-            column,
-            encoding=contents.encodings.get(trees.join(column.path))
-            if column.holds_strings
-            else None,
-            has_references=column.section in with_references,
-        )
-        for column in columns
-    ], sections
-
-
-def _has_references(strings: list[bytes], shards: Shards, column: Column) -> bool:
-    ids = {found.target for found in map(references.parse, strings) if found}
-    if not ids <= shards.keys():
-        raise ValueError(
-            f"Key {trees.join(column.path)!r} holds references that no lazy loader of this "
-            "pipeline made. If they are stored text, load with lazy=True."
-        )
-    return bool(ids)
-
-
-def _require_fitting(column: Column, value: np.ndarray, length: int, number: int) -> None:
-    if Leaf.of(value) != (needed := Leaf((length, *column.shape), column.dtype)):
-        raise ValueError(
-            f"In episode {number}, key {trees.join(column.path)!r} is {Leaf.of(value)} where "
-            f"{needed} is needed. In a table each key has one dtype, one shape per step, and the "
-            "episode's length. Pad, repeat or cast it, or drop it with select_keys."
-        )
-
-
-def _stored_strings(
-    strings: list[bytes], places: dict[bytes, tuple[int, int]], section: store.Section
-) -> np.ndarray:
-    """`places` holds those that the episode has stored already, such as its instruction."""
-    for string in strings:
-        if string not in places:
-            places[string] = (section.size, len(string))
-            section.write(string)
-    return np.array([places[string] for string in strings], np.int64)
+        packing.add({path: value for path, value in trees.leaves(episode) if path != ("_seed",)})
+    sections, description = packing.finished(contents.encodings)
+    about = {**contents.about, "stride": packing.stride}
+    if about.get("fps") and packing.stride > (given := contents.about.get("stride") or 1):
+        # Keeping every n-th step divides the rate.
+        about["fps"] *= given / packing.stride
+    name = {"name": [contents.name.text, contents.name.folder]} if contents.name else {}
+    return sections, description | name | {key: value for key, value in about.items() if value}

@@ -14,6 +14,7 @@ import numpy as np
 
 from dlimp import _formats
 from dlimp._base import buckets, downloads, storage, trees
+from dlimp._base.arguments import require_choice
 from dlimp._base.corrections import Corrections
 from dlimp._base.keys import FRAME_INDEX, read_globs
 from dlimp._base.names import DatasetName
@@ -47,6 +48,7 @@ class SourceOptions:
     on_error: str = "raise"
     resize: Any = None
     fit: str = "stretch"
+    method: str = "lanczos3"
     image_format: str | None = None
     jpeg_quality: int = 95
     cache_dir: Any = None
@@ -92,12 +94,14 @@ class SourceOptions:
         """How they are prepared, if they are."""
         if self.resize is not None or self.image_format is not None:
             format = "jpeg" if self.image_format is None else self.image_format
-            return image_options(format, self.jpeg_quality, self.resize, self.fit)
+            require_choice("method", self.method, ("lanczos3", "bilinear"))
+            images = image_options(format, self.jpeg_quality, self.resize, self.fit)
+            return replace(images, method=self.method)
         if holds_records and any(self.reading().corrections.globs().values()):
             # References into records name their bytes, so corrected images need files of their own.
             return image_options("png", self.jpeg_quality, None, self.fit)
-        if (self.jpeg_quality, self.fit) != (95, "stretch"):
-            warn_once("fit and jpeg_quality do nothing without resize=.")
+        if (self.jpeg_quality, self.fit, self.method) != (95, "stretch", "lanczos3"):
+            warn_once("method, fit and jpeg_quality do nothing without resize=.")
         return None
 
 
@@ -198,6 +202,9 @@ def _of_source(stored: StoredDataset, split: Any, options: SourceOptions, about:
         shards, known = prepared.shards, known | prepared.encodings
     about |= stored_marks([DatasetFiles(source.root, source.format, source.files)], shards)
     about |= {"fps": source.about.fps, "skipped": len(source) - len(indices)}
+    about |= {"names": dict(source.schema.names), "robot_type": source.about.robot_type}
+    # The recorder's own numbers say nothing about the rate, however far apart they are.
+    about["stride"] = 2**31
 
     def episodes() -> Iterator[Tree]:
         for index in indices:

@@ -14,17 +14,37 @@ from dlimp._numeric import aligning
 from dlimp._table.build import Contents, build
 from dlimp._table.frame_table import FrameTable
 
+# A value that many frames share is stored once if it is this wide.
+POOLED_BYTES = 64
+
 
 def rebuilt(
-    table: FrameTable, episodes: Iterable[Tree], encodings: Mapping[str, Any], path: Any = None
+    table: FrameTable,
+    episodes: Iterable[Tree],
+    encodings: Mapping[str, Any],
+    path: Any = None,
+    about: Any = None,
+    pooled: Any = None,
 ) -> FrameTable:
-    about = {key: table._store.description.get(key) for key in ("fps", "read_from")}
-    contents = Contents(episodes, table.num_episodes, encodings, table._shards, table._name, about)
-    return build(contents, path)
+    """By default with the table's own `about` and `pooled`."""
+    about, pooled = about or about_of(table), pooled_in(table) if pooled is None else pooled
+    parts = (table.num_episodes, encodings, table._shards, table._name, about, pooled)
+    return build(Contents(episodes, *parts), path)
+
+
+def about_of(table: FrameTable) -> dict[str, Any]:
+    kept = ("names", "read_from", "robot_type", "stride")
+    return {key: table._store.description.get(key) for key in kept} | {"fps": table.fps}
+
+
+def pooled_in(table: FrameTable) -> set[str]:
+    return {trees.join(column.path) for column in table._columns if column.form.is_pooled}
 
 
 def mapped(table: FrameTable, fn: Callable[[Tree], Tree | None]) -> FrameTable:
     cameras, found = table._encodings, dict[str, Encoding | None]()
+    about, pooled = about_of(table), pooled_in(table)
+    names, about["names"] = dict(about["names"] or {}), {}
     has_gaps = table._stretch_starts is not table._starts
 
     def episodes() -> Iterator[Tree]:
@@ -41,20 +61,33 @@ def mapped(table: FrameTable, fn: Callable[[Tree], Tree | None]) -> FrameTable:
             if has_gaps and (FRAME_INDEX,) not in values and new_length == length:
                 # Windows would otherwise reach across the gaps.
                 values[FRAME_INDEX,] = given[FRAME_INDEX]
+            if (FRAME_INDEX,) not in values and new_length != length:
+                about["fps"] = None
             for path, value in values.items():
+                if value.strides[0] == 0 and value[:1].nbytes >= POOLED_BYTES:
+                    pooled.add(trees.join(path))
+                for old in names.keys() & given.keys():
+                    # A key keeps the names of its dimensions if it is only renamed or cast.
+                    if value.shape == given[old].shape and _is_cast(given[old], value):
+                        about["names"][trees.join(path)] = names[old]
                 if value.dtype == object and (strings := {*value.flat} - {b""}):
                     key, own = trees.join(path), {*map(known.get, strings)}
                     own = {sniff([min(strings)], key)} if own == {None} else own
                     found[key] = common([*own, *([found[key]] if key in found else [])])
+            names.clear()
             yield trees.nest(values.items())
 
-    return rebuilt(table, episodes(), found)
+    return rebuilt(table, episodes(), found, about=about, pooled=pooled)
+
+
+def _is_cast(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.dtype.kind == new.dtype.kind == "f" and bool((old.astype(new.dtype) == new).all())
 
 
 def _with_time_axis(result: Any, length: int) -> tuple[dict[trees.Path, np.ndarray], int]:
     if not isinstance(result, Mapping):
         raise TypeError(f"map needs a function that returns a dict or None. Got {result!r:.100}.")
-    values = {path: _as_array(value, trees.join(path)) for path, value in trees.leaves(result)}
+    values = {path: as_array(value, trees.join(path)) for path, value in trees.leaves(result)}
     length = next((len(value) for value in values.values() if value.ndim), length)
     return {p: v if v.ndim else np.broadcast_to(v, [length]) for p, v in values.items()}, length
 
@@ -71,7 +104,7 @@ def _require_one_direction(result: Tree, images: Mapping[bytes, Any]) -> None:
             )
 
 
-def _as_array(value: Any, key: str) -> np.ndarray:
+def as_array(value: Any, key: str) -> np.ndarray:
     if (array := np.asarray(value)).dtype.kind not in "OSUT":
         if array.dtype.kind in "mM":
             raise ValueError(f"Key {key!r} is {array.dtype}. Give it as numbers.")

@@ -1,16 +1,16 @@
 """`FrameTable`: random access to every frame of a dataset."""
 
 import functools
-import itertools
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dlimp._base import buckets, downloads, storage, trees
+from dlimp._base.arguments import positive_number
 from dlimp._base.keys import FRAME_INDEX
 from dlimp._base.names import DatasetName
 from dlimp._base.schema import Leaf, Member
@@ -20,11 +20,9 @@ from dlimp._formats import fetching
 from dlimp._formats.fetching import Shards
 from dlimp._formats.locating import located
 from dlimp._table import sharing
-from dlimp._table.columns import STARTS, STRINGS, Column
+from dlimp._table.columns import SCANNED_AT_ONCE, STARTS, STRINGS, Column
 from dlimp._table.store import MISFITS, Store
 from dlimp._table.targets import open_targets
-
-_SCANNED_AT_ONCE = 2**20
 
 
 class FrameTable:
@@ -38,7 +36,10 @@ class FrameTable:
         """Use `FrameTable.from_path`, `FrameTable.open` or `DLataset.to_table`."""
         self._store, self._shards = store, shards
         try:
-            self._columns = [Column.from_json(stored) for stored in store.description["columns"]]
+            forms = store.description.get("forms", {})
+            self._columns = [Column.from_json(one, forms) for one in store.description["columns"]]
+            self._digest: str = store.description["digest"]
+            self._fps = store.description.get("fps")
             self._starts = store.whole(STARTS, np.int64)
             named = store.description.get("name")
             self._name = named and DatasetName(*named)
@@ -47,7 +48,6 @@ class FrameTable:
             is_consistent = False
         if not is_consistent:
             raise store.damaged()
-        self._digest: str = store.description["digest"]
 
     @staticmethod
     def from_path(path: Any, split: Any = "train", **options: Any) -> "FrameTable":
@@ -76,6 +76,21 @@ class FrameTable:
         from dlimp._table.deriving import mapped
 
         return mapped(self, fn)
+
+    def join(self, columns: Any, on: str | Sequence[str] | None = None) -> "FrameTable":
+        """A temporary table with more keys, for each frame, episode or instruction.
+
+        Each frame needs exactly one row. Rows for other frames, such as held-out ones, are ignored.
+
+        Args:
+            columns: A parquet or CSV file, or a dict of arrays or tensors.
+            on: The key, or keys, that the table and the rows share. By default `index`, or
+                `episode_index` and `frame_index`, or `episode_index`. Arrays with none of those
+                have a row for each of the table's frames, or for each of its episodes.
+        """
+        from dlimp._table.joining import joined
+
+        return joined(self, columns, on)
 
     def save(self, path: Any) -> "FrameTable":
         """Stores it in the folder `path` for `open`, in the place of any table that is there.
@@ -140,8 +155,12 @@ class FrameTable:
 
     @property
     def fps(self) -> float | None:
-        """How many steps its dataset recorded in a second, if that is known."""
-        return self._store.description.get("fps")
+        """How many steps its dataset recorded in a second, if that is known. It can be set."""
+        return self._fps
+
+    @fps.setter
+    def fps(self, fps: float) -> None:
+        self._fps = positive_number("fps", fps)
 
     @property
     def num_episodes(self) -> int:
@@ -161,7 +180,7 @@ class FrameTable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         caches = {path: buckets.cache_for(path) for path in fetching.in_buckets(self._shards)}
-        return _reopen, (self._store.path, self._shards, self._digest, caches)
+        return _reopen, (self._store.path, self._shards, self._digest, caches, self._fps)
 
     @functools.cached_property
     def _paths(self) -> list[str]:
@@ -184,21 +203,27 @@ class FrameTable:
 
     def _episodes(self) -> Iterator[Tree]:
         """With their references unresolved."""
-        for rows in itertools.starmap(np.arange, itertools.pairwise(self._starts)):
-            yield trees.nest((c.path, c.take(self._store, rows)) for c in self._columns)
+        return map(self._episode, range(self.num_episodes))
+
+    def _episode(self, number: int) -> Tree:
+        rows = np.arange(*self._starts[number : number + 2])
+        return trees.nest((c.path, c.of_episode(self._store, number, rows)) for c in self._columns)
+
+    def _column(self, key: Any) -> Column | None:
+        return next((c for c in self._columns if trees.join(c.path) == key), None)
 
     @functools.cached_property
     def _stretch_starts(self) -> np.ndarray:
         """As `_starts`, with the rows that follow a gap, which `trajectories.gaps_in` defines."""
-        column = next((c for c in self._columns if c.path == (FRAME_INDEX,)), None)
-        if column is None or column.shape or column.dtype.kind not in "iu":
+        column = self._column(FRAME_INDEX)
+        if column is None or column.shape or column.dtype.kind not in "iu" or any(column.form):
             return self._starts
         index = self._store.whole(column.section, column.dtype)
         uneven = set[int]()
-        for start in range(0, len(index), _SCANNED_AT_ONCE):
+        for start in range(0, len(index), SCANNED_AT_ONCE):
             # The last of three frames whose two strides differ. It may belong to the next episode.
             rows = (
-                np.flatnonzero(np.diff(index[start : start + _SCANNED_AT_ONCE + 2], 2)) + start + 2
+                np.flatnonzero(np.diff(index[start : start + SCANNED_AT_ONCE + 2], 2)) + start + 2
             )
             episodes = np.searchsorted(self._starts, rows, "right") - 1
             uneven.update(episodes[rows - self._starts[episodes] >= 2].tolist())
@@ -212,13 +237,17 @@ class FrameTable:
         store, starts = self._store, self._starts
         if starts[0] != 0 or not len(self) or (starts[1:] < starts[:-1]).any():
             return False
-        sizes = {column.section: len(self) * column.bytes_per_frame for column in self._columns}
+        counts = len(self), self.num_episodes
+        sizes = {c.section: counts[c.form.by_episode] * c.cell_bytes for c in self._columns}
+        sizes |= {c.second_section: 16 * counts[1] for c in self._columns if c.form.has_prefixes}
         return STRINGS in store.description["sections"] and all(
             store.size(name) == sizes[name] for name in sizes
         )
 
 
-def _reopen(file: Path, shards: Shards, digest: str, caches: Any = ()) -> FrameTable:
+def _reopen(
+    file: Path, shards: Shards, digest: str, caches: Any = (), fps: Any = None
+) -> FrameTable:
     buckets.caches.update({path: caches[path] for path in caches if caches[path]})
     if not file.exists():
         raise FileNotFoundError(
@@ -228,4 +257,5 @@ def _reopen(file: Path, shards: Shards, digest: str, caches: Any = ()) -> FrameT
     table = FrameTable(Store(file), shards)
     if table._digest != digest:
         raise ValueError(f"{file} was built again, with other contents, since it was pickled.")
+    table._fps = fps or table._fps
     return table

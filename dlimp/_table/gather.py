@@ -20,6 +20,7 @@ from dlimp._table.columns import STRINGS
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.marks import Marks
 from dlimp._table.sequence import Draws, FrameSequence
+from dlimp._table.timing import Poses, Timing, blended
 from dlimp._table.window import Window
 
 GOAL = "goal"
@@ -37,6 +38,10 @@ class FrameSpec:
     goals: Sequence[Path]
     # What `gather` returns for each frame.
     specs: Mapping[Path, Leaf]
+    timing: Timing
+    interpolated: Sequence[Path]
+    # For each table, the rotations in those keys, once a recipe has named them.
+    poses: Sequence[Mapping[str, Any]] = ()
     # For each table, the frames that are drawn. Empty if all are.
     marks: Sequence[Marks] = ()
 
@@ -57,6 +62,10 @@ class FrameSpec:
     @functools.cached_property
     def paths_on_hub(self) -> list[str]:
         return [path for table in self.tables for path in table._paths if hub.Location.behind(path)]
+
+    def with_poses(self, poses: Poses) -> "FrameSpec":
+        found = [poses(number) for number in range(len(self.tables)) if self.interpolated]
+        return replace(self, poses=found) if any(found) else self
 
     def only(self, wanted: Collection[Path]) -> "FrameSpec":
         """With these keys and dlimp's own, and the windows whose masks are among them."""
@@ -81,7 +90,12 @@ class FrameSpec:
                 for path, origin in self.origins.items()
             }
             | {
-                trees.join(_mask_of(path)): windows.described(shifts)
+                trees.join(_mask_of(path)): replace(
+                    windows.described(shifts),
+                    rate=self.timing.of_windows,
+                    is_resampled=bool(self.timing.rate),
+                    is_linear=path in self.interpolated and not self.poses,
+                )
                 for path, shifts in self.offsets.items()
                 if _mask_of(path) not in self.origins
             }
@@ -97,13 +111,16 @@ class FrameSpec:
         leaves = (leaf for leaf in self.specs.values() if leaf.dtype != object)
         numbers = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
         numbers += sum(s.size for path, s in self.offsets.items() if _mask_of(path) in self.origins)
-        strings = max(table._store.size(STRINGS) // len(table) for table in self.tables)
+        strings = max(
+            t._store.description.get("plain_string_bytes", t._store.size(STRINGS)) // len(t)
+            for t in self.tables
+        )
         return int(numbers + strings * max([1, *(shifts.size for shifts in self.offsets.values())]))
 
     def gather(self, sequence: FrameSequence, positions: np.ndarray) -> dict[Path, np.ndarray]:
         """A value for each of `specs`. Positions past the end give padding."""
         real = positions[positions < sequence.end]
-        parts = [(draws.places, self._frames(draws)) for draws in sequence.draws(real)]
+        parts = [(draws.places, self.frames(draws)) for draws in sequence.draws(real)]
         if len(parts) == 1 and len(real) == len(positions):
             return {path: parts[0][1][path] for path in self.specs}
         values = {path: _blank(path, leaf, len(positions)) for path, leaf in self.specs.items()}
@@ -126,7 +143,8 @@ class FrameSpec:
 
         return windows.filled(nearest, inside, self.fills[path], key, np.where, constants)
 
-    def _frames(self, draws: Draws) -> dict[Path, np.ndarray]:
+    def frames(self, draws: Draws) -> dict[Path, np.ndarray]:
+        """Those of one table."""
         if self.marks:
             draws = draws._replace(rows=self.marks[draws.table].rows(draws.rows))
         table, rows = self.tables[draws.table], draws.rows
@@ -141,14 +159,24 @@ class FrameSpec:
         if self.offsets and (starts := table._stretch_starts) is not table._starts:
             stretches = np.searchsorted(starts, rows, "right")
             bounds = starts[stretches - 1], starts[stretches] - 1
-        for path, shifts in self.offsets.items():
+        for path, offsets in self.offsets.items():
+            shifts, shares = self.timing.steps(draws.table, offsets, path in self.interpolated)
             window = Window(rows, *bounds, shifts)
             for key in sources.keys() & {path, mask := _mask_of(path)}:
                 values[key] = window.take(columns[self.origins[key]], table._store)
-            values[path] = self._filled(path, values[path], window.inside)
-            values[mask] = windows.masked(values.get(mask), window.inside)
+            inside = window.inside
+            if shares is not None:
+                window = Window(rows, *bounds, shifts + (shares > 0))
+                later = window.take(columns[self.origins[path]], table._store)
+                turns = self.poses[draws.table].get(trees.join(path), ()) if self.poses else ()
+                values[path] = blended(values[path], later, shares, turns)
+                inside = inside & window.inside
+            values[path] = self._filled(path, values[path], inside)
+            values[mask] = windows.masked(values.get(mask), inside)
         for path in sources.keys() - values.keys():
-            values[path] = columns[self.origins[path]].take(table._store, sources[path])
+            values[path] = columns[self.origins[path]].take(
+                table._store, sources[path], 0, episodes
+            )
         return {
             (VALID,): np.ones(len(rows), bool),
             **values,
@@ -158,7 +186,7 @@ class FrameSpec:
 
 
 def read_frame_spec(
-    tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, where: Any, pads: bool
+    tables: Sequence[FrameTable], window: Any, fill: Any, goal: Any, pads: bool, timing: Timing
 ) -> FrameSpec:
     require_alike([table._leaves for table in tables], shapes=True)
     frame, specs = trees.nest(tables[0]._leaves.items()), tables[0]._leaves
@@ -186,8 +214,8 @@ def read_frame_spec(
         specs.setdefault((VALID,), flag)
     goals = [path for path, origin in origins.items() if path != origin]
     fills = windows.read_fills(frame, fill, offsets)
-    marks = [] if where is None else [Marks(t, where, n) for n, t in enumerate(tables)]
-    spec = FrameSpec(tables, origins, offsets, fills, goals, specs, marks)
+    interpolated = timing.interpolated(frame, offsets)
+    spec = FrameSpec(tables, origins, offsets, fills, goals, specs, timing, interpolated)
     # Gathering no frames finds any fill that does not fit its key.
     spec.gather(FrameSequence([1], [Fraction(1)], 0, False, 0, 0, 1), np.zeros(0, np.int64))
     return spec

@@ -40,7 +40,8 @@ class Loader:
         sharding: A JAX sharding or device to copy batches to, as in `DLataset.iterator`.
         drop_remainder: Whether to leave out a short last batch.
         options: Those of `DLataset.from_tables`: `weights`, `seed`, `shuffle`, `window`, `fill`,
-            `goal`, `where`, `shard`, `start` and `epochs`.
+            `rate`, `interpolate`, `goal`, `where`, `frame_weights`, `balance`, `drop_last_frames`,
+            `shard`, `start` and `epochs`.
 
     Attributes:
         wait_seconds: The total time that the caller has been kept waiting for data.
@@ -71,6 +72,8 @@ class Loader:
             self._sampling = read_sampling(tables, **options)
         except TypeError as error:
             raise TypeError(str(error).replace(read_sampling.__name__, "Loader")) from None
+        if recipe is not None:
+            self._sampling = replace(self._sampling, spec=recipe._fitted(self._sampling.spec))
         spec, size = self._sampling.spec, positive("batch_size", batch_size)
         known, numbers = spec.encodings(), None
         if recipe is None:

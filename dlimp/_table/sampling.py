@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlimp._base import trees
-from dlimp._base.arguments import positive
+from dlimp._base.arguments import positive, require_whole
+from dlimp._base.keys import WEIGHT
 from dlimp._base.schema import Leaf
 from dlimp._base.trees import Path, Tree
 from dlimp._formats import fetching
@@ -21,7 +22,10 @@ from dlimp._statistics.compute import Elements, with_marks
 from dlimp._table import order
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.gather import FrameSpec, read_frame_spec
-from dlimp._table.sequence import HORIZON, FrameSequence
+from dlimp._table.marks import Marks
+from dlimp._table.sequence import HORIZON, Draws, FrameSequence
+from dlimp._table.timing import Poses, Timing
+from dlimp._table.weights import Weights
 
 # Many frames are gathered in one call, since each call competes for Python's lock with the training
 # loop. The states of some pipelines hold an offset into a gather, so these must never change.
@@ -71,6 +75,7 @@ class Sampling:
         sequence = self.sequence
         weights = [str(weight / sum(sequence.weights)) for weight in sequence.weights]
         where = [marks.key for marks in self.spec.marks[:1]]
+        where += [one.keys for one in sequence.frame_weights[:1]]
         return [[table._digest for table in self.spec.tables], weights, sequence.shuffle, *where]
 
     def place_in(self, state: Mapping[str, Any]) -> Place:
@@ -89,9 +94,12 @@ class Sampling:
         return replace(self, start=place.position, sequence=sequence)
 
     def each_once(self: Own) -> Own:
-        """All frames of all tables in stored order, whatever the weights and the host's share."""
-        sizes, seed = self.spec.sizes, self.sequence.seed
-        whole = FrameSequence(sizes, _read_shares(None, sizes), seed, False, sum(sizes), 0, 1)
+        """One epoch of each table, whatever the tables' weights and the host's share."""
+        sizes, seed, weights = self.sequence.sizes, self.sequence.seed, self.sequence.frame_weights
+        shares = _read_shares(None, sizes)
+        whole = FrameSequence(
+            sizes, shares, seed * (not weights), bool(weights), sum(sizes), 0, 1, weights
+        )
         return replace(self, start=0, sequence=whole)
 
     def starts(self, size: int, drop_remainder: bool = False) -> range:
@@ -105,14 +113,36 @@ class Sampling:
         leaves = {p: Leaf((None, *leaf.shape), leaf.dtype) for p, leaf in self.spec.specs.items()}
 
         def read(paths: Sequence[Path], each_once: bool) -> tuple[Iterator[Tree], int]:
-            own = self.each_once() if each_once or self.is_endless else self
             spec = self.spec.only(with_marks(paths, leaves))
             size = int(np.clip(GATHER_BYTES // spec.bytes_per_frame(), 1, GATHER_FRAMES))
-            places = (own.sequence.own_positions(start, size) for start in own.starts(size))
-            gathered = (spec.gather(own.sequence, positions) for positions in places)
-            return (trees.nest(values.items()) for values in gathered), len(own.starts(size))
+            if each_once or self.is_endless:
+                count = sum(-(-frames // size) for frames in spec.sizes)
+                return self._weighted_frames(spec, size, not each_once), count
+            places = (self.sequence.own_positions(start, size) for start in self.starts(size))
+            gathered = (spec.gather(self.sequence, positions) for positions in places)
+            return (trees.nest(values.items()) for values in gathered), len(self.starts(size))
 
-        return Elements(leaves, self.spec.encodings(), 1, True, bool(self.spec.marks), read)
+        def with_poses(poses: Poses) -> Elements:
+            return replace(self, spec=self.spec.with_poses(poses)).elements()
+
+        is_marked = bool(self.spec.marks or self.sequence.frame_weights)
+        return Elements(leaves, self.spec.encodings(), 1, True, is_marked, read, with_poses)
+
+    def _weighted_frames(self, spec: FrameSpec, size: int, by_share: bool) -> Iterator[Tree]:
+        """Every frame once, with how often it comes in an epoch unless all come equally often."""
+        sequence, total = self.sequence, sum(self.sequence.sizes)
+        for number, frames in enumerate(spec.sizes):
+            share = (
+                sequence.weights[number] / sum(sequence.weights) * total / sequence.sizes[number]
+            )
+            for first in range(0, frames, size):
+                ranks = np.arange(first, min(first + size, frames))
+                values = spec.frames(Draws(number, ranks, ranks, np.zeros(1, np.uint64)))
+                weights = np.full(len(ranks), float(share) if by_share else 1.0)
+                if sequence.frame_weights:
+                    weights *= sequence.frame_weights[number].of_ranks(ranks)
+                own = {} if (weights == 1).all() else {WEIGHT: weights}
+                yield trees.nest((path, values[path]) for path in spec.specs) | own
 
 
 def read_sampling(
@@ -128,27 +158,46 @@ def read_sampling(
     fill: Any = "edge",
     goal: Any = None,
     where: str | None = None,
+    rate: float | None = None,
+    interpolate: Any = None,
+    frame_weights: str | None = None,
+    balance: str | None = None,
+    drop_last_frames: int = 0,
 ) -> Sampling:
     """From the arguments of `DLataset.from_tables`."""
-    tables = list(tables) if isinstance(tables, list | tuple) else [tables]
-    if not tables or not all(isinstance(table, FrameTable) for table in tables):
-        raise TypeError(
-            f"Give tables, as from FrameTable.from_path or FrameTable.open. Got {tables!r:.200}."
-        )
+    tables = read_tables(tables)
     if shard is not None and shuffle and seed is None:
         raise ValueError("With shard=, pass the same seed= on every host, or their shares overlap.")
     if not isinstance(start, numbers.Integral) or not 0 <= int(start) < HORIZON:
         raise ValueError(f"start must be a whole number of frames from 0 to 2^62. Got {start!r}.")
 
     pads = shard is not None and epochs is not None
-    spec = read_frame_spec(tables, window, fill, goal, where, pads)
-    sizes = spec.sizes
+    require_whole("drop_last_frames", drop_last_frames, 0)
+    spec = read_frame_spec(tables, window, fill, goal, pads, Timing.read(tables, rate, interpolate))
+    if where is not None or drop_last_frames:
+        marks = [Marks(one, where, n, int(drop_last_frames)) for n, one in enumerate(tables)]
+        spec = replace(spec, marks=marks)
+    by_frame = [
+        Weights(table, n, spec.marks[n] if spec.marks else None, frame_weights, balance)
+        for n, table in enumerate(tables)
+        if frame_weights is not None or balance is not None
+    ]
+    sizes = list(map(len, by_frame)) or spec.sizes
     shares = _read_shares(weights, sizes)
     epoch = sum(size for size, share in zip(sizes, shares, strict=True) if share)
     end = HORIZON if epochs is None else min(HORIZON, positive("epochs", epochs) * epoch)
     key = key_of((secrets.randbits(63) if seed is None else operator.index(seed) % 2**63, 1))
-    sequence = FrameSequence(sizes, shares, key, bool(shuffle), end, *read_shard(shard))
+    sequence = FrameSequence(sizes, shares, key, bool(shuffle), end, *read_shard(shard), by_frame)
     return Sampling(spec, sequence, operator.index(start), seed is not None, shard is not None)
+
+
+def read_tables(tables: Any) -> list[FrameTable]:
+    tables = list(tables) if isinstance(tables, list | tuple) else [tables]
+    if not tables or not all(isinstance(table, FrameTable) for table in tables):
+        raise TypeError(
+            f"Give tables, as from FrameTable.from_path or FrameTable.open. Got {tables!r:.200}."
+        )
+    return tables
 
 
 def key_of(seeds: tuple[int, int]) -> int:

@@ -11,7 +11,7 @@ from dlimp._table import order
 
 # Where an endless sequence stops being counted: after thousands of years of training.
 HORIZON = 2**62
-_ORDER, _VISIT, _GOAL, _HOSTS = range(4)
+_ORDER, _VISIT, _GOAL, _HOSTS, _CLASSES = range(5)
 
 
 class Draws(NamedTuple):
@@ -21,7 +21,7 @@ class Draws(NamedTuple):
     # Where among those positions they go.
     places: np.ndarray
     rows: np.ndarray
-    # A hash that all frames of an epoch share: one for each, or one for all.
+    # A hash that all frames of an epoch, or of a class's pass, share: one for each, or one for all.
     epoch_keys: np.ndarray
 
     def episode_seeds(self, episodes: np.ndarray) -> np.ndarray:
@@ -43,6 +43,8 @@ class FrameSequence:
     end: int
     host: int
     hosts: int
+    # For each table, the `Weights` of its frames. Empty if all frames are drawn equally often.
+    frame_weights: Sequence[Any] = ()
 
     def rounds_from(self, start: int) -> int:
         """How many frames each host gets. The last of some may be padding."""
@@ -52,7 +54,7 @@ class FrameSequence:
         """So many rounds from each start. In a round, each host takes one position."""
         firsts = np.add.outer(starts, self.hosts * np.arange(rounds)).ravel()
         firsts = firsts[firsts < self.end]
-        if len(self.sizes) == 1 or not self.shuffle:
+        if (len(self.sizes) == 1 and not self.frame_weights) or not self.shuffle:
             return firsts + self.host
         # With a fixed place, a host could get only one of the tables that take turns.
         turns = order.below(order.hashed(self.seed, _HOSTS, firsts), self.hosts)
@@ -62,9 +64,25 @@ class FrameSequence:
         tables, turns = order.interleaved(positions, self.weights)
         for table in np.flatnonzero(np.bincount(tables)).tolist():
             places = np.flatnonzero(tables == table)
+            if self.frame_weights:
+                key = int(order.hashed(self.seed * self.shuffle, _CLASSES, table)[0])
+                rows, keys = self.frame_weights[table].draws(turns[places], key, self.shuffle)
+                yield Draws(table, places, rows, keys)
+                continue
             epochs, rows = np.divmod(turns[places], self.sizes[table])
             is_one_epoch = epochs.min() == epochs.max()
             keys = order.hashed(self.seed, _ORDER, table, epochs[:1] if is_one_epoch else epochs)
             if self.shuffle:
                 rows = order.permuted(rows, self.sizes[table], keys)
             yield Draws(table, places, rows, keys)
+
+
+class EndToEnd(FrameSequence):
+    """The tables one after the other, each in stored order."""
+
+    def draws(self, positions: np.ndarray) -> Iterator[Draws]:
+        starts = np.cumsum([0, *self.sizes])
+        tables = np.searchsorted(starts, positions, "right") - 1
+        for table in np.unique(tables).tolist():
+            places = np.flatnonzero(tables == table)
+            yield Draws(table, places, positions[places] - starts[table], order.hashed(self.seed))

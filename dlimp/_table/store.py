@@ -11,7 +11,7 @@ import operator
 import os
 import struct
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -20,8 +20,8 @@ import numpy as np
 
 from dlimp._table import mapping
 
-# Version 2 adds references into sources, which a reader of version 1 would leave unresolved.
-_VERSIONS = (1, 2)
+# Version 2 adds references into sources, and version 3 the compact forms of `columns.Form`.
+_VERSIONS = (1, 2, 3)
 _MAGIC = b"dlimp-table"
 _ENDING = struct.Struct(f"<II{len(_MAGIC)}s")
 _BLOCK = 4096
@@ -59,25 +59,46 @@ class Section:
         yield bytes(self._rest)
 
 
+class Checksums:
+    """Those of the blocks of a section, whose bytes it does not keep."""
+
+    def __init__(self) -> None:
+        self.size, self._whole, self._rest = 0, array("I"), bytearray()
+
+    def write(self, contents: bytes) -> None:
+        self.size += len(contents)
+        self._rest += contents
+        if len(self._rest) >= _PART:
+            part = bytes(self._rest[: len(self._rest) // _BLOCK * _BLOCK])
+            self._whole.extend(map(google_crc32c.value, _blocks(part)))
+            del self._rest[: len(part)]
+
+    def values(self) -> array:
+        return self._whole + array("I", map(google_crc32c.value, _blocks(bytes(self._rest))))
+
+
+def digest_of(sections: Iterable[Checksums], columns: Any) -> str:
+    """Of a table that has these sections. It covers no path."""
+    return _digest(b"".join(section.values().tobytes() for section in sections), columns)
+
+
 def write(file: BinaryIO, sections: Mapping[str, Section], description: Mapping[str, Any]) -> None:
-    """Adds `digest` to the description. It covers the sections and `columns`, and no path."""
     checksums, places = array("I"), {}
     for name, section in sections.items():
         places[name] = [file.tell(), section.size]
         for part in section.parts():
-            for start in range(0, len(part), _BLOCK):
-                block = part[start : start + _BLOCK].ljust(_BLOCK, b"\0")
-                checksums.append(google_crc32c.value(block))
-                file.write(block)
-    digest = _digest(checksums, description["columns"])
-    own = {
-        "format_version": _VERSIONS["sources" in description],
-        "sections": places,
-        "blocks": len(checksums),
-    }
-    text = json.dumps({**description, **own, "digest": digest}).encode()
+            checksums.extend(map(google_crc32c.value, _blocks(part)))
+            file.write(part + bytes(-len(part) % _BLOCK))
+    own = {"format_version": _VERSIONS[-1], "sections": places, "blocks": len(checksums)}
+    own["stored_digest"] = _digest(checksums, description.get("columns"))
+    text = json.dumps({**description, **own}).encode()
     file.write(checksums.tobytes() + text)
     file.write(_ENDING.pack(len(text), google_crc32c.value(text), _MAGIC))
+
+
+def _blocks(contents: bytes) -> Iterator[bytes]:
+    starts = range(0, len(contents), _BLOCK)
+    return (contents[start : start + _BLOCK].ljust(_BLOCK, b"\0") for start in starts)
 
 
 def _digest(checksums: Any, columns: Any) -> str:
@@ -98,9 +119,8 @@ class Store:
         self.description = self._read_description()
         blocks = self.description["blocks"]
         self._checksums = np.frombuffer(self._bytes, "<u4", blocks, blocks * _BLOCK)
-        if self.description.get("digest") != _digest(
-            self._checksums, self.description.get("columns")
-        ):
+        stored = self.description.get("stored_digest", self.description.get("digest"))
+        if stored != _digest(self._checksums, self.description.get("columns")):
             raise self.damaged()
         self._is_checked = np.zeros(blocks, bool)
         self._checked_sections: set[str] = set()
@@ -109,7 +129,8 @@ class Store:
         return int(self.description["sections"][section][1])
 
     def whole(self, section: str, dtype: Any) -> np.ndarray:
-        self.check(section)
+        if section not in self._checked_sections:
+            self.check(section)
         return self._view(section, dtype)
 
     def rows(

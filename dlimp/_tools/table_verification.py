@@ -41,8 +41,9 @@ class TableVerification:
             raise ValueError(f"{self._file} is a frame table, which has no splits. Drop --split.")
         table = self._table
         labels = {column.section: f"key {trees.join(column.path)!r}" for column in table._columns}
+        seconds = {c.second_section: labels[c.section] for c in table._columns if any(c.form[1:])}
         damaged = set()
-        for section, label in {**labels, STRINGS: "the text of its keys"}.items():
+        for section, label in {**labels, **seconds, STRINGS: "the text of its keys"}.items():
             try:
                 table._store.check(section)
             except ValueError:
@@ -50,7 +51,9 @@ class TableVerification:
                 yield Fault(self._file, f"{label} fails its checksum (CRC). Build the table again.")
 
         lazy = [
-            c for c in table._columns if c.has_references and not damaged & {c.section, STRINGS}
+            c
+            for c in table._columns
+            if c.has_references and not damaged & {c.section, c.second_section, STRINGS}
         ]
         for number in with_progress(range(table.num_episodes), "table", table.num_episodes):
             rows = np.arange(*table._starts[number : number + 2])

@@ -11,6 +11,7 @@ _INDEXES = {
     "index": "indexes of records",
     "packets": "indexes of video",
     "fingerprints": "fingerprints of files",
+    "weights": "indexes of weighted frames",
     "hub": "links into the Hub's own cache",
 }
 # Each of these folders is dlimp's only if it holds a file that fits the glob.

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -223,6 +224,26 @@ def read(handle: Handle, opened: ExitStack) -> Values:
                 ("subtask",),
                 Deferred(lambda: _texts(column("subtask_index"), subtasks, "subtask")),
             )
+            return
+    if _LANGUAGE[0] in names and "subtask" not in names:
+        yield ("subtask",), Deferred(lambda: _subtasks(column(_LANGUAGE[0]), column("timestamp")))
+
+
+def _subtasks(cells: Sequence[str], times: np.ndarray) -> list[str]:
+    """For each step, the subtask that began last by then, or `""` before the first."""
+
+    @functools.cache
+    def listed(cell: str) -> tuple[np.ndarray, list[str]]:
+        rows = [row for row in json.loads(cell or "null") or () if row.get("style") == "subtask"]
+        rows.sort(key=lambda row: row["timestamp"])
+        if len({row["timestamp"] for row in rows}) < len(rows):
+            notice("Two of its subtasks begin at one time, so the later in the list counts.")
+        # LeRobot compares the times as float32.
+        starts = np.array([row["timestamp"] for row in rows], np.float32)
+        return starts, ["", *(row.get("content") or "" for row in rows)]
+
+    pairs = zip(map(listed, cells), times.astype(np.float32).reshape(-1), strict=True)
+    return [texts[np.searchsorted(starts, time, "right")] for (starts, texts), time in pairs]
 
 
 def _require_nowhere_else(root: str, camera: str, expected: str) -> None:

@@ -23,6 +23,14 @@ def of_numbers(rows: np.ndarray) -> Summary:
     return _named(table, len(rows))
 
 
+def of_summary(summary: Any, count: int) -> Summary:
+    """From one of `_statistics`, which has seen more rows than memory holds."""
+    figures, shares = summary.figures(), list(_QUANTILES.values())
+    quantiles = np.transpose([sketch.quantiles(shares) for sketch in summary.sketches])
+    rows = [*(figures[name] for name in ("min", "max", "mean", "std")), *quantiles]
+    return _named(np.array([np.reshape(row, summary.shape or 1) for row in rows]), count)
+
+
 def histogram(frames: Iterable[np.ndarray], stands_for: int) -> np.ndarray:
     """For each channel, the pixels at each level, as if there were `stands_for` such frames."""
     total: Any = 0
