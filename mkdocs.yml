@@ -45,11 +45,13 @@ nav:
       - Tutorial: tutorial.md
   - Train:
       - lerobot.md
+      - trainers.md
       - loading.md
       - tables.md
       - trajectories.md
       - images.md
       - statistics.md
+      - mixing.md
       - recipes.md
       - training.md
       - buckets.md

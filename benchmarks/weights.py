@@ -79,6 +79,9 @@ def report(frames: int, rounds: int) -> None:
         for name, options in WAYS.items():
             starts[name] = start(path, options), start(path, options)
             sizes.append(sum(file.stat().st_size for file in Path(scratch, "dlimp").rglob("*")))
+        for table in tables:
+            # Each block is checked as it is first read, which the first side would pay for.
+            list(map(table._store.check, table._store.description["sections"]))
         speeds = [
             alternated({n: functools.partial(rate, table, o) for n, o in WAYS.items()}, rounds)
             for table in tables

@@ -21,7 +21,7 @@ from dlimp import transforms as T
 
 # For each key, its names in the datasets. The first that a dataset has is used.
 KEYS: dict[str, Any] = {
-    "image": ["video/ego_view", "observation/images/wrist", "observation/image"],
+    "image": ["video/ego_view", "observation/images/ego_view", "observation/images/wrist"],
     "state": ["state/joints", "observation/state"],
     "action": ["action/joints", "action"],
     "task": "language_instruction",
@@ -46,7 +46,7 @@ def load(paths: list[str], scores: list[Path]) -> tuple[dl.Recipe, dl.Loader, dl
         return dl.align_datasets([r.join(scores[n]).map(standardize) for n, r in enumerate(robots)])
 
     read: Tree = {"seed": 0, "window": {"action": range(HORIZON)}, "rate": RATE}
-    draw = read | {"weights": [1] * len(paths), "balance": "task", "frame_weights": "score"}
+    draw: Tree = read | {"weights": [1] * len(paths), "balance": "task", "frame_weights": "score"}
     relative = {"to": {"action": "state"}, "mask": [True] * 6}
     recipe = dl.Recipe(images=IMAGES, relative=relative, normalize={"mode": "quantile"})
     train, held_out = tables("train[:-1]"), tables("train[-1:]")

@@ -17,6 +17,8 @@ import dlimp as dl
 ROOT = Path(__file__).parents[1]
 MODULES = ["", ".utils", ".augmentations", ".transforms", ".transforms.goal_relabeling", ".jax"]
 
+WITH_TORCH = ("dlimp.torch", "dlimp.lerobot")
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
@@ -37,7 +39,7 @@ def test_the_site_has_the_readme_and_the_examples(site):
 def test_the_reference_has_an_entry_for_every_public_name(site):
     entries = re.findall(r'<h\d id="(dlimp\.[\w.]+)"', (site / "reference.html").read_text())
     # Some are offered in two modules, and have their entry in one.
-    documented = [pkgutil.resolve_name(e) for e in entries if not e.startswith("dlimp.torch")]
+    documented = [pkgutil.resolve_name(e) for e in entries if not e.startswith(WITH_TORCH)]
     for module in (importlib.import_module(f"dlimp{name}") for name in MODULES):
         for name in module.__all__:
             assert inspect.ismodule(value := getattr(module, name)) or value in documented, name

@@ -420,3 +420,17 @@ def test_strings_do_not_count_towards_the_size_of_a_gather(root):
     table = dl.FrameTable.from_path(root / "arm", keys=["action", "text"])
     # The action, dlimp's five keys, and three episodes' "lift" over 25 frames.
     assert dl.Loader(table, 1)._sampling.spec.bytes_per_frame() == 12 + 28 + 0
+
+
+def test_threads_may_load_the_kernels_at_once():
+    script = """
+import threading
+from dlimp._media import kernels
+from PIL import Image
+def load():
+    for _ in range(20_000 * bool(library := kernels._loaded())):
+        library.use_libjpeg(Image.core.__file__.encode())
+threads = [threading.Thread(target=load) for _ in range(4)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -99,7 +99,7 @@ def test_the_lerobot_guide(real_data, tmp_path):
     snippets = re.findall(r"```py\n(.*?)```", (ROOT / "docs/lerobot.md").read_text(), re.DOTALL)
     has_torch = os.environ.get("CI") or importlib.util.find_spec("torch")
     script = "\n".join(snippet for snippet in snippets if has_torch or "torch" not in snippet)
-    script = script.replace("datasets/so101_pick", str(real_data / "raw/lerobot_v3"))
+    script = script.replace("hf://datasets/OWNER/NAME", str(real_data / "raw/lerobot_v3"))
     printed = python("-c", f"{script}\nprint(*batch['_mask']['action'].shape)", HOME=str(tmp_path))
     assert printed == "32 16\n"
 

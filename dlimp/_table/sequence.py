@@ -54,7 +54,8 @@ class FrameSequence:
         """So many rounds from each start. In a round, each host takes one position."""
         firsts = np.add.outer(starts, self.hosts * np.arange(rounds)).ravel()
         firsts = firsts[firsts < self.end]
-        if (len(self.sizes) == 1 and not self.frame_weights) or not self.shuffle:
+        takes_turns = len(self.sizes) > 1 or self.frame_weights
+        if self.hosts == 1 or not (takes_turns and self.shuffle):
             return firsts + self.host
         # With a fixed place, a host could get only one of the tables that take turns.
         turns = order.below(order.hashed(self.seed, _HOSTS, firsts), self.hosts)

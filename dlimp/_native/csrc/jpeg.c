@@ -56,8 +56,9 @@ static void prepare(Decoder *decoder, Errors *errors, jmp_buf *escape) {
 
 /* The library refuses a wrong version or size, and its error holds the right one. */
 static int expected_in_place_of(int version) {
-  static Decoder decoder;
-  static Errors errors;
+  /* Two workers may load the kernels at once, and locals would not outlast the jump. */
+  static _Thread_local Decoder decoder;
+  static _Thread_local Errors errors;
   jmp_buf escape;
   prepare(&decoder, &errors, &escape);
   if (!setjmp(escape)) jpeg.CreateDecompress(&decoder, version, 0);
