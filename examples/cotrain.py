@@ -68,7 +68,8 @@ def without_text(batch: Tree) -> Tree:
 
 
 def features(batch: Tree) -> jax.Array:
-    thumbnails = jax.image.resize(batch["image"] / 255, (len(batch["image"]), 8, 8, 3), "linear")
+    images = jnp.asarray(batch["image"]) / 255
+    thumbnails = jax.image.resize(images, (len(images), 8, 8, 3), "linear")
     robots = batch["_dataset_index"][:, None]
     return jnp.concatenate([thumbnails.reshape(len(robots), -1) - 0.5, batch["state"], robots], 1)
 
