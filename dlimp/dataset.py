@@ -124,6 +124,8 @@ class DLataset(tf.data.Dataset):
         rotate: int | Mapping[str, int] | None = None,
         flip: str | Mapping[str, str] | None = None,
         last_action: str | None = None,
+        runner: Any = None,
+        pipeline_options: Any = None,
     ) -> DLataset:
         """Reads a dataset of any format where it lies, with nested keys. Images are strings.
 
@@ -153,6 +155,8 @@ class DLataset(tf.data.Dataset):
             flip: `"vertical"` or `"horizontal"` for every camera, or `{glob: way}`.
             last_action: For a last observation without an action: `"drop"` it, which is the
                 default, give it `"zero"`, or `"repeat"` the action before.
+            runner: An Apache Beam runner to prepare the images on, as for the writers.
+            pipeline_options: Its options.
 
         The other arguments are those of `from_rlds`.
         """
@@ -175,7 +179,9 @@ class DLataset(tf.data.Dataset):
         options = replace(options, prepare=_indexing(True, index_dir))
         split = split or stored.default_split
         return _loaded(
-            *_prepared.load(stored, split, source.keys, options, images, cache_dir, lazy)
+            *_prepared.load(
+                stored, split, source.keys, options, images, cache_dir, lazy, source.beam
+            )
         )
 
     @staticmethod

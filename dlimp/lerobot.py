@@ -7,9 +7,9 @@ import contextlib
 import functools
 import glob
 import json
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,7 @@ class Dataset(torch.utils.data.Dataset):
         )
         self._timing: dict[str, Any] = {"rate": rate, "interpolate": interpolate}
         self._set_windows(delta_timestamps)
+        self._number_frames()
 
     @property
     def num_frames(self) -> int:
@@ -95,7 +96,7 @@ class Dataset(torch.utils.data.Dataset):
         return self.meta.total_episodes
 
     def __len__(self) -> int:
-        return self._length
+        return int(self.meta.bounds[-1])
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         return self.__getitems__([index])[0]
@@ -106,7 +107,9 @@ class Dataset(torch.utils.data.Dataset):
             raise IndexError(f"Item {index} is outside a dataset of {len(self)}.")
         if not len(positions):
             return []
-        batch = self._flat(self._indexed._batching.at(self._sequence, positions % len(self)))
+        positions %= len(self)
+        frames = positions if self._ends is None else self._ends.searchsorted(positions, "right")
+        batch = self._flat(self._indexed._batching.at(self._sequence, frames))
         items = [{key: value[n] for key, value in batch.items()} for n in range(len(positions))]
         for item in items:
             for key in self._colours() if self.image_transforms else ():
@@ -161,19 +164,32 @@ class Dataset(torch.utils.data.Dataset):
             )
             self._timing["rate"] = fps
         self._indexed = self._loader(2**30, seed=0, **self._windowed())
-        self._sequence = sequence = self._indexed._sampling.sequence
-        self._length = sum(sequence.sizes)
-        if not (sequence.frame_weights or (self._drawing["weights"] is not None and rates[1:])):
-            self._sequence = EndToEnd(**vars(sequence))
-            return
-        least = [one.least for one in sequence.frame_weights] or [1] * len(rates)
-        parts = zip(sequence.sizes, least, sequence.weights, strict=True)
-        needed = max(n / rare * sum(sequence.weights) / share for n, rare, share in parts if share)
-        if needed > (most := 4 * self._length + _MOST_ADDED):
-            warn_once(
-                "These weights differ so much that some rare frames get no index. Use a Loader."
+
+    def _number_frames(self) -> None:
+        """The indices of a frame, and so those of an episode, lie together."""
+        sequence, spec = self._indexed._sampling.sequence, self._indexed._sampling.spec
+        self._sequence = EndToEnd(**vars(replace(sequence, sizes=spec.sizes, frame_weights=[])))
+        bounds, counts = [np.zeros(1, int)], []
+        for n, view in enumerate(self._views):
+            ranks, ends = np.arange(spec.sizes[n]), view._starts[1:]
+            bounds.append(
+                bounds[-1][-1]
+                + (spec.marks[n].rows(ranks).searchsorted(ends) if spec.marks else ends)
             )
-        self._length = min(math.ceil(needed - 1e-6), most)
+            if sequence.frame_weights or (self._drawing["weights"] is not None and self._views[1:]):
+                own = sequence.frame_weights[n].of_ranks(ranks) if sequence.frame_weights else 1.0
+                share = float(sequence.weights[n]) / sequence.sizes[n]
+                counts.append(np.broadcast_to(own * share, len(ranks)))
+        self.meta.bounds, self._ends = np.concatenate(bounds), None
+        if counts:
+            shares = np.concatenate(counts, dtype=float)
+            needed, most = shares.sum() / shares[shares > 0].min(), 4 * len(shares) + _MOST_ADDED
+            if needed > most:
+                warn_once(
+                    "These weights differ so much that some rare frames get no index. Use a Loader."
+                )
+            self._ends = (shares.cumsum() * (min(needed, most) / shares.sum()) + 0.5).astype(int)
+            self.meta.bounds = np.append(0, self._ends)[self.meta.bounds]
 
     def _windowed(self) -> dict[str, Any]:
         return {"window": self._window, **self._timing} if self._window else {}

@@ -204,3 +204,11 @@ def test_bench_times_each_stage_and_names_one(builder, flags, capsys):
     assert stages == ["reading", "decoding", "augmenting"]
     assert "Cameras:  observation/image\n" in output
     assert re.findall(r"Limit: +(\w+), which takes \d+%", output)[0] in stages
+
+
+def test_bench_sweeps_over_workers(tmp_path, capsys):
+    np.savez(tmp_path / "0.npz", image=np.zeros((4, 16, 16, 3), np.uint8))
+    flags = ["--seconds=0", "--size=8", "--prepare=raw", "--workers", "3", "1"]
+    assert main(["bench", str(tmp_path), *flags]) == 0
+    output = capsys.readouterr().out
+    assert re.findall(r"(?m)^ +(\d) +[1-9][\d,]* ", output) == ["1", "3"] and "workers=" in output

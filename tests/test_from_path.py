@@ -166,6 +166,14 @@ def test_version_2_of_a_table_opens():
     assert sorted(batch["number"]) == [0, 1, 2]
 
 
+def test_version_3_of_a_table_opens():
+    fixtures = Path(__file__).parent / "fixtures"
+    table = dl.FrameTable.open(fixtures / "table-v3", root=fixtures / "table-v2")
+    (batch,) = dl.Loader(table, 9, epochs=1, shuffle=False, recipe=dl.Recipe())
+    assert frame_numbers(batch["image"]) == batch["number"].tolist() == [0, 1, 2]
+    assert batch["wide"].tolist() == [[*range(16)]] * 3
+
+
 def test_statistics_touch_no_video(tmp_path):
     root = write_lerobot(tmp_path, "v3.0", [2, 3])
     for clip in root.rglob("*.mp4"):

@@ -1,7 +1,10 @@
 """`hf://datasets/...`, through the real client against a mock on loopback."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -189,3 +192,10 @@ def test_a_full_disk_is_noticed_first(hub, pick, monkeypatch):
     with pytest.raises(OSError, match=r"needs .* where 1.0 kB is free.*HF_HUB_CACHE"):
         dl.FrameTable.from_path(URL)
     assert not any(name.endswith(".mp4") for name in hub.sent)
+
+
+def test_a_new_process_describes_a_dataset_from_its_metadata(hub, pick):
+    command = [sys.executable, "-m", "dlimp", "inspect", URL, "--json"]
+    own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(pick.parent / "hf"), "HF_HUB_OFFLINE": "0"}
+    report = json.loads(subprocess.check_output(command, env=os.environ | own))
+    assert report | {"path": 0} == dl.describe(pick) | {"path": 0} and len(data_sent(hub)) == 2

@@ -82,6 +82,8 @@ def test_episodes_count_by_position_only_if_that_is_safe():
         ("episode_index,x\n5,1\n6,\n8,2", "line 3: 'x' must be a plain number"),
         ("episode_index;x\n5;1,000\n6;2\n8;2", "line 2: 'x' must be a plain number"),
         ("episode_index,x\n5,50%\n6,5%\n8,2%", "line 2"),
+        ("episode_index,x\n5,NA\n6,NA\n8,2", "line 2: 'x' must be a plain number"),
+        ("episode_index,x\n5,true\n6,\n8,false", "line 3: 'x' must be true or false"),
         ("episode_index,x,x\n5,1,2", "two columns named 'x'"),
         ("episode,x\n5,1", "needs a header with the columns index or"),
     ],
@@ -106,3 +108,29 @@ def test_the_active_subtask_can_be_balanced_and_joined(tmp_path):
     assert np.bincount(drawn(table, 30, "id", balance="subtask")).tolist() == pytest.approx(
         [10] * 3, abs=1
     )
+
+
+def test_numbers_that_could_name_other_frames_are_refused(table, tmp_path):
+    order = np.arange(9)[::-1]
+    numbers = {"episode_index": EPISODES[order], "frame_index": FRAMES[order], "x": order}
+    with pytest.raises(ValueError, match="Say with on= which"):
+        table.join(sorted_file := {"index": np.arange(9) + 20, **numbers})
+    assert table.join(sorted_file, ["episode_index", "frame_index"])[:]["x"].tolist() == [*range(9)]
+    with pytest.raises(ValueError, match="has the frame_index 3"):
+        table.join({"frame_index": FRAMES[order], "x": order})
+    unnumbered = table.map(lambda e: {k: v for k, v in e.items() if k != "frame_index"})
+    assert unnumbered.join(numbers)[:]["x"].tolist() == [*range(9)]
+    for number in range(4):
+        np.savez(tmp_path / f"{number}.npz", action=np.ones((2, 2)))
+    for part in ({"split": "train[2:]"}, {"episodes": [3, 1]}):
+        with pytest.raises(ValueError, match="Join a whole split"):
+            own = dl.FrameTable.from_path(tmp_path, **part).map(dict)
+            own.join({"episode_index": [0, 1], "x": [5, 6]})
+
+
+def test_values_keep_their_meaning(table, tmp_path):
+    (csv := tmp_path / "x.csv").write_text(
+        f"episode_index,a,b\n5,01,{2**63}\n6,1,{2**63 + 1}\n8,1,0"
+    )
+    frames = table.join(csv).join({"c": np.arange(9, dtype=">i4")})[:]
+    assert [len({*frames[key]}) for key in "ab"] == [2, 3] and frames["c"].tolist() == [*range(9)]

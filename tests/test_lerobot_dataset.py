@@ -6,6 +6,7 @@ import itertools
 import json
 import pickle
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -90,7 +91,7 @@ def test_meta_is_of_the_frames_as_they_are_drawn(arm, tmp_path):
     assert [counts[index] for index in range(30)] == [1] * 20 + [6] * 10
     assert meta.episodes[4] == {
         **{"episode_index": 4, "tasks": TASKS[:1], "length": 10},
-        **{"dataset_from_index": 20, "dataset_to_index": 30},
+        **{"dataset_from_index": 20, "dataset_to_index": 80},
     }
     assert "reward" not in meta.features and meta.features[WRIST]["shape"] == (16, 16, 3)
     actions = np.array([item["action"] for item in items], float)
@@ -100,6 +101,21 @@ def test_meta_is_of_the_frames_as_they_are_drawn(arm, tmp_path):
         )
     pixels = np.array([item[WRIST] for item in items]) / 255
     np.testing.assert_allclose(meta.stats[WRIST]["std"].ravel(), pixels.std((0, 2, 3)), 0.01)
+
+
+@pytest.mark.parametrize("by", ["where", "frame_weights", "balance"])
+def test_an_episode_has_the_indices_that_meta_gives_it(arm, by):
+    marked = arm.map(lambda e: {**e, "w": e["action"].sum(1) % 3 > 0})
+    episodes = (dataset := Dataset([marked, marked], **{by: "w"})).meta.episodes
+    counts = np.subtract(episodes["dataset_to_index"], episodes["dataset_from_index"])
+    assert [int(item["episode_index"]) for item in dataset] == [*np.repeat(range(8), counts)]
+
+
+def test_thinned_and_padded_tables(arm):
+    half = arm.map(lambda e: {k: e[k][::2] for k in ("action", "_frame_index")})
+    assert Dataset([half, half])[2]["timestamp"] == pytest.approx(0.4)
+    with pytest.raises(ValueError, match="no mask"):
+        Dataset(dl.align_datasets([arm, arm.map(lambda e: {**e, "action": e["action"][:, :1]})]))
 
 
 def test_mixtures_share_one_rate_and_one_size(arm, tmp_path):
@@ -130,17 +146,28 @@ def test_mistakes(arm, options, message):
         Dataset(arm, **options)
 
 
-def run_of(*flags, root=None, checkpoint=None, transforms=None, **options):
+def run_of(*flags, root=None, checkpoint=None, transforms=None, config_path="", **options):
     """With what the trainer's config would hold."""
     parsed = _parser().parse_args(["lerobot-train", *map(str, flags)])
     names = (flag.removeprefix("--dlimp.") for flag in parsed.flags if "." in flag)
-    dataset = {"root": root and str(root), "revision": None, "episodes": None, "eval_split": 0}
+    dataset = {
+        "root": root and str(root),
+        "repo_id": "",
+        "revision": None,
+        "episodes": None,
+        "eval_split": 0,
+    }
     config = SimpleNamespace(
         dataset=SimpleNamespace(**dataset | options),
         **{"resume": bool(checkpoint), "checkpoint_path": checkpoint, "rename_map": {}},
         **{"seed": 0, "batch_size": 2, "max_eval_samples": 2, "sample_weighting": None},
     )
-    run = Run(argparse.Namespace(**{name: getattr(parsed, name) for name in names}), config, "")
+    run = Run(
+        argparse.Namespace(**{name: getattr(parsed, name) for name in names}),
+        config,
+        "",
+        config_path,
+    )
     return run, *run.datasets(lambda meta: {"action": [0, 1 / meta.fps]}, transforms)
 
 
@@ -164,6 +191,9 @@ def test_training_holds_out_drops_and_resumes(tmp_path):
     (resumed,) = taken(run_of(checkpoint=tmp_path, **options)[0], 1, step=2, dropped=2)
     assert resumed.pop("task") == batches[2].pop("task")
     torch.testing.assert_close(resumed, batches[2])
+    with pytest.raises(ValueError, match="began with another"):
+        run_of("--dlimp.rate=5", checkpoint=tmp_path, **options)
+    assert run_of(config_path=f"{tmp_path}/pretrained_model/c.json", **options)[0].size == (8, 8)
     with pytest.raises(ValueError, match="other data"):
         taken(run_of("--dlimp.resize=4", checkpoint=tmp_path, **options)[0], 1, dropped=2)
 
@@ -171,12 +201,14 @@ def test_training_holds_out_drops_and_resumes(tmp_path):
 def test_the_error_shows_a_renaming_that_works(tmp_path):
     odd = {"rgb": noise(4, 8, 8, 3), "qpos": np.ones((4, 2)), "gripper": np.ones(4)}
     odd |= dict.fromkeys(["action", "observation/state"]) | {"actions": np.ones((4, 3))}
+    odd |= {"next_obs/qpos": odd["qpos"], "next_obs/rgb": odd["rgb"], "action_log_p": np.ones(4)}
     record(root := tmp_path / "odd", [4], **odd)
     with pytest.raises(ValueError, match="do not fit") as caught:
         run_of(root=root)
     flag = next(word for word in str(caught.value).split() if word.startswith("--dlimp"))
     shapes = run_of(flag, root=root)[1].meta.shapes
     assert (shapes["observation.images.rgb"], shapes["observation.state"]) == ((8, 8, 3), (3,))
+    assert shapes["action"] == (3,) and "next_obs.rgb" not in shapes
 
 
 def test_only_a_resize_that_lerobot_can_repeat_is_taken(tmp_path):
@@ -232,3 +264,9 @@ def test_openpis_statistics(tmp_path, monkeypatch):
     folder = write_lerobot(tmp_path / "video", "v3.0", [3, 4])
     monkeypatch.setattr("av.open", None)
     assert main(["norm-stats", str(folder), "--state=action", "--horizon=2", flags[-1]]) == 0
+
+
+def test_version_1_of_a_checkpoint_resumes(tmp_path):
+    record(root := tmp_path / "arm", [6, 4])
+    run = run_of(root=root, checkpoint=Path(__file__).parent / "fixtures/checkpoint-v1")[0]
+    assert taken(run, 1, step=2)[0]["action"][:, 0].tolist() == [[1, 0], [0, 3]]

@@ -16,7 +16,7 @@ from recordings import FPS, convert, decoded, read_back, write, write_clip, writ
 import dlimp as dl
 from dlimp._base.episodes import from_leaves, leaves
 from dlimp._cli import main
-from dlimp._tools.suspects import Suspects
+from dlimp._tools.suspects import Suspects, summarised
 
 TEXT = "language_instruction"
 
@@ -175,7 +175,7 @@ def found_among(episodes):
     """Goes by the numbers and text alone."""
     watcher = Suspects()
     for number, episode in enumerate(episodes):
-        watcher.add(("train", number), episode, {})
+        watcher.add(("train", number), summarised(episode, {}))
     return {number: reasons for (_, number), reasons in watcher.found().items()}
 
 

@@ -61,7 +61,7 @@ def test_a_table_is_built_once_and_is_never_stale(tmp_path, monkeypatch):
     for name in ("*.images", "frames.table"):
         for file in folder.rglob(name):
             file.write_bytes(b"damaged")
-        assert opened() == (10, -first, True)
+        assert opened() == (10, -first, name == "frames.table")
     assert main(["cache", "--clear", "--cache-dir", str(folder / "cache")]) == 0
     assert not [*folder.rglob("*.table")]
 

@@ -28,7 +28,7 @@ class Row:
     values: Mapping[str, Any]
 
     def get(self, name: str) -> Any:
-        if not isinstance(self.values, Mapping) or self.values.get(name) is None:
+        if not hasattr(self.values, "get") or self.values.get(name) is None:
             raise ValueError(f"{self.where} has no {name!r}.")
         return self.values[name]
 

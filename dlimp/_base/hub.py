@@ -242,7 +242,9 @@ def lay_out(root: str, links: Mapping[str, str], empty: Iterable[str]) -> None:
 
 
 def _library() -> Any:
-    require("huggingface_hub.errors", extra="hub")
+    # The package loads its modules lazily, and offers these only once they are imported.
+    for module in ("errors", "constants"):
+        require(f"huggingface_hub.{module}", extra="hub")
     return require("huggingface_hub", extra="hub")
 
 

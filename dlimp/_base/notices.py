@@ -4,16 +4,19 @@ import contextlib
 import contextvars
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
-_is_muted = contextvars.ContextVar("muted", default=False)
+_held: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("held", default=None)
 # Python's own record of shown warnings is wiped whenever TensorFlow changes a warning filter.
 _shown: set[str] = set()
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
     """Once for each message, or with a `topic`, once for all the messages about it."""
-    if (topic or message) not in _shown and not _is_muted.get():
+    if (held := _held.get()) is not None:
+        held += [[message, topic]] * ([message, topic] not in held)
+    elif (topic or message) not in _shown:
         warnings.warn(f"dlimp: {message}", stacklevel=1)
         _shown.add(topic or message)
 
@@ -44,10 +47,11 @@ def collecting() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """For a trial, whose warnings the real run will give."""
-    token = _is_muted.set(True)
+def holding() -> Iterator[list[Any]]:
+    """Keeps back every warning, as the arguments of `warn_once`."""
+    held: list[Any] = []
+    token = _held.set(held)
     try:
-        yield
+        yield held
     finally:
-        _is_muted.reset(token)
+        _held.reset(token)

@@ -10,10 +10,12 @@ Its fields are hexadecimal, and the first is that one's id (16 digits).
   checksum of its packets, from the keyframe on (8).
 """
 
+import binascii
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import google_crc32c
+import numpy as np
 
 from dlimp._base.keys import Key, joined
 
@@ -45,6 +47,15 @@ class Frame(NamedTuple):
         place = (self.target.encode(), self.episode, self.camera, self.position + 2**63)
         packets = b"" if self.checksum is None else b"%08x%08x" % (self.step or 0, self.checksum)
         return b"@dlimp2:%b%08x%08x%016x" % place + packets
+
+
+def of_video(target: str, episode: int, camera: int, positions: Any, checksums: Any) -> list[bytes]:
+    """As `Frame.to_string` for each step of an episode, but at once."""
+    tails = np.empty(len(positions), [("position", ">u8"), ("step", ">u4"), ("checksum", ">u4")])
+    tails["position"] = np.asarray(positions, np.int64).view(np.uint64) ^ np.uint64(2**63)
+    tails["step"], tails["checksum"] = np.arange(len(tails)), checksums
+    start = b"@dlimp2:%b%08x%08x" % (target.encode(), episode, camera)
+    return (start + binascii.hexlify(tails.tobytes(), b" ", 16).replace(b" ", b" " + start)).split()
 
 
 def to_range(shard_id: str, offset: int, contents: bytes) -> bytes:

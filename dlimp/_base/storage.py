@@ -49,8 +49,8 @@ def cache_folder(given: Any = None) -> str:
 
 
 def packets_path(video: str) -> str:
-    """Where the index of a video's packets is kept. Each layout has its own names."""
-    return os.path.join(cache_folder(), "packets", f"{digest_of([2, resolved(video)])}.npz")
+    """Where the index of a video's packets is kept."""
+    return os.path.join(cache_folder(), "packets", f"{digest_of(video)}.index")
 
 
 def as_path(path: Any) -> str:

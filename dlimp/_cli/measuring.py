@@ -56,16 +56,16 @@ class _Stream:
 
 
 class _Table:
-    def __init__(self, stored: StoredDataset, split: str, keys: Any) -> None:
+    def __init__(self, stored: StoredDataset, split: str, keys: Any, **images: Any) -> None:
         bags = {n: getattr(stored.options, n) for n in ("topics", "reference", "rate", "max_age")}
         self._table = dl.FrameTable.from_path(
-            stored.path, split, format=stored.format, keys=keys, **bags
+            stored.path, split, format=stored.format, keys=keys, **bags, **images
         )
         self.count, self.cameras = self._table.num_episodes, list(self._table._encodings)
         self.kernels = f"NumPy fallbacks ({why})" if (why := kernels.reason_unused()) else "native"
 
-    def batches(self, recipe: Any) -> Any:
-        return dl.Loader(self._table, _BATCH, seed=0, recipe=recipe)
+    def batches(self, recipe: Any, workers: int | None = None) -> Any:
+        return dl.Loader(self._table, _BATCH, seed=0, recipe=recipe, workers=workers)
 
 
 def frames_per_second(batches: Iterable[Any], batch_size: int, seconds: float) -> float:
@@ -102,17 +102,28 @@ def bench(
     stored: StoredDataset,
     split: str | None,
     keys: list[str] | None,
-    use_table: bool,
+    table: dict[str, Any] | None,
     size: int,
     seconds: float,
+    workers: list[int] | None,
 ) -> None:
-    """Times a pipeline stage by stage, to show which stage limits it."""
+    """Times a pipeline stage by stage, or with each number of workers, to show what limits it.
+
+    `table` has more arguments for `FrameTable.from_path`, or is None to stream records.
+    """
     before, split = _peak_megabytes(), split or stored.default_split
-    is_streamed = bool(stored.stated_splits) and not use_table
-    data = _Stream(stored, split, keys) if is_streamed else _Table(stored, split, keys)
+    is_streamed = bool(stored.stated_splits) and table is None
+    data = (
+        _Stream(stored, split, keys) if is_streamed else _Table(stored, split, keys, **table or {})
+    )
     print(f"Dataset:  {stored.path}, {'streamed' if is_streamed else 'from a frame table'}")
     print(f"Cameras:  {', '.join(data.cameras) or 'none'}")
     print(f"Machine:  {loky.cpu_count()} cores, {data.kernels} kernels\n")
+    if workers is not None:
+        doubling = [2**n for n in range((2 * loky.cpu_count()).bit_length())]
+        return _sweep(
+            data, _augmenting(data.cameras, size), sorted({*workers}) or doubling, seconds
+        )
 
     stages: dict[str, Any] = {"reading": dl.Recipe()}
     if data.cameras:
@@ -129,6 +140,19 @@ def bench(
     peak = _peak_megabytes()
     print(f"\nMemory:   {peak:,.0f} MB at the peak, {peak - before:,.0f} MB of it for loading")
     print(f"Limit:    {limit}, which takes {most / sum(added):.0%} of the time. {_ADVICE[limit]}")
+
+
+def _sweep(data: Any, recipe: Any, counts: list[int], seconds: float) -> None:
+    print("Workers  Frames/s  Times the first  Cores busy")
+    rates = []
+    for count in counts:
+        start, spent = time.perf_counter(), time.process_time()
+        with data.batches(recipe, count) as batches:
+            rates.append(frames_per_second(batches, _BATCH, seconds))
+        busy = (time.process_time() - spent) / (time.perf_counter() - start)
+        print(f"{count:7}{rates[-1]:10,.0f}{rates[-1] / rates[0]:17.2f}{busy:12.1f}", flush=True)
+    enough = next(n for n, rate in zip(counts, rates, strict=True) if rate >= 0.9 * max(rates))
+    print(f"\nLimit:    workers={enough} comes within a tenth of the best rate.")
 
 
 def _peak_megabytes() -> float:

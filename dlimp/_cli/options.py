@@ -43,7 +43,9 @@ def read_options(arguments: argparse.Namespace, **others: Any) -> Any:
     return Options(topics=topics, **timing, **others)
 
 
-def open_dataset(arguments: argparse.Namespace, split: Any = None, keys: Any = None) -> Any:
+def open_dataset(
+    arguments: argparse.Namespace, split: Any = None, keys: Any = None, **fetching: bool
+) -> Any:
     """From the Hub, it fetches only these keys of this split, by default that of the arguments."""
     from dlimp._base import hub
     from dlimp._cli import messages
@@ -54,7 +56,9 @@ def open_dataset(arguments: argparse.Namespace, split: Any = None, keys: Any = N
 
     keys = keys if hub.is_url(arguments.dataset) else None
     options, split = read_options(arguments, keys=keys), split or arguments.split
-    path = located(arguments.dataset, split, format=arguments.format, keys=keys, options=options)
+    path = located(
+        arguments.dataset, split, format=arguments.format, keys=keys, options=options, **fetching
+    )
     if (format := arguments.format or detect(path, prefers_records=True)) in (RLDS, TFRECORD):
         messages.import_tensorflow_quietly(f"{path} is {format}, which")
     return opening.open_dataset(path, arguments.format, options, prefers_records=True)

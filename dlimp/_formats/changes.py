@@ -1,12 +1,10 @@
 """Notices that a dataset's files have changed: while it is read, and after a table was built."""
 
-import contextlib
 import itertools
 import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,11 +35,13 @@ class Mark(NamedTuple):
     value: Any
 
     def fits(self, path: str) -> bool:
-        if (stamp := storage.stamp(path))[0] != self.size:
+        if storage.stamp(path)[0] != self.size:
             return False
-        # After a move to or from a bucket, only the size can be compared.
-        is_comparable = (self.method == "version") == storage.is_remote(path)
-        return not is_comparable or _value_of(path, self.method, stamp) == self.value
+        return not self.is_comparable(path) or _value_of(path, self.method) == self.value
+
+    def is_comparable(self, path: str) -> bool:
+        """After a move to or from a bucket, only the size can be compared."""
+        return (self.method == "version") == storage.is_remote(path)
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,13 @@ class DatasetFiles:
             totals = itertools.accumulate(stamps[path][0] for path in plain)
             methods |= {p: "whole" for p, n in zip(plain, totals, strict=True) if n <= _WHOLE_BYTES}
 
-        def values() -> list[Any]:
-            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-                return list(pool.map(_value_of, paths, methods.values(), stamps.values()))
-
-        found = fingerprints.remembered(paths, ["marks", self.format], values)
+        found: dict[str, Any] = {}
+        for method in set(methods.values()):
+            own = [path for path in paths if methods[path] == method]
+            found |= zip(own, _values_of(own, method), strict=True)
         return {
-            path.removeprefix(self.root): Mark(stamps[path][0], methods[path], value)
-            for path, value in zip(paths, found, strict=True)
+            path.removeprefix(self.root): Mark(stamps[path][0], methods[path], found[path])
+            for path in paths
         }
 
 
@@ -80,32 +79,54 @@ def first_changed(marks: Mapping[str, Mark]) -> str | None:
 
     Deleting a whole dataset, or its videos, changes nothing that a table has copied from it.
     """
-    present = [path for path in marks if storage.exists(path)]
-    gone = [path for path in marks.keys() - {*present} if not path.lower().endswith(_VIDEOS)]
-    if gone and (present or _is_replaced(min(gone))):
+    stamps = {path: stamp for path in marks if (stamp := _stamp(path))}
+    gone = [path for path in marks.keys() - stamps.keys() if not path.lower().endswith(_VIDEOS)]
+    if gone and (stamps or _is_replaced(min(gone))):
         return min(gone)
 
     def misfits() -> list[str]:
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            fits = pool.map(lambda path: marks[path].fits(path), present)
-            return [path for path, is_same in zip(present, fits, strict=True) if not is_same][:1]
+        changed = [path for path in stamps if stamps[path][0] != marks[path].size]
+        for method in () if changed else {mark.method for mark in marks.values()}:
+            own = [p for p in stamps if marks[p].method == method and marks[p].is_comparable(p)]
+            values = zip(own, _values_of(own, method), strict=True)
+            changed += [path for path, value in values if value != marks[path].value]
+        return changed[:1]
 
-    return next(iter(fingerprints.remembered(present, list(marks.values()), misfits)), None)
+    found = fingerprints.remembered([*stamps], [*marks.values()], misfits, [*stamps.values()])
+    return next(iter(found), None)
 
 
 class Watch:
     """Remembers the sizes and times of some files, and of those in some folders."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], stamps: Mapping[str, Any] = {}) -> None:
+        """`stamps` has those of any files that have just been looked at."""
         # The shallowest files of a folder come first, since any rewrite replaces those.
         self._inside = {
-            path: sorted(files_of([path]), key=lambda file: file.count(os.sep))
+            path: [path]
+            if path in stamps
+            else sorted(files_of([path]), key=lambda f: f.count(os.sep))
             for path in dict.fromkeys(paths)
         }
-        self._stamps = {file: _stamp(file) for files in self._inside.values() for file in files}
+        self._stamps = {f: stamps.get(f) or _stamp(f) for own in self._inside.values() for f in own}
         self._due: dict[str, float] = {}
         # By path, from a table. A mark shows a file that was only touched to be the same.
         self.marks: dict[str, Mark] = {}
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self._inside)
+
+    @property
+    def files(self) -> list[str]:
+        """As `files_of` gave them for its paths."""
+        is_file = [own == [path] for path, own in self._inside.items()]
+        folders = [path for path, own in self._inside.items() if own and own != [path]]
+        return [*itertools.compress(self._inside, is_file), *files_of(folders)]
+
+    def sizes(self, files: Iterable[str]) -> dict[str, int]:
+        """Of those that are there."""
+        return {file: stamp[0] for file in files if (stamp := self._stamps.get(file))}
 
     def require_unchanged(self, paths: Iterable[str]) -> bool:
         """Returns whether a file may hold other bytes, though it has its size and time."""
@@ -135,15 +156,23 @@ class Watch:
 
 
 def _stamp(path: str) -> list[Any]:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return storage.stamp(path)
-    return []
+    try:
+        return storage.stamp(path) if not storage.is_remote(path) or storage.exists(path) else []
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
-def _value_of(path: str, method: str, stamp: list[Any]) -> Any:
+def _values_of(paths: Sequence[str], method: str) -> list[Any]:
+    if method in FORMATS and method not in _RECORDS:
+        # A source's id is made of the same samples.
+        return fingerprints.sampled(paths, getattr(reader_of(method), "checksum", None))
+    return fingerprints.each_remembered(paths, method, lambda path: _value_of(path, method))
+
+
+def _value_of(path: str, method: str) -> Any:
     """Tables hold it, so what it returns must never change."""
     if method == "version":
-        return stamp[1]
+        return storage.stamp(path)[1]
     if method == "whole":
         return fingerprints.of_whole_file(path)
     if method in _RECORDS:

@@ -121,3 +121,16 @@ def splits_by_path(root: str, handles: Sequence[Handle]) -> list[str]:
         return next((name for name in named if name not in (None, TRAIN)), None) or TRAIN
 
     return [split(names[:-1], stem) for names, stem in zip(parts, stems, strict=True)]
+
+
+def stamps_under(root: str) -> dict[str, list[Any]]:
+    """Of the files that `files_of` gives, with one call for each."""
+    stamps, is_folder = {}, storage.is_folder(root)
+    inside = (f"{folder}/{name}" for folder, _, names in walk(root) for name in sorted(names))
+    for path in inside if is_folder else [root]:
+        # It may be a link to nothing.
+        try:
+            stamps[path] = storage.stamp(path)
+        except FileNotFoundError:
+            continue
+    return stamps

@@ -1,6 +1,8 @@
 """Tells recordings from any that were changed, without reading all of them."""
 
 import contextlib
+import itertools
+import json
 import os
 import zlib
 from collections.abc import Callable, Sequence
@@ -24,11 +26,33 @@ def of_files(paths: Sequence[str], settings: Any, checksum: Checksum) -> str:
     """From their contents alone. A table holds it, so what it returns must never change."""
 
     def digest() -> str:
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            found = list(pool.map(lambda path: of_file(path, checksum), paths))
-        return storage.digest_of([settings, found])
+        return storage.digest_of([settings, sampled(paths, checksum)])
 
     return str(remembered(paths, settings, digest))
+
+
+def sampled(paths: Sequence[str], checksum: Checksum) -> list[list[int]]:
+    kind = checksum and checksum.__module__
+    return each_remembered(paths, ["sampled", kind], lambda path: of_file(path, checksum))
+
+
+def each_remembered(
+    paths: Sequence[str], settings: Any, compute: Callable[[str], Any]
+) -> list[Any]:
+    """As `remembered`, for each file by itself, so that a dataset that grows reads only the new."""
+    stamps, known = dict(zip(paths, map(storage.stamp, paths), strict=True)), {}
+    note = note_path([os.path.dirname(path) for path in paths[:1]], [settings, "each"], [0])
+    with contextlib.suppress(LookupError, OSError, TypeError, ValueError):
+        known = dict(storage.read_json(note)["id"])
+    new = [path for path, stamp in stamps.items() if known.get(path, [0])[0] != stamp]
+    settled = [path for path in new if storage.is_settled(stamps[path])]
+    step = 1 if storage.is_remote("".join(new[:1])) else 1 + len(new) // (4 * _FILES_AT_ONCE)
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        parts = pool.map(lambda at: [*map(compute, new[at : at + step])], range(0, len(new), step))
+        found = dict(zip(new, itertools.chain.from_iterable(parts), strict=True))
+    if settled:
+        _keep(note, known | {path: [stamps[path], found[path]] for path in settled})
+    return [found[path] if path in found else known[path][1] for path in paths]
 
 
 def of_file(path: str, checksum: Checksum) -> list[int]:
@@ -48,19 +72,26 @@ def of_whole_file(path: str) -> int:
     return total
 
 
-def remembered(paths: Sequence[str], settings: Any, compute: Callable[[], Any]) -> Any:
+def remembered(
+    paths: Sequence[str], settings: Any, compute: Callable[[], Any], stamps: Any = None
+) -> Any:
     """What `compute` gives for these files, which is kept until their times change."""
-    stamps = [storage.stamp(path) for path in paths]
+    stamps = stamps or [storage.stamp(path) for path in paths]
     note = note_path(paths, settings, stamps)
     with contextlib.suppress(LookupError, OSError, TypeError, ValueError):
         return storage.read_json(note)["id"]
     is_settled, result = all(map(storage.is_settled, stamps)), compute()
     if is_settled:
-        # The note only saves time.
-        with contextlib.suppress(OSError):
-            os.makedirs(os.path.dirname(note), exist_ok=True)
-            storage.write_json(note, {"format_version": 1, "id": result})
+        _keep(note, result)
     return result
+
+
+def _keep(note: str, value: Any) -> None:
+    # The note only saves time.
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(note), exist_ok=True)
+        with storage.creating(note) as file:
+            file.write(json.dumps({"format_version": 1, "id": value}).encode())
 
 
 def note_path(paths: Sequence[str], settings: Any, stamps: Any = None) -> str:

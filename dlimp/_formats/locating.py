@@ -30,6 +30,7 @@ def located(
     episodes: Any = None,
     keys: Any = None,
     options: Options | None = None,
+    is_described: bool = False,
 ) -> str:
     """The other arguments say what will be read there. A `split` of None is the default one."""
     if not hub.is_url(path):
@@ -44,6 +45,9 @@ def located(
         return local
     place, options = hub.Location.of(path).pinned(), options or Options()
     keys = None if keys is None else read_globs(keys)
+    if is_described and f"{place.folder}/meta/info.json"[1:] in place.listing():
+        # The metadata of a LeRobot dataset tells of the others.
+        split, episodes = ALL, [0]
     question = ascii([place.folder, str(split), format, episodes, keys, asdict(options)])
     plan = place.remembered(question, lambda: _plan(place, split, format, episodes, keys, options))
     return place.view(*plan)
@@ -68,7 +72,7 @@ def _plan(
     metadata = [name for name in names if _METADATA.fullmatch(name)]
     fetched = replace(place, folder="").view(metadata)
 
-    with tempfile.TemporaryDirectory(prefix="dlimp-") as scratch, notices.muted():
+    with tempfile.TemporaryDirectory(prefix="dlimp-") as scratch, notices.holding():
 
         def needed(real: list[str], root: str) -> tuple[str, list[str], bool]:
             links = {name: os.path.realpath(f"{fetched}/{name}") for name in real}

@@ -48,6 +48,8 @@ class StoredDataset:
     @functools.cached_property
     def splits(self) -> tuple[str, ...]:
         options = replace(self.options, defers_missing=True)
+        if hasattr(reader_of(self.format), "packed"):
+            return tuple(Source.open(self.format, self.path, options).splits)
         return self.stated_splits or tuple(find(self.format, self.path, options)) or (TRAIN,)
 
     @property

@@ -3,9 +3,13 @@
 import collections
 import contextlib
 import functools
+import itertools
+import json
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +33,7 @@ from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits
 from dlimp._formats import fingerprints
 from dlimp._formats.arrays import TimeAxis
 from dlimp._formats.changes import Watch
-from dlimp._formats.finding import files_of, splits_by_path
+from dlimp._formats.finding import files_of, splits_by_path, stamps_under
 from dlimp._formats.registry import FORMATS, IN_PLACE, RLDS, TFRECORD, reader_of
 from dlimp._media import images
 from dlimp._media.frame_edits import FrameEditor, require_effects
@@ -71,11 +75,18 @@ class Source:
     @staticmethod
     def open(format: str, root: str, options: Options) -> "Source":
         """All the episodes of a format other than RLDS and TFRecords."""
-        handles, splits = _listed(format, root, options)
+        reader, stamps = reader_of(format), dict[str, Any]()
+        if hasattr(reader, "packed"):
+            stamps = stamps_under(root)
+            handles, splits, paths = _remembered(format, root, options, stamps)
+        else:
+            handles, splits = _listed(format, root, options)
+            paths = _paths_of(handles)
         if not handles:
             raise ValueError(f"{root} has no episodes.")
-        watch = Watch(path for handle in handles for path in (handle.path, *handle.files))
-        return Source(format, root, options, handles, range(len(handles)), splits, watch)
+        return Source(
+            format, root, options, handles, range(len(handles)), splits, Watch(paths, stamps)
+        )
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -83,10 +94,16 @@ class Source:
     def locate(self, index: int) -> Handle:
         return self.handles[self.numbers[index]]
 
+    def stated_length(self, index: int) -> int | None:
+        """Only some formats tell it before the episode is read."""
+        length_of = getattr(reader_of(self.format), "length_of", None)
+        return length_of and length_of(self.locate(index))
+
     def paths_of(self, indices: Iterable[int]) -> list[str]:
         """The files and folders that these episodes are read from. Some may be missing."""
-        handles = map(self.locate, indices)
-        return list(dict.fromkeys(path for h in handles for path in (h.path, *h.files)))
+        if self.watch and indices == range(len(self.handles)) == range(len({*self.numbers})):
+            return self.watch.paths
+        return _paths_of(map(self.locate, indices))
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -94,7 +111,7 @@ class Source:
         paths = getattr(self.handles, "paths", None)
         if paths is not None:
             return list(paths)
-        return files_of(dict.fromkeys(path for h in self.handles for path in (h.path, *h.files)))
+        return self.watch.files if self.watch else files_of(_paths_of(self.handles))
 
     @functools.cached_property
     def id(self) -> str:
@@ -121,7 +138,7 @@ class Source:
     def schema(self) -> Schema:
         if self.holds_records:
             return self.about
-        fields = self._sample_fields()
+        fields = self._sampled[0]
         names = {key: names for key, names in self.about.names.items() if key in fields}
         return replace(self.about, fields=fields, names=names)
 
@@ -150,6 +167,31 @@ class Source:
         return replace(
             episode, columns=[replace(c, encoding=fields[c.key].encoding) for c in episode.columns]
         )
+
+    def read_many(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """Each with its `EpisodeError`, or with what `read` gives it with `lazy`."""
+        handles = list(map(self.locate, indices))
+        plain = getattr(reader_of(self.format), "plain", None)
+        found: Sequence[Any] = [None] * len(handles)
+        if plain and not self.options.corrections.to_json():
+            with self._watching(_paths_of(handles)):
+                found = plain(handles, self.schema.fields)
+        for index, values in zip(indices, found, strict=True):
+            try:
+                episode = self._of_plain(index, *values) if values else self.read(index, lazy=True)
+                yield index, episode
+            except EpisodeError as error:
+                yield index, error
+
+    def _of_plain(self, index: int, length: int, values: Mapping[str, Any]) -> Episode:
+        """A camera's values are the positions of its frames, and their checksums."""
+        columns = []
+        for key, one in self.schema.fields.items():
+            if isinstance(rows := values[key], tuple):
+                place = (self.id, self.numbers[index], references.camera_number(one.path))
+                rows = np.array(references.of_video(*place, *rows), object)
+            columns.append(Column(one.path, rows, one.path[0] == METADATA, encoding=one.encoding))
+        return Episode(columns, length)
 
     def by_key(self, indices: Iterable[int], keys: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Some keys of these episodes, and `_traj_index`, each with a row for every step."""
@@ -231,22 +273,27 @@ class Source:
             notices.notice(message)
         return episode
 
-    def _sample_fields(self) -> Fields:
-        def first_of(key: Key, frames: Frames) -> list[bytes]:
-            positions = frames.positions()
-            first = next(filter(None, map(images.lossless, frames.read(positions))), b"")
-            return [first] * len(positions)
+    @property
+    def sample(self) -> list[Column]:
+        """Those that gave the schema. Each camera repeats its first image."""
+        return list(self._sampled[1].values())
 
+    @functools.cached_property
+    def _sampled(self) -> tuple[Fields, dict[str, Column]]:
         fields: Fields = {}
+        columns: dict[str, Column] = {}
         errors, seen, editors = [], list[str](), dict[Key, FrameEditor]()
-        for index in range(min(len(self), _SAMPLED)):
+        # A download may have left out the first episodes.
+        whole = (n for n in range(len(self)) if all(map(storage.exists, self.paths_of([n]))))
+        for index in range(next(whole, 0), len(self))[:_SAMPLED]:
             blank = [key for key, one in fields.items() if one.kind == "blank"]
             if seen and not blank:
                 break
             try:
-                episode = self._read(index, blank or None, first_of, keys := list[str](), editors)
+                episode = self._read(index, blank or None, _first_of, keys := list[str](), editors)
                 with self._blaming(index):
                     fields |= {column.key: images.describe(column) for column in episode.columns}
+                columns |= {c.key: replace(c, rows=c.rows[:1]) for c in episode.columns}
                 seen += keys
             except EpisodeError as error:
                 errors.append(error)
@@ -261,7 +308,7 @@ class Source:
             if editor.turn and editor.has_frames and (one := fields.get(joined(key))):
                 encoding = one.encoding and replace(one.encoding, turn=editor.turn)
                 fields[joined(key)] = replace(one, encoding=encoding)
-        return dict(sorted(fields.items()))
+        return dict(sorted(fields.items())), columns
 
 
 def find(format: str, root: str, options: Options) -> Splits:
@@ -270,6 +317,53 @@ def find(format: str, root: str, options: Options) -> Splits:
         return dict(reader_of(format).find(root, options))
     handles, splits = _listed(format, root, options)
     return {name: [handles[number] for number in numbers] for name, numbers in splits.items()}
+
+
+def _paths_of(handles: Iterable[Handle]) -> list[str]:
+    return list(dict.fromkeys(path for handle in handles for path in (handle.path, *handle.files)))
+
+
+class _Packed(Sequence[Handle]):
+    """Handles that are made only when they are asked for, since there may be a hundred thousand."""
+
+    def __init__(self, format: str, root: str, texts: list[str], paths: list[str]) -> None:
+        self._format, self._root, self._texts, self._paths = format, root, texts, paths
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, number: Any) -> Any:
+        stored = json.loads(self._texts[operator.index(number)])
+        return reader_of(self._format).unpacked(stored, self._root, self._paths)
+
+
+def _remembered(format: str, root: str, options: Options, stamps: dict[str, Any]) -> Any:
+    """What `_listed` and `_paths_of` give, which is kept until a file under the root changes."""
+    reader = reader_of(format)
+
+    def listed() -> Any:
+        with notices.holding() as said:
+            handles, splits = _listed(format, root, options)
+        numbers = {path: number for number, path in enumerate(_paths_of(handles))}
+        count = len(numbers)
+        texts = [json.dumps(reader.packed(handle, numbers)) for handle in handles]
+        return texts, list(numbers), count, splits, said
+
+    reader.forget()
+    settings = ["listing", format, root, ascii(asdict(options)), readers_version()]
+    found = fingerprints.remembered([*stamps], settings, listed, [*stamps.values()])
+    texts, paths, count, splits, said = found
+    for message in said:
+        notices.warn_once(*message)
+    return _Packed(format, root, texts, paths), splits, paths[:count]
+
+
+@functools.cache
+def readers_version() -> list[int]:
+    """Another release of dlimp may read the same files otherwise."""
+    root = Path(__file__).parents[1]
+    modules = (m for n in ("_formats", "_media", "_prepared") for m in (root / n).rglob("*.py"))
+    return sorted(module.stat().st_size for module in modules)
 
 
 def _listed(format: str, root: str, options: Options) -> tuple[list[Handle], dict[str, list[int]]]:
@@ -372,15 +466,21 @@ def loaded(value: Any) -> Any:
     return value.load() if isinstance(value, Deferred) else value
 
 
+def _first_of(key: Key, frames: Frames) -> list[bytes]:
+    positions = frames.positions()
+    first = next(filter(None, map(images.lossless, frames.read(positions))), b"")
+    return [first] * len(positions)
+
+
 def _fetched(
     frames: Frames, chosen: Sequence[references.Frame], use: Use | None
 ) -> dict[Any, bytes]:
     fetched, frame = {}, chosen[0]
     try:
-        for frame in chosen:
-            if frame.checksum is not None and frames.checksums([frame.position]) != [
-                frame.checksum
-            ]:
+        checked = [one for one in chosen if one.checksum is not None]
+        now = frames.checksums([one.position for one in checked]) if checked else ()
+        for frame, checksum in itertools.zip_longest(checked, now or ()):
+            if frame.checksum != checksum:
                 raise ValueError(
                     f"{frames.path} has changed since it was indexed. Restore the file, or load "
                     "the dataset and build any table again."

@@ -40,6 +40,8 @@ class Episodes:
 
 class Meta:
     root = revision = None
+    # Where each episode begins among the indices of the dataset, and where the last one ends.
+    bounds: np.ndarray
 
     def __init__(
         self,
@@ -85,12 +87,8 @@ class Meta:
             for number, code in zip(episodes_of(view._store, runs.starts), runs.codes, strict=True):
                 own[number][runs.values[code].decode(errors="replace")] = None
             tasks += map(list, own)
-        stops = np.cumsum(lengths)
-        ranges = {
-            "dataset_from_index": stops - lengths,
-            "dataset_to_index": stops,
-            "length": lengths,
-        }
+        ranges = {"dataset_from_index": self.bounds[:-1], "dataset_to_index": self.bounds[1:]}
+        ranges["length"] = lengths
         lists = {name: column.tolist() for name, column in ranges.items()}
         return Episodes({"episode_index": numbers, "tasks": tasks, **lists})
 
@@ -121,7 +119,11 @@ class Meta:
         # A NaN is an error only in a key that a policy normalises.
         with contextlib.suppress(ValueError):
             return summed(keys)
-        return summed([key for key in keys if key.startswith(("observation", "action", "index"))])
+        found = summed([key for key in keys if key.startswith(("observation", "action", "index"))])
+        for key in sorted({*keys} - found.keys()):
+            with contextlib.suppress(ValueError):
+                found |= summed([key])
+        return found
 
     def _of_images(self) -> dict[str, Any]:
         counts, in_metres = dict[str, Any](), dict[str, bool]()

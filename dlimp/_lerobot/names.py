@@ -13,6 +13,7 @@ from dlimp._table.frame_table import FrameTable
 
 _STATE, _ACTION = "observation.state", "action"
 _LIKE_STATE = re.compile(r"state|proprio|qpos|joint|eef|ee_|gripper|agent_pos|^obs", re.IGNORECASE)
+_LATER = re.compile(r"(^|\.)next[._]", re.IGNORECASE)
 _LIKE_INSTRUCTION = re.compile(r"instruction|(^|\.)(lang|language|prompt)$", re.IGNORECASE)
 
 
@@ -60,15 +61,22 @@ def require_fitting(table: FrameTable, later: Mapping[str, str]) -> None:
     floats = [
         key for key, column in columns.items() if column.dtype.kind == "f" and len(column.shape) < 2
     ]
-    pairs = [
+    # What follows a step would show the policy the result of its own action.
+    pairs = [f"{key}=" for key in cameras if _LATER.search(key)]
+    cameras, floats = ([k for k in keys if not _LATER.search(k)] for keys in (cameras, floats))
+    pairs += [
         f"{key}=observation.images.{key.rpartition('.')[2]}"
         for key in cameras
         if not (key.startswith("observation.") and "image" in key)
     ]
     actions = [key for key in floats if "action" in key.lower()]
     if _ACTION not in floats or not columns[_ACTION].shape:
-        pairs.append(f"{'+'.join(actions) or 'KEY'}={_ACTION}")
+        named = [key for key in actions if key.lower() in ("action", "actions")] or actions
+        # Several may be the parts of one action, or as well its absolute and its delta form.
+        pairs.append(f"{named[0] if len(named) == 1 else 'KEY'}={_ACTION}")
     states = [key for key in floats if _LIKE_STATE.search(key) and key not in actions]
+    # Beside the observations there may be a simulator's state, which no robot has.
+    states = [key for key in states if key.startswith("obs")] or states
     if not {_STATE, "observation.environment_state"} & {*columns} and (states or not cameras):
         pairs.append(f"{'+'.join(states) or 'KEY'}={_STATE}")
     if not instructions_of(table)[0]:

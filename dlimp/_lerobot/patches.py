@@ -56,7 +56,7 @@ def train(flags: argparse.Namespace, others: Sequence[str]) -> None:
             else others
         )
     trainer, used = _imported()
-    hooks = _Hooks(flags, used, vars(trainer).copy(), "--num_workers" in given)
+    hooks = _Hooks(flags, used, vars(trainer).copy(), _by_flag(others, str))
     replaced = {name: getattr(hooks, name.lstrip("_")) for name in _REPLACED}
     with mock.patch.multiple(trainer, **replaced), mock.patch("sys.argv", [sys.argv[0], *others]):
         trainer.main()
@@ -93,8 +93,8 @@ def _imported() -> tuple[Any, Any]:
 
 
 class _Hooks:
-    def __init__(self, flags: Any, used: Any, stock: dict[str, Any], has_workers: bool) -> None:
-        self._flags, self._used, self._stock, self._has_workers = flags, used, stock, has_workers
+    def __init__(self, flags: Any, used: Any, stock: dict[str, Any], given: dict[str, str]) -> None:
+        self._flags, self._used, self._stock, self._given = flags, used, stock, given
 
     def make_train_eval_datasets(self, config: Any) -> tuple[Any, Any]:
         from dlimp._lerobot.training import Run
@@ -104,7 +104,8 @@ class _Hooks:
             raise ValueError(
                 "dlimp trains policies, and without dataset.streaming. Change the config."
             )
-        self._config, self._run = config, Run(self._flags, config, str(used.HF_LEROBOT_HOME))
+        home, path = str(used.HF_LEROBOT_HOME), self._given.get("--config_path", "")
+        self._config, self._run = config, Run(self._flags, config, home, path)
         transforms = options.image_transforms
         datasets = self._run.datasets(
             lambda meta: used.resolve_delta_timestamps(config.trainable_config, meta),
@@ -158,7 +159,7 @@ class _Hooks:
             used.load_training_step(folder) if folder else 0,
             (state.process_index, state.num_processes),
             getattr(config.trainable_config, "drop_n_last_frames", 0) or 0,
-            config.num_workers if self._has_workers else None,
+            config.num_workers if "--num_workers" in self._given else None,
             {"num_workers": config.num_workers, **self.dataloader_worker_kwargs(config)},
         )
         return (

@@ -36,19 +36,26 @@ _FILE, _VERSION = "training_state/dlimp.json", 1
 class Run:
     """`config` is LeRobot's. Only its plain values are read here."""
 
-    def __init__(self, flags: argparse.Namespace, config: Any, lerobot_home: str) -> None:
-        self._config, self._saved = config, dict[str, Any]()
-        if config.resume and os.path.exists(path := os.path.join(config.checkpoint_path, _FILE)):
-            self._saved = storage.read_json(path)
-            if self._saved.get("format_version") != _VERSION:
-                raise ValueError(f"{path} is of another version. Upgrade dlimp.")
-        given = {name: value for name, value in vars(flags).items() if value is not None}
-        self._flags = flags = argparse.Namespace(
-            **vars(flags) | self._saved.get("flags", {}) | given
+    def __init__(
+        self, flags: argparse.Namespace, config: Any, lerobot_home: str, config_path: str = ""
+    ) -> None:
+        # A new run from a checkpoint's config takes its flags too, but not its position.
+        checkpoint = config_path.rpartition("pretrained_model")[0]
+        path = os.path.join(config.checkpoint_path if config.resume else checkpoint, _FILE)
+        saved = (
+            storage.read_json(path)
+            if (config.resume or config_path) and os.path.exists(path)
+            else {}
         )
-        flags.data = flags.data and [
-            p if storage.is_remote(p) else storage.as_path(p) for p in flags.data
-        ]
+        if saved and saved.get("format_version") != _VERSION:
+            raise ValueError(f"{path} is of another version. Upgrade dlimp.")
+        self._config, self._saved = config, saved if config.resume else {}
+        given = {name: value for name, value in vars(flags).items() if value is not None}
+        for name in ("rate", "fps") if self._saved else ():
+            if given.get(name, before := saved["flags"].get(name)) != before:
+                raise ValueError(f"This run began with another --dlimp.{name}. Leave it out.")
+        self._flags = flags = argparse.Namespace(**vars(flags) | saved.get("flags", {}) | given)
+        flags.data = flags.data and [p if storage.is_remote(p) else located(p) for p in flags.data]
         paths = flags.data or [_path_of(config.dataset, lerobot_home)]
         if paths[1:] and (config.dataset.episodes is not None or config.sample_weighting):
             raise ValueError(
@@ -82,6 +89,8 @@ class Run:
         )
         self.train = Dataset(kept, image_transforms=transforms, **shared, **drawing)
         self.train._set_windows(windows := windows_of(self.train.meta))
+        if flags.rate:
+            warn_once(f"The policy's actions are for {flags.rate:g} Hz. Run the robot at that fps.")
         if not config.dataset.eval_split:
             return self.train, None
         evaluation = Dataset(held, delta_timestamps=windows, **shared)
@@ -140,6 +149,8 @@ class Run:
         if episodes is not None:
             first = located(path, ALL, episodes=[0], keys="action*")
             if detect(first) == LEROBOT:
+                if flags.split:
+                    raise ValueError("Give only one of --dataset.episodes and --dlimp.split.")
                 # LeRobot goes by `episode_index`, whatever the splits and any holes.
                 split, source = ALL, open_dataset(first).source(ALL, keys=["action*"])
                 episodes = _among([one.number for one in source.handles], episodes, path)
@@ -148,8 +159,11 @@ class Run:
 
 def _path_of(dataset: Any, lerobot_home: str) -> str:
     """Where LeRobot would look, unless its `repo_id` is a path."""
-    name, revision = dataset.root or dataset.repo_id, dataset.revision
-    if not (dataset.root or os.path.exists(name)) and hub.ID.fullmatch(name):
+    name, revision, root = dataset.root or dataset.repo_id, dataset.revision, dataset.root
+    if root and not storage.is_remote(root) and not os.path.exists(root):
+        # LeRobot would download to that folder.
+        name, root = (dataset.repo_id, None) if hub.ID.fullmatch(dataset.repo_id) else (name, root)
+    if not (root or os.path.exists(name)) and hub.ID.fullmatch(name):
         if not revision and os.path.exists(recorded := os.path.join(lerobot_home, name, "meta")):
             return os.path.dirname(recorded)
         return str(hub.Location(name, revision and quote(revision, safe=""), ""))

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from dlimp._base import storage, trees
-from dlimp._base.keys import FRAME_INDEX, INSTRUCTION, METADATA
+from dlimp._base.keys import FRAME_INDEX, INSTRUCTION, METADATA, PRESENT
 from dlimp._table.columns import Column, Form, Runs, episodes_of
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.store import Store
 
 TASK = "task"
 NUMBERINGS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+# How the keys begin that a policy uses.
+_USED = ("observation", "action")
 Rows = Callable[[Store, np.ndarray], np.ndarray]
 
 
@@ -92,7 +94,8 @@ def shown(tables: Sequence[FrameTable], kept: Collection[str]) -> tuple[list[Vie
             columns[key] = _Made("", (key,), dtype, (), form=form, values=values)
         blank = _Made("", (TASK,), np.dtype(object), (), values=_empty_texts)
         columns[TASK] = replace(texts, path=(TASK,)) if texts else blank
-        for key, column in ((key, table._column(key)) for key in {*kept} - columns.keys()):
+        for key in {*kept} - columns.keys():
+            column = table._column(key) or table._column(key.replace("/", "."))
             columns |= {key: _as_lerobot_has(column, key)} if column else {}
         views.append(View(table, list(columns.values())))
         frames, episodes = frames + len(table), episodes + table.num_episodes
@@ -105,6 +108,15 @@ def _features(table: FrameTable) -> dict[str, Column]:
         is_blank = column.encoding and column.encoding.is_padding
         return not (is_own or is_blank or name_of(column) in (*NUMBERINGS, INSTRUCTION, TASK))
 
+    padded = [
+        str(one.path[1]).replace("/", ".") for one in table._columns if one.path[0] == PRESENT
+    ]
+    for name in (name for name in padded if name.startswith(_USED)):
+        raise ValueError(
+            f"Key {name!r} of {table.name} is padded, and LeRobot has no mask for that. Mix only "
+            f"tables that have it alike. If its zeros should count as data, drop {PRESENT} with "
+            "map."
+        )
     return {name_of(c): _as_lerobot_has(c, name_of(c)) for c in filter(is_feature, table._columns)}
 
 
@@ -126,12 +138,10 @@ def _shared(features: list[dict[str, Column]]) -> list[dict[str, Column]]:
 
     for name in sorted({name for own in features for name in own}):
         kinds = [kind(own.get(name)) for own in features]
-        if len({*kinds}) > 1 and (
-            name.startswith(("observation", "action")) or "a camera" in kinds
-        ):
+        if len({*kinds}) > 1 and (name.startswith(_USED) or "a camera" in kinds):
             raise ValueError(
                 f"Key {name!r} differs between the datasets: {'; '.join(kinds)}. Rename or drop "
-                "it, or pad the tables with dlimp.align_datasets."
+                "it, or make it alike with map."
             )
         for own in features if len({*kinds}) > 1 else ():
             own.pop(name, None)
@@ -151,6 +161,8 @@ def _stored_tasks(table: FrameTable, texts: Runs) -> dict[bytes, int]:
 def _numberings(table: FrameTable, frames: int, episodes: int) -> dict[str, Any]:
     """For a table that comes after so many frames and episodes."""
     steps = functools.partial(_steps, table._starts, table._column(FRAME_INDEX))
+    # The steps of a table that has kept every n-th of them are numbered anew.
+    steps = functools.partial(_divided, steps, table._store.description.get("stride") or 1)
     return {
         "timestamp": functools.partial(_scaled, steps, 1 / (table.fps or 1), 0),
         "frame_index": steps,
@@ -161,6 +173,10 @@ def _numberings(table: FrameTable, frames: int, episodes: int) -> dict[str, Any]
 
 def _steps(starts: np.ndarray, stored: Column | None, store: Store, rows: np.ndarray) -> np.ndarray:
     return stored.take(store, rows) if stored else rows - starts[episodes_of(store, rows)]
+
+
+def _divided(values: Rows, stride: int, store: Store, rows: np.ndarray) -> np.ndarray:
+    return values(store, rows) // stride
 
 
 def _scaled(values: Rows | None, scale: float, shift: int, store: Store, rows: np.ndarray) -> Any:

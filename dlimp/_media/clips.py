@@ -12,7 +12,7 @@ import numpy as np
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Frames
 from dlimp._media import decoders
-from dlimp._media.packets import AV_VERSION, declared_seconds, index_of, opened
+from dlimp._media.packets import AV_VERSION, PacketIndex, declared_seconds, index_of, opened
 
 # A clip may end this many seconds before its header says, as trimmed ones do.
 _SHORTFALL = 0.5
@@ -67,6 +67,12 @@ def all_frames(path: str, *, crop_to_4_3: bool = False) -> Iterator[np.ndarray]:
             _require_whole(path, end, declared_seconds(stream))
 
 
+def frames_between(index: PacketIndex, start: float, stop: float) -> list[int]:
+    """The first frame from each of two times on. A float would make NumPy convert every stamp."""
+    ticks = [math.ceil(min(time / index.header.tick, 2.0**62)) for time in (start, stop)]
+    return list(index.stamps.searchsorted(ticks).tolist())
+
+
 def stamps_for_rows(
     path: str,
     timestamps: np.ndarray,
@@ -82,8 +88,8 @@ def stamps_for_rows(
     """
     half_frame, index = 0.5 / fps, index_of(path)
     bounds = np.array([start, min(stop + 1 / fps, limit)]) - half_frame
-    low, high = np.searchsorted(index.frames["stamp"], bounds / index.header.tick)
-    stamps = index.frames["stamp"][low:high]
+    low, high = frames_between(index, *bounds)
+    stamps = index.stamps[low:high]
     if not len(stamps):
         raise ValueError(f"{path} has no frames after {start:.3f} seconds, and so none for row 0.")
     times = stamps * index.header.tick - start
@@ -129,7 +135,7 @@ def whole_clip(path: str) -> Frames:
     """Every frame, by its number."""
 
     def stamps(numbers: Sequence[int]) -> list[int]:
-        known = index_of(path).frames["stamp"]
+        known = index_of(path).stamps
         if max(numbers) >= len(known):
             raise ValueError(f"{path} has no frame {max(numbers)}. Restore the file.")
         return list(known[list(numbers)].tolist())

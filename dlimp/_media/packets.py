@@ -7,28 +7,32 @@ import contextlib
 import io
 import json
 import os
+import struct
 import threading
-import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import cachetools
 import numpy as np
 
-from dlimp._base import storage
-from dlimp._base.extras import require
+from dlimp._base import mapping, storage
+from dlimp._base.extras import is_unix, require
 from dlimp._base.limits import require_pixels
 
 av = require("av", extra="video")
 AV_VERSION = int(av.__version__.split(".")[0])
 
-_VERSION = 2
+_VERSION = 3
 _KEPT_BYTES = 2**26
-_PACKET = [("offset", "<i8"), ("stamp", "<i8"), ("size", "<u4"), ("checksum", "<u4")]
+# A larger index is mapped, and so takes none of the process's own memory.
+_MOST_READ = 2**16
+# The counts of packets and of frames, and the checksum of all before it.
+_ENDING = struct.Struct("<QQI")
+_PACKET = np.dtype([("offset", "<i8"), ("stamp", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
 # The packets of a frame run from that of its keyframe to its own.
-_FRAME = [("stamp", "<i8"), ("first", "<i4"), ("last", "<i4")]
+_FRAME = np.dtype([("stamp", "<i8"), ("first", "<i4"), ("last", "<i4")])
 # What a decoder takes from the container, besides its extra data.
 _SETTINGS = (
     *("name", "width", "height", "pix_fmt"),
@@ -61,18 +65,30 @@ class PacketIndex:
     # In the order of decoding, and in the order of showing.
     packets: np.ndarray
     frames: np.ndarray
+    # Those of `frames` end to end, which a search would otherwise copy.
+    stamps: np.ndarray
 
     def find(self, stamp: int) -> tuple[int, int]:
         """The numbers of the first and last packet of the frame with this time."""
-        place = np.searchsorted(self.frames["stamp"], stamp)
-        if place == len(self.frames) or self.frames["stamp"][place] != stamp:
+        place = self.stamps.searchsorted(stamp)
+        if place == len(self.stamps) or self.stamps[place] != stamp:
             raise self.fault(stamp, "is missing")
         return self.frames[place].item()[1:]
 
     def checksums(self, stamps: Sequence[int]) -> list[int]:
         """Of each frame's packets, wherever in a file they lie. Tables hold them."""
-        packets, spans = self.packets["checksum"], map(self.find, stamps)
-        return [zlib.crc32(packets[first : last + 1].tobytes()) for first, last in spans]
+        places = self.stamps.searchsorted(stamps).clip(max=len(self.stamps) - 1)
+        if not len(self.stamps) or self.stamps[places].tolist() != list(stamps):
+            list(map(self.find, stamps))
+        return self.checksums_at(places)
+
+    def checksums_at(self, places: np.ndarray | slice) -> list[int]:
+        """For these of `frames`."""
+        firsts, lasts = (self.frames[name][places].tolist() for name in ("first", "last"))
+        low = min(firsts, default=0)
+        own = self.packets["checksum"][low : max(lasts, default=0) + 1].tobytes()
+        spans = zip(firsts, lasts, strict=True)
+        return [zlib.crc32(own[4 * (first - low) : 4 * (last + 1 - low)]) for first, last in spans]
 
     def file(self, first: int, last: int) -> Any:
         """Opened to read these packets. A bucket sends them all in one reply."""
@@ -98,39 +114,54 @@ class PacketIndex:
 
 
 def index_of(path: str) -> PacketIndex:
-    if not storage.exists(path):
-        raise ValueError(f"{path} is missing.")
-    return _index_at(path, tuple(storage.stamp(path)))
+    try:
+        stamp = storage.stamp(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise ValueError(f"{path} is missing.") from None
+    return _index_at(path, tuple(stamp))
 
 
-@cachetools.cached(
-    cachetools.LRUCache(_KEPT_BYTES, lambda i: 2048 + i.packets.nbytes + i.frames.nbytes),
-    lock=threading.Lock(),
-)
+def _weight(index: PacketIndex) -> int:
+    size = index.packets.nbytes + index.frames.nbytes + index.stamps.nbytes
+    return 2048 + (size if size <= _MOST_READ or index.packets.flags.owndata else 2048)
+
+
+@cachetools.cached(cachetools.LRUCache(_KEPT_BYTES, _weight), lock=threading.Lock())
 def _index_at(path: str, stamp: tuple[Any, ...]) -> PacketIndex:
     file = storage.packets_path(path)
     # Another FFmpeg may give the same packets other times.
     state = [_VERSION, av.__version__, *stamp]
-    unusable = (EOFError, LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile)
-    # Not `np.load`, whose parser on Python 3.11 fails if two threads run it at once.
-    with contextlib.suppress(*unusable), zipfile.ZipFile(file) as stored:
-        note = json.loads(stored.read("note"))
-        if note["state"] == state:
-            packets = np.frombuffer(stored.read("packets"), _PACKET)
-            frames = np.frombuffer(stored.read("frames"), _FRAME)
-            return PacketIndex(path, Header(**note["header"]), packets, frames)
+    with contextlib.suppress(OSError, ValueError, struct.error):
+        return _stored(file, path, state)
     is_settled, index = storage.is_settled(list(stamp)), _scan(path)
     if is_settled:
+        note = json.dumps({"state": state, "header": vars(index.header)}).encode()
+        parts = [index.packets.tobytes(), index.frames.tobytes(), index.stamps.tobytes(), note]
+        contents = b"".join(parts)
+        ending = _ENDING.pack(len(index.packets), len(index.frames), zlib.crc32(contents))
         # The file only saves time.
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(file), exist_ok=True)
-            with storage.creating(file) as output, zipfile.ZipFile(output, "w") as stored:
-                stored.writestr(
-                    "note", json.dumps({"state": state, "header": asdict(index.header)})
-                )
-                stored.writestr("packets", index.packets.tobytes())
-                stored.writestr("frames", index.frames.tobytes())
+            with storage.creating(file) as output:
+                output.writelines([contents, ending])
     return index
+
+
+def _stored(file: str, path: str, state: list[Any]) -> PacketIndex:
+    """It holds the three arrays, a note in JSON, and `_ENDING`."""
+    with open(file, "rb") as opened:
+        is_large = is_unix() and os.fstat(opened.fileno()).st_size > _MOST_READ
+        contents = memoryview(mapping.mapped(opened) if is_large else opened.read()).cast("B")
+    packets, frames, checksum = _ENDING.unpack(contents[-_ENDING.size :])
+    contents, arrays = contents[: -_ENDING.size].toreadonly(), []
+    if zlib.crc32(contents) != checksum:
+        raise ValueError(file)
+    for dtype, count in ((_PACKET, packets), (_FRAME, frames), (np.dtype("<i8"), frames)):
+        arrays.append(np.frombuffer(contents, dtype, count))
+        contents = contents[arrays[-1].nbytes :]
+    if (note := json.loads(bytes(contents)))["state"] != state:
+        raise ValueError(file)
+    return PacketIndex(path, Header(**note["header"]), *arrays)
 
 
 def _scan(path: str) -> PacketIndex:
@@ -140,22 +171,27 @@ def _scan(path: str) -> PacketIndex:
         extra, end = bytes(codec.extradata or b""), 0
         is_addressable = container.startswith("mov")
         is_timed = container.startswith(("mov", "matroska"))
+        name = codec.name
         for packet in stream.container.demux(stream):
-            if not packet.size or packet.is_corrupt:
+            size, time = packet.size, packet.pts
+            if not size or packet.is_corrupt:
                 continue
-            if packet.pts is None:
+            if time is None:
                 is_timed = is_addressable = False
                 continue
             if packet.is_keyframe:
-                keyframes.append((len(packets), packet.pts))
-                is_addressable &= not _changes_settings(packet, codec.name, extra)
+                keyframes.append((len(packets), time))
+                is_addressable = is_addressable and not _changes_settings(packet, name, extra)
             if not packet.is_discard:
                 # A frame that is shown before its keyframe needs the keyframe before that.
-                first = next((n for n, stamp in reversed(keyframes) if stamp <= packet.pts), 0)
-                frames.append((packet.pts, first, len(packets)))
-                end = max(end, packet.pts + (packet.duration or 0))
-                is_timed &= bool(keyframes)
-            packets.append((packet.pos or 0, packet.pts, packet.size, zlib.crc32(packet)))
+                if keyframes and keyframes[-1][1] <= time:
+                    first = keyframes[-1][0]
+                else:
+                    first = next((n for n, stamp in reversed(keyframes) if stamp <= time), 0)
+                    is_timed &= bool(keyframes)
+                frames.append((time, first, len(packets)))
+                end = max(end, time + (packet.duration or 0))
+            packets.append((packet.pos or 0, time, size, zlib.crc32(packet)))
         tick = float(stream.time_base)
         header = Header(
             zlib.crc32(settings_of(codec)),
@@ -163,17 +199,18 @@ def _scan(path: str) -> PacketIndex:
             is_addressable,
             is_timed and 0 < len(frames) == len({frame[0] for frame in frames}),
         )
-    return PacketIndex(path, header, np.array(packets, _PACKET), np.array(sorted(frames), _FRAME))
+    shown = np.array(sorted(frames), _FRAME)
+    return PacketIndex(path, header, np.array(packets, _PACKET), shown, shown["stamp"].copy())
 
 
 def _changes_settings(packet: Any, codec: str, extra: bytes) -> bool:
     """Joined clips can bring their own, which a decoder would keep for the next file."""
     if getattr(packet, "has_sidedata", lambda _: False)("new_extradata"):
         return True
-    return any(
-        kind in _PARAMETER_SETS[codec][2] and bytes(unit).rstrip(b"\0") not in extra
-        for kind, unit in units(packet, codec)
-    )
+    for kind, unit in units(packet, codec) if codec in _PARAMETER_SETS else ():
+        if kind in _PARAMETER_SETS[codec][2] and bytes(unit).rstrip(b"\0") not in extra:
+            return True
+    return False
 
 
 def units(packet: Any, codec: str) -> Iterator[tuple[int, memoryview]]:

@@ -9,8 +9,7 @@ import contextlib
 import json
 import os
 import re
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ import filelock
 import google_crc32c
 
 from dlimp._base import references, storage
-from dlimp._base.notices import warn_once
 from dlimp._base.schema import Encoding
 from dlimp._base.storage import PREPARED_SUFFIX
 from dlimp._formats.records import framing
@@ -28,7 +26,8 @@ VERSION = 1
 _CATALOG, _LOCK = "catalog.json", ".lock"
 _FOLDER_NAME = re.compile(r".*-[0-9a-f]{16}", re.DOTALL)
 _RECORD_BYTES = 2**23
-_RETRY_SECONDS = 0.2
+# Where ranks leave what they have done for each other.
+SHARED = ".shared"
 
 
 class Take(NamedTuple):
@@ -83,23 +82,10 @@ class Cache:
             if file.name.endswith(PREPARED_SUFFIX)
         }
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Waits until no other process is preparing or clearing it."""
-        while True:
-            os.makedirs(self.folder, exist_ok=True)
-            lock = filelock.FileLock(os.path.join(self.folder, _LOCK), timeout=0)
-            try:
-                lock.acquire()
-                break
-            except filelock.Timeout:
-                warn_once(f"Waiting for another process, which prepares images in {self.folder}.")
-                time.sleep(_RETRY_SECONDS)
-        try:
-            storage.remove_partials(self.folder)
-            yield
-        finally:
-            lock.release()
+    @property
+    def lock(self) -> str:
+        """Whoever holds it may write the catalog, or clear the folder."""
+        return os.path.join(self.folder, _LOCK)
 
     def read_catalog(self) -> tuple[dict[str, Any], dict[str, Entry]]:
         """What it was prepared from and how, and its episodes. A damaged one counts as empty."""
@@ -164,7 +150,7 @@ class Cache:
         try:
             with filelock.FileLock(os.path.join(self.folder, _LOCK), timeout=0):
                 for name in set(os.listdir(self.folder)) - {_LOCK}:
-                    os.remove(os.path.join(self.folder, name))
+                    storage.remove(os.path.join(self.folder, name))
         except filelock.Timeout:
             raise OSError(f"Another process is preparing images in {self.folder}.") from None
         storage.remove(self.folder)

@@ -23,6 +23,7 @@ class Exchange:
         images: ImageOptions,
         cache_dir: object,
         skips: bool,
+        beam: tuple[object, object] | None,
     ) -> None:
         """Prepares the images that the cache lacks. `strings` are the keys with strings."""
         for glob in set(images.sizes) - {"*"}:
@@ -31,7 +32,9 @@ class Exchange:
                     f"resize: {glob!r} matches no image. The keys of strings are {strings}."
                 )
         images = replace(images, subsampling="444")
-        self.cache, self._episodes = prepare(source, indices, strings, images, cache_dir, skips)
+        self.cache, self._episodes = prepare(
+            source, indices, strings, images, cache_dir, skips, beam
+        )
         self.skipped = sorted(set(indices) - self._episodes.keys())
         self.encodings: dict[str, Encoding] = {}
         self.shards: dict[str, Shard] = {}

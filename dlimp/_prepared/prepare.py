@@ -5,14 +5,15 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import json
 import os
+import pickle
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import loky
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -26,8 +27,8 @@ from dlimp._formats.source import EpisodeError, Source, assemble, blaming, corre
 from dlimp._media import images
 from dlimp._media.headers import JPEG
 from dlimp._media.images import ImageOptions
-from dlimp._prepared.cache import Cache, Entry, Take
-from dlimp._write import local
+from dlimp._prepared.cache import SHARED, Cache, Entry, Take
+from dlimp._write import local, ranks, worker
 from dlimp._write.tasks import Task
 
 # How many episodes the size of the rest is judged by.
@@ -58,6 +59,16 @@ class Preparer:
                 return error, said
             except _CacheError as error:
                 raise error.args[0] from None
+
+    def packed(self, result: tuple[Takes | EpisodeError, list[str]]) -> bytes | None:
+        return None if isinstance(result[0], EpisodeError) else json.dumps(result).encode()
+
+    def unpacked(self, contents: bytes) -> tuple[Takes, list[str]]:
+        stored, said = json.loads(contents)
+        takes = {key: take and Take(*take) for key, take in stored.items()}
+        if not all(map(self.cache.holds, filter(None, takes.values()))):
+            raise ValueError("Its images are gone.")
+        return takes, said
 
     def estimate(self, episode: tuple[int, Handle]) -> dict[str, int | None]:
         """The bytes that each camera will take, from its first image."""
@@ -152,8 +163,12 @@ def prepare(
     options: ImageOptions,
     cache_dir: Any,
     skips: bool,
+    beam: Any,
 ) -> tuple[Cache, dict[int, Takes]]:
-    """The takes of each of these episodes, apart from those that were skipped."""
+    """The takes of each of these episodes, apart from those that were skipped.
+
+    `beam` is None, or a runner and its options.
+    """
     corrections = filter(None, [source.options.corrections.to_json()])
     settings = [source.format, source.options.alignment(), *corrections]
     cache = Cache.of(source.root, settings, options, cache_dir)
@@ -176,7 +191,18 @@ def prepare(
     found = known(cache.read_catalog()[1])
     if len(found) == len(handles):
         return cache, found
-    with cache.claimed():
+    shared = ranks.Shared(preparer, os.path.join(cache.folder, SHARED))
+
+    def items() -> list[ranks.Item]:
+        own = (n for n in handles if n not in found)
+        return [
+            (stamps[n] and storage.digest_of([names[n], stamps[n], keys]), (n, handles[n]))
+            for n in own
+        ]
+
+    # Each process would import TensorFlow to parse records.
+    with shared.led(cache.lock, items, in_processes=not source.holds_records):
+        storage.remove_partials(cache.folder)
         entries = cache.read_catalog()[1]
         found = known(entries)
         pending = [(index, handle) for index, handle in handles.items() if index not in found]
@@ -187,8 +213,10 @@ def prepare(
         _require_room(preparer, pending, spare, source.root)
         about = {"source": source.root, "images": options.to_json()}
         cache.write_catalog(about, entries)
+        if beam and pending:
+            _run_on_beam(shared, items(), *beam)
         try:
-            for index, takes in _run(preparer, pending, source.holds_records, skips):
+            for index, takes in _run(shared, items(), source.holds_records, skips):
                 found[index], earlier = takes, entries.get(names[index])
                 is_same = earlier and stamps[index] and earlier.stamp == stamps[index]
                 kept = earlier.takes if earlier and is_same else {}
@@ -236,14 +264,31 @@ def _require_room(
         )
 
 
+def _run_on_beam(shared: ranks.Shared, items: list[ranks.Item], runner: Any, options: Any) -> None:
+    from dlimp._write import beam
+
+    beam.require_beam()
+    named = [worker.packed(item) for item in items if item[0]]
+    with beam.mapper(runner, options, ranks.own_cores()) as beam_map:
+        beam_map(_keep, named, worker.packed(shared))
+    if named and not os.listdir(shared.folder):
+        raise FileNotFoundError(
+            f"Beam finished without writing to {shared.folder}. Pass a cache_dir that this machine "
+            "and every worker have mounted at one path."
+        )
+
+
+def _keep(item: bytes, shared: bytes) -> None:
+    worker.unpacked(shared).keep(pickle.loads(item))
+
+
 def _run(
-    preparer: Preparer, pending: list[tuple[int, Handle]], holds_records: bool, skips: bool
+    shared: ranks.Shared, pending: list[ranks.Item], holds_records: bool, skips: bool
 ) -> Iterator[tuple[int, Takes]]:
-    tasks = (Task(index, (index, handle), 0, str(handle)) for index, handle in pending)
-    workers, faults = min(loky.cpu_count(), len(pending)), itertools.count(1)
-    # Each process would import TensorFlow to parse records.
+    tasks = (Task(item[1][0], item, 0, str(item[1][1])) for item in pending)
+    workers, faults = min(ranks.own_cores(), len(pending)), itertools.count(1)
     outcomes = local.outcomes(
-        preparer, tasks, workers if workers > 1 else 0, in_processes=not holds_records
+        shared.lead, tasks, workers if workers > 1 else 0, in_processes=not holds_records
     )
     bar = tqdm(outcomes, "Preparing images", len(pending), unit=" episodes", delay=1)
     with contextlib.closing(outcomes), bar:

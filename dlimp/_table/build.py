@@ -27,9 +27,13 @@ from dlimp._table.targets import stored_targets
 _COMPARED_BYTES = 2**20
 
 
+class Leaves(dict[trees.Path, Any]):
+    """An episode by the paths of its values, which spares nesting them."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    episodes: Iterable[Tree]
+    episodes: Iterable[Tree | Leaves]
     count: int | None
     # These two are looked at only as the episodes come, which may add to them.
     encodings: Mapping[str, Encoding | None]
@@ -109,7 +113,8 @@ def _packed(contents: Contents, scratch: Any) -> tuple[dict[str, Any], dict[str,
     packing = Packing(scratch, contents.shards, contents.pooled)
     for episode in tqdm(contents.episodes, "Building", contents.count, unit="episode", delay=2):
         # `_seed` is drawn for each visit.
-        packing.add({path: value for path, value in trees.leaves(episode) if path != ("_seed",)})
+        leaves = episode.items() if isinstance(episode, Leaves) else trees.leaves(episode)
+        packing.add({path: value for path, value in leaves if path != ("_seed",)})
     sections, description = packing.finished(contents.encodings)
     about = {**contents.about, "stride": packing.stride}
     if about.get("fps") and packing.stride > (given := contents.about.get("stride") or 1):

@@ -4,29 +4,24 @@ import contextlib
 import os
 import re
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from dlimp import _formats
-from dlimp._base import buckets, downloads, storage, trees
+from dlimp._base import buckets, downloads, storage
 from dlimp._base.arguments import require_choice
 from dlimp._base.corrections import Corrections
-from dlimp._base.keys import FRAME_INDEX, read_globs
+from dlimp._base.keys import read_globs
 from dlimp._base.names import DatasetName
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Options
-from dlimp._base.trees import Tree
 from dlimp._formats.changes import DatasetFiles
-from dlimp._formats.finding import files_of, matching
+from dlimp._formats.finding import matching, stamps_under
 from dlimp._formats.locating import located
 from dlimp._formats.opening import StoredDataset, chosen, open_dataset
 from dlimp._formats.records.spans import ReadOptions
-from dlimp._formats.source import EpisodeError
+from dlimp._formats.source import readers_version
 from dlimp._media.images import ImageOptions
 from dlimp._table.frame_table import FrameTable
 from dlimp._table.store import Store
@@ -62,6 +57,14 @@ class SourceOptions:
     rotate: Any = None
     flip: Any = None
     last_action: str | None = None
+    runner: Any = None
+    pipeline_options: Any = None
+
+    @property
+    def beam(self) -> tuple[Any, Any] | None:
+        if self.runner is None and self.pipeline_options:
+            raise ValueError("pipeline_options are for Beam. Pass a runner too.")
+        return None if self.runner is None else (self.runner, self.pipeline_options)
 
     def listed(self) -> "SourceOptions":
         """With lists in the place of iterables, which may be used up."""
@@ -121,7 +124,7 @@ def cached_table(path: Any, split: Any, given: Mapping[str, Any]) -> FrameTable:
     name = re.sub(r"\W+", "_", os.path.basename(path), flags=re.ASCII)[:64]
     folder = os.path.join(storage.cache_folder(options.cache_dir), FOLDER, f"{name}-{key}")
     stamps = _stamps(path, options.cache_dir)
-    stamp = storage.digest_of([stamps, _readers()])
+    stamp = storage.digest_of([stamps, readers_version()])
 
     def kept() -> FrameTable | None:
         # Its prepared images may have been cleared, or it may be damaged.
@@ -140,18 +143,21 @@ def cached_table(path: Any, split: Any, given: Mapping[str, Any]) -> FrameTable:
         return table
     from dlimp._table.build import build
 
-    stored = options.open(path)
+    # After one tick, any further change gives another stamp.
+    young = [one for one in stamps.values() if not storage.is_settled(one)]
+    time.sleep(max([0, *(_FINE_TICK if one[-1] % 10**9 else _COARSE_TICK for one in young)]))
+    stored, about = options.open(path), dict[str, Any](stamp=stamp, source=path)
     os.makedirs(folder, exist_ok=True)
-    # Of the ranks that start at once, one builds.
-    with storage.lock(os.path.join(folder, ".lock")):
-        if stamps and (table := kept()):
-            return table
-        # After one tick, any further change gives another stamp.
-        young = [one for one in stamps.values() if not storage.is_settled(one)]
-        time.sleep(max([0, *(_FINE_TICK if one[-1] % 10**9 else _COARSE_TICK for one in young)]))
-        about: dict[str, Any] = {"stamp": stamp, "source": path}
-        read = _of_records if stored.stated_splits else _of_source
-        return build(read(stored, split or stored.default_split, options, about), folder)
+    lock, split = os.path.join(folder, ".lock"), split or stored.default_split
+    about["is_part"] = options.episodes is not None or bool(re.search(r"[+\[]", str(split)))
+    if stored.stated_splits:
+        contents, turn = _of_records(stored, split, options, about), storage.lock(lock)
+    else:
+        contents, reading = _of_source(stored, split, options, about, f"{folder}/parts-{stamp}")
+        turn = reading.led(lock)
+    # Of the ranks that start at once, one writes the table.
+    with turn:
+        return (stamps and kept()) or build(contents, folder)
 
 
 def _stamps(path: str, cache_dir: Any) -> dict[str, Any]:
@@ -159,18 +165,11 @@ def _stamps(path: str, cache_dir: Any) -> dict[str, Any]:
     buckets.forget()
     cache = os.path.join(storage.cache_folder(cache_dir), "")
     own = tuple(f"{cache}{name}/" for name in (FOLDER, "prepared", "index", "downloads"))
-    own += tuple(f"{storage.cache_folder()}/{name}/" for name in ("fingerprints", "packets"))
+    own += tuple(f"{storage.cache_folder()}/{n}/" for n in ("fingerprints", "packets", "weights"))
     with contextlib.suppress(OSError, ImportError):
-        files = (file for file in files_of(matching(path)) if not file.startswith(own))
-        return {file: storage.stamp(file) for file in files if storage.exists(file)}
+        found = (item for one in matching(path) for item in stamps_under(one).items())
+        return {file: stamp for file, stamp in found if not file.startswith(own)}
     return {}
-
-
-def _readers() -> list[int]:
-    """Another release of dlimp may read the same files otherwise."""
-    root = Path(_formats.__file__).parents[1]
-    modules = (m for n in ("_formats", "_media", "_prepared") for m in (root / n).rglob("*.py"))
-    return sorted(module.stat().st_size for module in modules)
 
 
 def _of_records(stored: StoredDataset, split: Any, options: SourceOptions, about: Any) -> Any:
@@ -185,10 +184,13 @@ def _of_records(stored: StoredDataset, split: Any, options: SourceOptions, about
     return replace(contents, about={**contents.about, **about})
 
 
-def _of_source(stored: StoredDataset, split: Any, options: SourceOptions, about: Any) -> Any:
-    """What `DLataset.from_path(shuffle=False, lazy=True)` gives."""
+def _of_source(
+    stored: StoredDataset, split: Any, options: SourceOptions, about: Any, parts: str
+) -> Any:
+    """What `DLataset.from_path(shuffle=False, lazy=True)` gives, and its `Reading`."""
     from dlimp._prepared.exchange import Exchange
     from dlimp._table.build import Contents
+    from dlimp._table.reading import Reading
 
     how = ReadOptions(on_error=options.on_error, episodes=options.episodes)
     source, indices = chosen(stored, split, options.keys, how)
@@ -197,7 +199,9 @@ def _of_source(stored: StoredDataset, split: Any, options: SourceOptions, about:
     prepared = None
     if images := options.images(False):
         strings = [key for key, one in source.schema.fields.items() if one.dtype == "string"]
-        prepared = Exchange(source, indices, strings, images, options.cache_dir, how.skips)
+        prepared = Exchange(
+            source, indices, strings, images, options.cache_dir, how.skips, options.beam
+        )
         indices = sorted({*indices} - {*prepared.skipped})
         shards, known = prepared.shards, known | prepared.encodings
     about |= stored_marks([DatasetFiles(source.root, source.format, source.files)], shards)
@@ -206,38 +210,11 @@ def _of_source(stored: StoredDataset, split: Any, options: SourceOptions, about:
     # The recorder's own numbers say nothing about the rate, however far apart they are.
     about["stride"] = 2**31
 
-    def episodes() -> Iterator[Tree]:
-        for index in indices:
-            try:
-                episode = source.read(index, lazy=True)
-            except EpisodeError as error:
-                if not how.skips:
-                    raise ValueError(f"{error} Restore it, or pass on_error='skip'.") from None
-                about["skipped"] += 1
-                count = f"Skipped {about['skipped']} of {len(source)} episodes."
-                warnings.warn(f"dlimp: {error} {count}", stacklevel=1)
-                continue
-            length, values = episode.length, {}
-            for column in episode.columns:
-                rows = column.rows.astype(column.rows.dtype.newbyteorder("="), copy=False)
-                rows = np.broadcast_to(rows, (length, *rows.shape[1:]))
-                if prepared and column.key in prepared.encodings:
-                    rows = prepared.rows(index, column.key, rows)
-                values[column.path] = rows
-            yield trees.nest(values.items()) | {
-                "_len": np.full(length, length, np.int32),
-                "_traj_index": np.full(length, index, np.int64),
-                FRAME_INDEX: _frame_index(episode.steps, length),
-            }
+    reading = Reading(source, indices, prepared, parts)
+
+    def episodes() -> Iterator[Any]:
+        yield from reading.episodes(how.skips)
+        about["skipped"] += reading.skipped
 
     name = DatasetName.of(stored.path, options.name)
-    return Contents(episodes(), len(indices), known, shards, name, about)
-
-
-def _frame_index(steps: np.ndarray | None, length: int) -> np.ndarray:
-    """The recorder's numbers counted from 0, if they rise unevenly."""
-    if steps is not None and length > 2:
-        strides = np.diff(steps)
-        if strides.min() > 0 and np.ptp(strides) and strides.sum() < 2**31:
-            return (steps - steps[0]).astype(np.int32)
-    return np.arange(length, dtype=np.int32)
+    return Contents(episodes(), len(indices), known, shards, name, about), reading

@@ -33,7 +33,7 @@ def rebuilt(
 
 
 def about_of(table: FrameTable) -> dict[str, Any]:
-    kept = ("names", "read_from", "robot_type", "stride")
+    kept = ("names", "read_from", "robot_type", "stride", "is_part")
     return {key: table._store.description.get(key) for key in kept} | {"fps": table.fps}
 
 
@@ -108,7 +108,7 @@ def as_array(value: Any, key: str) -> np.ndarray:
     if (array := np.asarray(value)).dtype.kind not in "OSUT":
         if array.dtype.kind in "mM":
             raise ValueError(f"Key {key!r} is {array.dtype}. Give it as numbers.")
-        return array
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
     # NumPy's own strings would drop the zeros at the end of an image.
     array = np.array(value, object)
     strings = [one.encode() if isinstance(one, str) else one for one in array.flat]

@@ -16,6 +16,7 @@ _USUAL = (("index",), ("episode_index", "frame_index"), ("episode_index",))
 # What stands for those in a table that is not from LeRobot.
 _OWN = {"episode_index": "_traj_index", "frame_index": FRAME_INDEX}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.I)
+_NO_VALUE = ("", "-", "na", "n/a", "#n/a", "null", "none")
 Columns = dict[str, np.ndarray]
 
 
@@ -29,9 +30,8 @@ def joined(table: FrameTable, given: Any, on: Any) -> FrameTable:
             f"Column {odd[0]!r} has {len(columns[odd[0]])} rows, and the first {count}."
         )
     fitting = [keys for keys in choices if columns.keys() >= {*keys}]
-    keys = next((keys for keys in fitting if all(map(table._column, keys))), None)
-    if keys is None and on is None and fitting and fitting[-1] != ("index",):
-        keys = next(keys for keys in fitting if keys != ("index",))
+    keys = next((keys for keys in fitting if all(_column(table, key) for key in keys)), None)
+    if keys and "episode_index" in keys and not table._column("episode_index"):
         _require_same_episodes(table, columns["episode_index"], where)
     elif keys is None and (fitting or on or not isinstance(given, Mapping)):
         raise ValueError(
@@ -51,6 +51,9 @@ def joined(table: FrameTable, given: Any, on: Any) -> FrameTable:
             )
     if not new:
         raise ValueError(f"{where} must have a column to add, beside {list(columns)}.")
+    # An `index` may be the number of a row in a file that was sorted.
+    checked = [key for key in columns.keys() & repeats - {*(keys or ())} if not on]
+    checked = [k for k in checked if table._column(k) or (k == "frame_index" and _column(table, k))]
     is_shared = count < len(table) or keys not in _USUAL[:2]
     pooled = {key for key, values in new.items() if is_shared and values[:1].nbytes >= POOLED_BYTES}
 
@@ -58,6 +61,10 @@ def joined(table: FrameTable, given: Any, on: Any) -> FrameTable:
         for number, episode in enumerate(table._episodes()):
             values = dict(trees.leaves(episode))
             rows = find(number, {trees.join(path): value for path, value in values.items()})
+            for key in checked:
+                _require_agreeing(
+                    columns[key][rows], values[_column(table, key).path], key, where, number
+                )
             for key, column in new.items():
                 is_one = len(rows) and (rows == rows[0]).all()
                 own = column[rows[:1] if is_one else rows]
@@ -65,6 +72,18 @@ def joined(table: FrameTable, given: Any, on: Any) -> FrameTable:
             yield trees.nest(values.items())
 
     return rebuilt(table, episodes(), table._encodings, pooled=pooled | pooled_in(table))
+
+
+def _column(table: FrameTable, key: str) -> Any:
+    return table._column(key) or table._column(_OWN.get(key, key))
+
+
+def _require_agreeing(given: Any, own: np.ndarray, key: str, where: str, episode: int) -> None:
+    for step in np.flatnonzero(given.reshape(len(own), -1)[:, 0] != own.reshape(-1))[:1]:
+        raise ValueError(
+            f"{where}: the row for step {step} of the table's episode {episode} has the {key} "
+            f"{given[step]}, and the table has {own[step]}. Say with on= which keys name a frame."
+        )
 
 
 class _Lookup:
@@ -75,14 +94,15 @@ class _Lookup:
     ) -> None:
         self._keys, self._where, self._distinct = keys, where, []
         for key in keys:
-            column, own = columns[key], table._column(key) or table._column(_OWN[key])
+            column, own = columns[key], _column(table, key)
             if not own or column.size != len(column) or np.prod(own.shape) != 1:
                 raise ValueError(f"To match rows by {key!r}, each side needs one value in a row.")
             if (column.dtype == object) != own.holds_strings:
                 raise ValueError(
                     f"{where}: {key!r} is {column.dtype}, but {own.dtype} in the table."
                 )
-            self._distinct.append(np.unique(column))
+            columns[key] = column.astype(own.dtype) if own.dtype.kind == "f" else column
+            self._distinct.append(np.unique(columns[key]))
         codes = self._codes([columns[key] for key in keys])
         self._rows = np.argsort(codes, kind="stable")
         self._sorted = codes[self._rows]
@@ -136,11 +156,11 @@ def _require_same_episodes(table: FrameTable, numbers: np.ndarray, where: str) -
     """`_traj_index` counts within a split, so a file of the whole dataset may count otherwise."""
     column = table._column("_traj_index")
     own = column.runs(table._store, len(table)).values if column else []
-    if {*own} != {*numbers.ravel().tolist()}:
+    if table._store.description.get("is_part") or {*own} != {*numbers.ravel().tolist()}:
         raise ValueError(
-            f"The table has no episode_index, and its {len(own)} values of _traj_index are not "
-            f"those of that column. {where} may count other episodes. Join before a map drops the "
-            "key, or call the column _traj_index and pass on='_traj_index'."
+            f"The table has no episode_index, and {where} may count other episodes than its "
+            f"{len(own)}. Join a whole split, with a row for each of its episodes. Then choose "
+            "among them with a map that returns None for the others."
         )
 
 
@@ -182,7 +202,8 @@ def _of_file(path: str, choices: Sequence[Sequence[str]], table: FrameTable) -> 
         raise ValueError(f"{path} has no rows below its header.")
     texts = {trees.join(column.path) for column in table._columns if column.holds_strings}
     names = [name for name in dict.fromkeys(n for row in rows for n in row.values) if name]
-    keys = {key for keys in choices for key in keys} - texts
+    floats = {trees.join(column.path) for column in table._columns if column.dtype.kind == "f"}
+    keys = {key for keys in choices for key in keys} - texts - floats
     return {
         name: np.array([row.integer(name) for row in rows])
         if name in keys
@@ -195,11 +216,18 @@ def _of_file(path: str, choices: Sequence[Sequence[str]], table: FrameTable) -> 
 def _of_cells(rows: Sequence[annotations.Row], name: str, is_text: bool) -> np.ndarray:
     """A column is of numbers if most of its cells are, so that a slip in one is an error."""
     cells = [row.values.get(name, "") for row in rows]
-    if {cell.lower() for cell in cells} <= {"true", "false"} and not is_text:
+    filled = [cell for cell in cells if cell.lower() not in _NO_VALUE]
+    if filled and {cell.lower() for cell in filled} <= {"true", "false"} and not is_text:
+        for row in (
+            row for row, cell in zip(rows, cells, strict=True) if cell.lower() in _NO_VALUE
+        ):
+            raise ValueError(f"{row.where}: {name!r} must be true or false.")
         return np.array([cell.lower() == "true" for cell in cells])
     fits = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
     numeric = sum(bool(_NUMBER.fullmatch(cell.rstrip("% "))) for cell in cells)
-    if is_text or not numeric or 2 * numeric < sum(map(bool, cells)):
+    # As numbers, two such labels could become one.
+    is_text |= any(re.fullmatch(r"0\d+|\d{19,}", cell) for cell in cells)
+    if is_text or not numeric or 2 * numeric < len(filled):
         return np.array([cell.encode() for cell in cells], object)
     has_points = any("." in cell for cell in cells)
     # A comma before three digits may be a decimal one, or mark thousands.

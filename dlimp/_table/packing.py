@@ -33,6 +33,17 @@ class _Strings:
 
     def cells(self, strings: list[bytes]) -> bytes:
         places, size, new, found = self.places, self.section.size, [], array("q")
+        if strings[1:] and strings.count(strings[0]) == len(strings):
+            return self.cells(strings[:1]) * len(strings)
+        if len(sizes := {*map(len, strings)}) == 1 and (each := min(sizes)):
+            own = dict(zip(strings, range(size, 2**63 - 1, each), strict=False))
+            # References are all new and of one size, which needs no step for each.
+            if len(own) == len(strings) and places.keys().isdisjoint(own):
+                places |= own
+                self.section.write(b"".join(strings))
+                found = array("q", [each]) * (2 * len(own))
+                found[::2] = array("q", own.values())
+                return found.tobytes()
         for string in strings:
             if (start := places.get(string)) is None:
                 start = places[string] = size
@@ -93,10 +104,14 @@ class Packing:
 
     def add(self, values: Mapping[Path, np.ndarray]) -> None:
         number, columns = len(self.starts) - 1, self._columns
-        length = len(values[min(values, key=trees.join)]) if values else 0
+        first: Any = next(iter(columns), None)
+        length = (
+            len(values[first if first in values else min(values, key=trees.join)]) if values else 0
+        )
         if length and not columns:
             self._begin(values)
-        if length and (odd := values.keys() ^ columns.keys()):
+        if length and values.keys() != columns.keys():
+            odd = values.keys() ^ columns.keys()
             raise ValueError(
                 f"Only one of episode {number} and the first has key {trees.join(min(odd))!r}. In "
                 "a table all have the same keys."

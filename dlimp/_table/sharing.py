@@ -20,7 +20,7 @@ from dlimp._table.store import MISFITS, Store
 _FOLDER = "downloaded-tables"
 _INDEXES = "indexes"
 # Below the cache folder. A table may name nothing else there.
-_INDEX_NAME = re.compile(r"(fingerprints|packets)/[0-9a-f]{16}\.(json|npz)")
+_INDEX_NAME = re.compile(r"(fingerprints|packets)/[0-9a-f]{16}\.(json|index)")
 
 
 def upload_needs(shards: Shards, folder: str) -> tuple[Shards, dict[str, Any]]:

@@ -18,7 +18,7 @@ from typing import IO, Any, BinaryIO
 import google_crc32c
 import numpy as np
 
-from dlimp._table import mapping
+from dlimp._base import mapping
 
 # Version 2 adds references into sources, and version 3 the compact forms of `columns.Form`.
 _VERSIONS = (1, 2, 3)

@@ -5,7 +5,6 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from dlimp._base import buckets, hub, storage
 from dlimp._base.corrections import Corrections
 from dlimp._base.sources import Options
 from dlimp._base.storage import PREPARED_SUFFIX
-from dlimp._formats import fetching
+from dlimp._formats import fetching, fingerprints
 from dlimp._formats.changes import DatasetFiles, Mark, first_changed
 from dlimp._formats.fetching import Shard, Shards
 from dlimp._formats.records import digests, framing
@@ -172,24 +171,30 @@ def _moved(shards: dict[str, Shard], root: str) -> dict[str, Shard]:
 def _require_unchanged(shards: Mapping[str, Shard], stamps: Mapping[str, Any], file: str) -> None:
     """A shard's id is the digest of its checksums."""
 
-    def size_of(shard: Shard) -> int:
-        if not storage.exists(shard.path):
-            advice = _IF_CLEARED if shard.path.endswith(PREPARED_SUFFIX) else _IF_MOVED
-            raise FileNotFoundError(
-                f"{file} needs the shard {shard.path}, which is missing. {advice}"
-            )
-        return int(storage.stamp(shard.path)[0])
+    def stamp_of(shard: Shard) -> list[Any]:
+        try:
+            if not storage.is_remote(shard.path) or storage.exists(shard.path):
+                return storage.stamp(shard.path)
+        except FileNotFoundError:
+            pass
+        advice = _IF_CLEARED if shard.path.endswith(PREPARED_SUFFIX) else _IF_MOVED
+        raise FileNotFoundError(f"{file} needs the shard {shard.path}, which is missing. {advice}")
 
     def rescanned(shard: Shard) -> str | None:
         """In a bucket a scan is slow, so it is kept for a shard that has been written again."""
         is_rewritten = shard.path in stamps and stamps[shard.path] != storage.stamp(shard.path)
         return framing.scan(shard.path).digest if is_rewritten else None
 
-    with ThreadPoolExecutor(16) as pool:
-        sizes = list(pool.map(size_of, shards.values()))
-        remote = list(pool.map(rescanned, shards.values()))
-    local = digests.of_shards([shard.path for shard in shards.values()])
-    found = [one or other for one, other in zip(local, remote, strict=True)]
-    for (shard_id, shard), size, digest in zip(shards.items(), sizes, found, strict=True):
-        if size != shard.size or digest not in (None, shard_id):
-            raise _changed(shard.path, file)
+    def misfits() -> list[str]:
+        remote, local = storage.each(rescanned, listed, first), digests.of_shards(paths)
+        found = zip(shards.items(), now, local, remote, strict=True)
+        return [
+            shard.path
+            for (shard_id, shard), stamp, one, other in found
+            if stamp[0] != shard.size or (one or other) not in (None, shard_id)
+        ][:1]
+
+    listed, paths = list(shards.values()), [shard.path for shard in shards.values()]
+    now = storage.each(stamp_of, listed, first := "".join(paths[:1]))
+    for path in fingerprints.remembered(paths, [list(shards), stamps], misfits, now) if now else ():
+        raise _changed(path, file)

@@ -70,12 +70,6 @@ class Weights:
         """How often these frames come in an epoch."""
         return self._shares(ranks)[1] * (len(self) / self._index.masses.sum())
 
-    @functools.cached_property
-    def least(self) -> float:
-        """How often the rarest frames come in an epoch."""
-        _, sizes, masses = self._index
-        return float((masses / sizes).min() * len(self) / masses.sum())
-
     def _chosen(self, argument: str, usable: list[Column], what: str) -> Column | None:
         by_key, key = {trees.join(column.path): column for column in usable}, self.keys[argument]
         if key is not None and not (isinstance(key, str) and key in by_key):

@@ -1,21 +1,21 @@
 """What a dataset holds: its splits, the lengths of its episodes, and its fields."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from dlimp._base import storage
+from dlimp._base import hub, storage
 from dlimp._base.episodes import Column
 from dlimp._base.schema import Fields, Schema
 from dlimp._base.sources import EpisodeSource, Options
 from dlimp._base.wording import counted, printable, table
 from dlimp._formats.finding import files_of, report_missing
 from dlimp._formats.locating import located
-from dlimp._formats.opening import StoredDataset, open_dataset
-from dlimp._formats.registry import RLDS, TFRECORD
+from dlimp._formats.opening import ALL, StoredDataset, open_dataset
+from dlimp._formats.registry import LEROBOT, RLDS, TFRECORD
 from dlimp._formats.source import Source
 from dlimp._media.headers import format_of, is_raw
 from dlimp._tools import stored_images
@@ -36,13 +36,12 @@ def describe(
 ) -> dict[str, Any]:
     """What `dlimp inspect --json` prints, with `fps`, `robot_type` and dimensions' `names`.
 
-    It reads every episode, but no more than the first frame of each camera. The arguments are
-    those of `DLataset.from_path`.
+    Of a LeRobot dataset it reads the metadata and one episode, and of others every episode, but
+    no more than the first frame of each camera. The arguments are those of `DLataset.from_path`.
     """
     bags = Options(topics=dict(topics or {}), reference=reference, rate=rate, max_age=max_age)
-    return inspect(
-        open_dataset(located(path, format=format, options=bags), format, bags), None, None
-    )
+    path = located(path, format=format, options=bags, is_described=True)
+    return inspect(open_dataset(path, format, bags), None, None)
 
 
 def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dict[str, Any]:
@@ -50,8 +49,13 @@ def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dic
     fields, about, splits, sizes = _Fields(), Schema(), {}, dict[str, int]()
     for name in split_names(stored, split):
         source = stored.source(name)
-        splits[name] = _inspect_split(source, name, sample, fields, sizes)
-        about = about if about.about() else source.schema
+        if stored.format != LEROBOT:
+            splits[name] = _inspect_split(source, name, sample, fields, sizes)
+            about = about if about.about() else source.schema
+            continue
+        if not splits:
+            about = fields.add_sample(stored.source(ALL))
+        splits[name] = _from_metadata(source, sizes)
     totals = {
         name: sum(report[name] for report in splits.values())
         for name in ("num_episodes", "num_frames")
@@ -64,7 +68,7 @@ def inspect(stored: StoredDataset, split: str | None, sample: int | None) -> dic
         "num_bytes": sum(sizes.values()),
         "is_estimate": any(report["is_estimate"] for report in splits.values()),
         "splits": splits,
-        "fields": fields.report(),
+        "fields": fields.report(totals["num_episodes"] if stored.format == LEROBOT else 1),
         "fps": about.fps,
         "robot_type": about.robot_type,
         "names": dict(about.names),
@@ -79,34 +83,37 @@ def _inspect_split(
 ) -> dict[str, Any]:
     """Adds its keys to `fields`, and its files, which splits may share, to `sizes`."""
     lengths, count = [], len(source)
-    numbers = range(min(count, sample or count))
-    lacking = _lacking_files(source, numbers)
-    for _, episode in episodes_of(source, [n for n in numbers if n not in lacking], name):
+    for _, episode in episodes_of(source, range(min(count, sample or count)), name):
         lengths.append(episode.length)
         fields.add(source, episode.columns)
-    for number in (n for n in lacking if storage.exists(source.locate(n).path)):
-        others = [key for key, field in source.schema.fields.items() if not field.encoding]
-        lengths.append(source.read(number, others[:1]).length)
     paths = source.files if source.holds_records else files_of(source.paths_of(range(count)))
     sizes.update({path: storage.size(path) or 0 for path in paths})
+    return _report(count, lengths, [sizes[path] for path in paths])
+
+
+def _from_metadata(source: Source, sizes: dict[str, int]) -> dict[str, Any]:
+    paths = source.paths_of(range(len(source)))
+    if place := hub.Location.behind(source.root):
+        listing, start = place.listing(), len(source.root) - len(place.folder) + 1
+        own = {path: listing[path[start:]][0] for path in paths if path[start:] in listing}
+    else:
+        own = source.watch.sizes(paths) if source.watch else {}
+    absent = [path for path in paths if path not in own]
+    report_missing("files of episodes", absent, "describe the rest", skip=True)
+    sizes |= own
+    return _report(len(source), list(map(source.stated_length, range(len(source)))), own.values())
+
+
+def _report(count: int, lengths: Sequence[Any], sizes: Collection[int]) -> dict[str, Any]:
     figures: dict[str, Any] = {"min": np.min, "median": np.median, "mean": np.mean, "max": np.max}
     return {
         "num_episodes": count,
         "num_frames": round(sum(lengths) * count / max(1, len(lengths))),
-        "num_files": len(paths),
-        "num_bytes": sum(sizes[path] for path in paths),
+        "num_files": len(sizes),
+        "num_bytes": sum(sizes),
         "is_estimate": len(lengths) < count,
         "lengths": {name: figure(lengths or [0]).item() for name, figure in figures.items()},
     }
-
-
-def _lacking_files(source: Source, numbers: range) -> set[int]:
-    if not source.options.defers_missing:
-        return set()
-    absent = [path for path in source.paths_of(numbers) if not storage.exists(path)]
-    report_missing("files of episodes", absent, "describe the rest", skip=True)
-    gone = set(absent)
-    return {number for number in numbers if not gone.isdisjoint(source.paths_of([number]))}
 
 
 class _Fields:
@@ -125,8 +132,13 @@ class _Fields:
             if kind := _first_image(source, column):
                 self._images[column.key][kind] += 1
 
-    def report(self) -> list[dict[str, Any]]:
-        """Only records say how many bytes each key takes."""
+    def add_sample(self, source: Source) -> Schema:
+        """The episode that gave the schema stands for all."""
+        self.add(source, source.sample)
+        return source.schema
+
+    def report(self, each: int) -> list[dict[str, Any]]:
+        """An episode stands for `each` of them. Only records say how many bytes a key takes."""
         total = self._bytes.total()
         return [
             {
@@ -135,8 +147,8 @@ class _Fields:
                 "shape": list(field.shape),
                 "share_of_bytes": self._bytes[key] / total if total else None,
                 "images": [
-                    {"format": name, "dtype": dtype, "shape": list(shape), "num_episodes": count}
-                    for (name, dtype, shape), count in self._images[key].most_common()
+                    {"format": name, "dtype": dtype, "shape": list(shape), "num_episodes": n * each}
+                    for (name, dtype, shape), n in self._images[key].most_common()
                 ],
             }
             for key, field in sorted(self._fields.items())

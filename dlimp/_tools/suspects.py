@@ -5,6 +5,7 @@ what is usual in a dataset is no sign of failure.
 """
 
 import collections
+import functools
 import hashlib
 import math
 import re
@@ -48,15 +49,22 @@ def thumbnail(key: str, image: np.ndarray) -> np.ndarray | None:
     """The brightness of each cell of a grid, if `image` is a camera's ordinary picture."""
     if image.dtype != np.uint8 or _NO_VIEW.search(key.lower()):
         return None
-    count = _CELLS * _SAMPLES
-    rows, columns = (np.arange(count) * side // count for side in image.shape[:2])
-    cells = image[rows].take(columns, 1)[..., :3].reshape(_CELLS, _SAMPLES, -1)
-    sums = cells.sum(1, np.float32).reshape(_CELLS**2, -1)
-    return sums.sum(1) / (sums.shape[1] * _SAMPLES)
+    rows, columns = map(_sampled_along, image.shape[:2])
+    cells = image.take(rows, 0).take(columns, 1)[..., :3].reshape(_CELLS, len(rows) // _CELLS, -1)
+    sums = np.add.reduce(cells, 1, np.float32).reshape(_CELLS**2, -1)
+    return sums.dot(np.ones(sums.shape[1], np.float32)) / (cells.size // _CELLS**2)
+
+
+@functools.cache
+def _sampled_along(side: int) -> np.ndarray:
+    count = _CELLS * min(_SAMPLES, -(-side // _CELLS))
+    return np.arange(count) * side // count
 
 
 @dataclass(slots=True)
-class _Summary:
+class Summary:
+    # The key and number of each dimension of the positions and of the actions.
+    layout: tuple[tuple[str, ...], ...]
     length: int
     # How far each dimension ranges, of the positions or else of the actions.
     reach: np.ndarray
@@ -70,61 +78,64 @@ class _Summary:
     freezes: list[tuple[str, np.ndarray]] = field(default_factory=list)
     can_be_at_rest: bool = True
     reasons: list[str] = field(default_factory=list)
+    # What a copy would share: a digest of its values, and a few small pictures.
+    likeness: tuple[bytes, np.ndarray] | None = None
+
+
+def summarised(episode: Episode, cameras: Mapping[str, Sequence[np.ndarray | None]]) -> Summary:
+    """`cameras` has a thumbnail for each step, or None where the image is missing."""
+    numbers, text = _numbers(episode), _instruction(episode)
+    actions = [key for key in numbers if _ACTION.search(key.lower())]
+    states = [key for key in numbers if key not in actions and not _NO_POSITION.search(key)]
+    moving = states or actions
+    layout = tuple(
+        tuple(f"{key}[{i}]" for key in keys for i in range(numbers[key].shape[1]))
+        for keys in (moving, actions)
+    )
+
+    def joined(keys: Iterable[str]) -> np.ndarray:
+        return np.hstack([np.zeros((episode.length, 0)), *(numbers[key] for key in keys)])
+
+    # The last step often only pads the episode with zeros.
+    positions = joined(moving)[:-1]
+    # At rest, an angle near 180 degrees flickers between the ends of its range.
+    may_be_angle = np.abs(positions).max(0, initial=0) < 3.15
+    positions = np.where(may_be_angle, np.unwrap(positions, axis=0), positions)
+    changes = _largest_changes(joined(actions)[:-1])
+    summary = Summary(layout, episode.length, _reach(positions), changes, bool(text))
+    summary.can_be_at_rest = bool(moving) and episode.length >= _FEWEST_STEPS
+    black, samples = np.zeros(_CELLS**2, np.float32), []
+    for key, thumbnails in sorted(cameras.items()):
+        frames = np.stack([black if one is None else one for one in thumbnails])
+        _watch(summary, key, frames, positions)
+        # Constant actions can be a steady speed.
+        if not states and np.ptp(frames, axis=0).max() > _NOISE:
+            summary.can_be_at_rest = False
+        if key in summary.lit:
+            samples.append(_sampled(frames))
+    # Episodes in which nothing happens are alike without being copies.
+    if summary.reach.any() or any(np.ptp(one, axis=0).max() > _REENCODED for one in samples):
+        digest = hashlib.sha256(repr((episode.length, text, sorted(summary.lit))).encode())
+        digest.update(joined(numbers).astype(np.float32).tobytes())
+        for rows in _wide_arrays(episode, cameras):
+            digest.update(rows.tobytes())
+        summary.likeness = digest.digest(), np.array(samples, np.uint8)
+    return summary
 
 
 class Suspects:
-    """`add` each episode, and then ask which were `found`."""
+    """`add` the summary of each episode, and then ask which were `found`."""
 
     def __init__(self) -> None:
-        # By the key and number of each dimension of the positions and of the actions.
-        self._groups: dict[tuple[tuple[str, ...], ...], dict[Place, _Summary]] = {}
+        self._groups: dict[tuple[tuple[str, ...], ...], dict[Place, Summary]] = {}
         self._originals: dict[bytes, list[tuple[Place, np.ndarray]]] = {}
 
-    def add(
-        self, place: Place, episode: Episode, cameras: Mapping[str, Sequence[np.ndarray | None]]
-    ) -> None:
-        """`cameras` has a thumbnail for each step, or None where the image is missing."""
-        numbers, text = _numbers(episode), _instruction(episode)
-        actions = [key for key in numbers if _ACTION.search(key.lower())]
-        states = [key for key in numbers if key not in actions and not _NO_POSITION.search(key)]
-        moving = states or actions
-        layout = tuple(
-            tuple(f"{key}[{i}]" for key in keys for i in range(numbers[key].shape[1]))
-            for keys in (moving, actions)
-        )
-        group = self._groups.setdefault(layout, {})
-        if place in group:
+    def add(self, place: Place, summary: Summary) -> None:
+        if self._groups.setdefault(summary.layout, {}).setdefault(place, summary) is not summary:
             return
-
-        def joined(keys: Iterable[str]) -> np.ndarray:
-            return np.hstack([np.zeros((episode.length, 0)), *(numbers[key] for key in keys)])
-
-        # The last step often only pads the episode with zeros.
-        positions = joined(moving)[:-1]
-        # At rest, an angle near 180 degrees flickers between the ends of its range.
-        may_be_angle = np.abs(positions).max(0, initial=0) < 3.15
-        positions = np.where(may_be_angle, np.unwrap(positions, axis=0), positions)
-        changes = _largest_changes(joined(actions)[:-1])
-        summary = group[place] = _Summary(episode.length, _reach(positions), changes, bool(text))
-        summary.can_be_at_rest = bool(moving) and episode.length >= _FEWEST_STEPS
-        black, samples = np.zeros(_CELLS**2, np.float32), []
-        for key, thumbnails in sorted(cameras.items()):
-            frames = np.stack([black if one is None else one for one in thumbnails])
-            _watch(summary, key, frames, positions)
-            # Constant actions can be a steady speed.
-            if not states and np.ptp(frames, axis=0).max() > _NOISE:
-                summary.can_be_at_rest = False
-            if key in summary.lit:
-                samples.append(_sampled(frames))
-        # Episodes in which nothing happens are alike without being copies.
-        if summary.reach.any() or any(np.ptp(one, axis=0).max() > _REENCODED for one in samples):
-            digest = hashlib.sha256(repr((episode.length, text, sorted(summary.lit))).encode())
-            digest.update(joined(numbers).astype(np.float32).tobytes())
-            for rows in _wide_arrays(episode, cameras):
-                digest.update(rows.tobytes())
-            if original := self._original(digest.digest(), place, np.array(samples, np.uint8)):
-                of_split = "" if original[0] == place[0] else f" of {original[0]}"
-                summary.reasons.append(f"a duplicate of episode {original[1]}{of_split}")
+        if summary.likeness and (original := self._original(place, *summary.likeness)):
+            of_split = "" if original[0] == place[0] else f" of {original[0]}"
+            summary.reasons.append(f"a duplicate of episode {original[1]}{of_split}")
 
     def found(self) -> dict[Place, list[str]]:
         """The reasons to suspect each episode that has any."""
@@ -141,7 +152,7 @@ class Suspects:
                 found[places[index]].append(reason)
         return dict(sorted(found.items()))
 
-    def _original(self, digest: bytes, place: Place, pictures: np.ndarray) -> Place | None:
+    def _original(self, place: Place, digest: bytes, pictures: np.ndarray) -> Place | None:
         """One motion may be rendered in many scenes, so the pictures must agree as well."""
         earlier = self._originals.setdefault(digest, [])
         for other, theirs in earlier[-_MOST_COMPARED:]:
@@ -220,7 +231,7 @@ def _largest_changes(actions: np.ndarray) -> np.ndarray:
     return np.array([_reach(actions), _reach(smooth), changes.max(0), steps], np.float32)
 
 
-def _watch(summary: _Summary, key: str, frames: np.ndarray, positions: np.ndarray) -> None:
+def _watch(summary: Summary, key: str, frames: np.ndarray, positions: np.ndarray) -> None:
     """Notes where one camera is dark, and where its picture stands still."""
     is_dark, length = frames.max(1) <= _DARK, len(frames)
     if is_dark.all():
@@ -232,6 +243,8 @@ def _watch(summary: _Summary, key: str, frames: np.ndarray, positions: np.ndarra
         steps = f"{is_dark.sum():,} of {length:,} steps, first at {is_dark.argmax()}"
         summary.reasons.append(f"camera {key!r} is black or missing in {steps}")
     start, shortest = 0, max(_FEWEST_STEPS, min(length / 4, _LONG_FREEZE))
+    if (np.abs(np.diff(frames, axis=0)).max(1) <= 2 * _NOISE).sum() < shortest - 1:
+        return
     for stop in range(1, length + 1):
         # Against the stretch's first frame, so that slow motion adds up.
         if stop < length and np.abs(frames[stop] - frames[start]).max() <= _NOISE:
@@ -251,7 +264,7 @@ def _sampled(frames: np.ndarray) -> np.ndarray:
     return chosen.reshape(4, _CELLS // 2, 2, _CELLS // 2, 2).mean((2, 4))
 
 
-def _lacking(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
+def _lacking(summaries: Sequence[Summary]) -> Iterator[tuple[int, str]]:
     """Datasets pad absent cameras and leave episodes unlabelled, so only a rare lack counts."""
     count = len(summaries)
     most = max(count // 5, min(1, count - 1))
@@ -270,7 +283,7 @@ def _lacking(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
         )
 
 
-def _standing_still(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
+def _standing_still(summaries: Sequence[Summary]) -> Iterator[tuple[int, str]]:
     usual = np.quantile([one.reach for one in summaries], 0.75, axis=0)
     # A joint that is never used holds only noise.
     noise = np.quantile(usual, 0.75) / 100 if usual.size else 0
@@ -284,7 +297,7 @@ def _standing_still(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
                 yield index, f"{reason} while the robot moves"
 
 
-def _jumps(summaries: Sequence[_Summary], names: Sequence[str]) -> Iterator[tuple[int, str]]:
+def _jumps(summaries: Sequence[Summary], names: Sequence[str]) -> Iterator[tuple[int, str]]:
     reach, smooth_reach, largest, steps = np.stack([one.changes for one in summaries], 1)
     least = _JUMP * np.quantile(reach, 0.75, axis=0, method="lower")
     if len(summaries) > 1:
@@ -300,7 +313,7 @@ def _jumps(summaries: Sequence[_Summary], names: Sequence[str]) -> Iterator[tupl
         yield index, f"{names[worst]} jumps at step {steps[index, worst]:.0f}"
 
 
-def _odd_lengths(summaries: Sequence[_Summary]) -> Iterator[tuple[int, str]]:
+def _odd_lengths(summaries: Sequence[Summary]) -> Iterator[tuple[int, str]]:
     if len(summaries) < _FEWEST_EPISODES:
         return
     logs = np.log([max(one.length, 1) for one in summaries])

@@ -2,7 +2,8 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +18,8 @@ from dlimp._write.tasks import Task
 
 # Bounds memory, and keeps workers busy while one is slow.
 _EPISODES_PER_WORKER = 3
+# Starting the workers takes about half of this.
+_SECONDS_ALONE = 1.5
 
 Submit = Callable[[Any], Future[Any]]
 
@@ -74,6 +77,22 @@ def outcomes(
             f"A worker crashed or ran out of memory on one of: {', '.join(suspects)}. "
             "Run again with fewer workers, or without that episode. Finished shards are kept."
         ) from error
+
+
+def results(job: Callable[[Any], Any], items: Sequence[Any], workers: int) -> Iterator[Any]:
+    """In order. Processes are started only once the rest promises to take long enough."""
+    spent = 0.0
+    for done, item in enumerate(items, 1):
+        start, result = time.perf_counter(), job(item)
+        spent += time.perf_counter() - start
+        yield result
+        left = len(items) - done
+        if spent / done * left > _SECONDS_ALONE and min(workers, left) > 1:
+            tasks = (Task(n, one, 0, str(one)) for n, one in enumerate(items[done:]))
+            rest = outcomes(job, tasks, min(workers, left), in_processes=True)
+            with contextlib.closing(rest):
+                yield from (result for _, result in rest)
+            return
 
 
 @contextlib.contextmanager

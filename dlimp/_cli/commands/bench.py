@@ -15,6 +15,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=224,
         help="side to resize to (default: 224)",
     )
+    parser.add_argument(
+        "--workers",
+        nargs="*",
+        type=options.whole_number(1, 1024),
+        metavar="N",
+        help="time a Loader with each number of workers (default: 1, 2, 4 and on, past the cores)",
+    )
+    parser.add_argument(
+        "--prepare",
+        choices=("jpeg", "png", "raw"),
+        help="first prepare the images at --size in this format, and read those from a table",
+    )
     parser.add_argument("--seconds", type=float, default=5, help="for each stage (default: 5)")
 
 
@@ -23,5 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     split, keys = arguments.split, arguments.keys
     stored = options.open_dataset(arguments, keys=keys)
-    measuring.bench(stored, split, keys, arguments.table, arguments.size, arguments.seconds)
+    size, format, workers = arguments.size, arguments.prepare, arguments.workers
+    table = {"resize": size, "image_format": format} if format else {}
+    use_table = arguments.table or format or workers is not None
+    measuring.bench(
+        stored, split, keys, table if use_table else None, size, arguments.seconds, workers
+    )
     return 0

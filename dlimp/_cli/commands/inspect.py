@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dlimp._tools import inspection
 
-    stored = options.open_dataset(arguments, arguments.split or "all")
+    stored = options.open_dataset(arguments, arguments.split or "all", is_described=True)
     report = inspection.inspect(stored, arguments.split, arguments.sample)
     print(json.dumps(report, indent=2) if arguments.json else inspection.as_text(report))
     return 0

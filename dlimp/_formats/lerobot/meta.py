@@ -150,12 +150,16 @@ def _single_episodes(root: Path | str, info: Row, cameras: list[str]) -> Iterato
 
 
 def _packed_episodes(root: Path | str, info: Row, cameras: list[str]) -> Iterator[Episode]:
-    def place(row: Row, prefix: str) -> dict[str, int]:
-        return {name: row.integer(f"{prefix}/{name}") for name in ("chunk_index", "file_index")}
+    @functools.cache
+    def path_at(template: str, chunk: int, file: int, **others: str) -> str:
+        return _fill(root, info, template, **others, chunk_index=chunk, file_index=file)
+
+    def place(row: Row, prefix: str) -> tuple[int, int]:
+        return row.integer(f"{prefix}/chunk_index"), row.integer(f"{prefix}/file_index")
 
     def video(row: Row, name: str) -> Video:
-        path = _fill(root, info, "video_path", video_key=name, **place(row, f"videos/{name}"))
-        return Video(path, *(row.get(f"videos/{name}/{end}_timestamp") for end in ("from", "to")))
+        path = path_at("video_path", *place(row, prefix := f"videos/{name}"), video_key=name)
+        return Video(path, row.get(f"{prefix}/from_timestamp"), row.get(f"{prefix}/to_timestamp"))
 
     needed = ["data/file_index", *(f"videos/{name}/from_timestamp" for name in cameras)]
     for path in in_natural_order(matching(storage.under(root, "meta/episodes/*/*.parquet"))):
@@ -167,7 +171,7 @@ def _packed_episodes(root: Path | str, info: Row, cameras: list[str]) -> Iterato
             )
         for row in _rows(path, table):
             videos = {name: video(row, name) for name in cameras}
-            yield _episode(root, row, _fill(root, info, "data_path", **place(row, "data")), videos)
+            yield _episode(root, row, path_at("data_path", *place(row, "data")), videos)
 
 
 def _episode(root: Path | str, row: Row, table: str, videos: dict[str, Video]) -> Episode:
@@ -205,7 +209,7 @@ def _with_rows(episodes: list[Episode], tables: list[str], options: Options) -> 
     def located(episode: Episode) -> Episode:
         places = found[episode.number]
         table = next(iter(places)) if len(places) == 1 else episode.table
-        return episode._replace(table=table, rows=places.get(table))
+        return Episode._make([*episode[:4], table, episode.videos, places.get(table)])
 
     return list(map(located, episodes))
 
@@ -219,7 +223,7 @@ def _with_video_limits(episodes: list[Episode], fps: float) -> list[Episode]:
         in_order = sorted(sharing, key=lambda episode: episode.videos[name].start)
         for one, following in itertools.pairwise(in_order):
             video, later = one.videos[name], following.videos[name]
-            one.videos[name] = video._replace(limit=later.start)
+            one.videos[name] = Video(*video[:3], later.start, video.shared_with)
             if video.start + (one.length - 0.5) / fps > later.start:
                 one.videos[name] = video._replace(shared_with=following.number)
                 following.videos[name] = later._replace(shared_with=one.number)
@@ -237,10 +241,10 @@ def _rows(path: str, table: Any) -> list[Row]:
     return [Row(f"{path}, row {number}", row) for number, row in enumerate(table.to_pylist())]
 
 
-@functools.lru_cache(maxsize=64)
 def _under(root: Path | str, name: str) -> str:
-    """Many episodes name one file, and joining paths is slow."""
-    return storage.under(root, name)
+    """Joining paths is slow, and a plain name needs no care."""
+    is_plain = name[:1].isalnum() and not re.search(r"//|/\.|/$", name)
+    return f"{root}/{name}" if is_plain else storage.under(root, name)
 
 
 def _fill(root: Path | str, info: Row, template: str, **values: Any) -> str:

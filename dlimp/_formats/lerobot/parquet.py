@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,18 @@ def read(path: str, wanted: Callable[[str], bool] = lambda _: True) -> Any:
     """A table of the columns with `wanted` names."""
     with _opened(path) as file:
         return file.read(list(filter(wanted, file.schema_arrow.names)), use_threads=False)
+
+
+def read_rows(path: str, names: Collection[str], rows: range | None) -> Any:
+    """A table of those of these columns that it has. Without `rows`, of the whole file."""
+    if rows is None:
+        return read(path, names.__contains__)
+    metadata, held, ends = _layout(path)
+    first, last = np.searchsorted(ends, [rows.start, rows.stop - 1], "right").tolist()
+    with _opened(path, metadata) as file:
+        wanted = [name for name in held if name in names]
+        table = file.read_row_groups(range(first, last + 1), wanted, use_threads=False)
+    return table.slice(rows.start - (ends[first - 1] if first else 0), len(rows))
 
 
 def column_names(path: str) -> list[str]:

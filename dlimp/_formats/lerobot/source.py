@@ -17,11 +17,12 @@ from dlimp._base import storage
 from dlimp._base.keys import FRAME_INDEX, INSTRUCTION, RECORDED_INDEX, TASKS, Key, joined
 from dlimp._base.names import TRAIN
 from dlimp._base.notices import notice, warn_once
-from dlimp._base.schema import Schema
+from dlimp._base.schema import Fields, Schema
 from dlimp._base.sources import Deferred, Frames, Handle, Options, Splits, Values
 from dlimp._formats.finding import SKIP_EPISODES, present, report_missing, walk
 from dlimp._formats.lerobot import depth, manifest, meta, modality, parquet
 from dlimp._formats.lerobot.meta import EPISODE_INDEX, Episode
+from dlimp._formats.lerobot.plain import PlainReader
 from dlimp._media import clips, decoding, images, packets
 from dlimp._media.headers import format_of
 
@@ -67,26 +68,62 @@ def find(root: str, options: Options) -> Splits:
     if _additions(root).metadata:
         shared += (storage.under(root, manifest.METADATA_NAME),)
 
-    def completed(handle: Handle) -> Handle:
-        videos = {name: v for name, v in handle.details.videos.items() if name not in left_out}
+    def completed(handle: Handle, split: str) -> Handle:
+        episode = handle.details
+        videos = {name: v for name, v in episode.videos.items() if name not in left_out}
         files = (*shared, *(videos[camera].path for camera in cameras))
         for name, some in cameras.items():
             sibling = next((path for path in some if path != videos[name].path), "")
-            videos[name] = videos[name]._replace(sibling=sibling)
+            videos[name] = meta.Video._make([*videos[name][:-1], sibling])
         videos = {n: v._replace(path="") if v.path in blank else v for n, v in videos.items()}
-        return dataclasses.replace(
-            handle, details=handle.details._replace(videos=videos), files=files
-        )
+        details = episode._replace(videos=videos)
+        return Handle(handle.path, handle.part, details, "", files, split, episode.number)
 
     ranges = manifest.split_ranges(root, info := meta.read_info(root).values)
     # References count the episodes of dlimp's own datasets split by split.
     is_own = storage.exists(storage.under(root, manifest.NAME))
     splits = {name: list[Handle]() for name in (info.get("splits") or () if is_own else ())}
-    for handle in map(completed, handles):
+    for handle in handles:
         split = manifest.split_of(handle.details.number, ranges)
-        listing = splits.setdefault(split if split in splits else TRAIN, [])
-        listing.append(dataclasses.replace(handle, split=split, number=handle.details.number))
+        splits.setdefault(split if split in splits else TRAIN, []).append(completed(handle, split))
     return dict(splits)
+
+
+def packed(handle: Handle, numbers: dict[str, int]) -> list[Any]:
+    """As JSON, with the numbers of paths, to which it may add."""
+
+    def number(path: str) -> int:
+        return numbers.setdefault(path, len(numbers))
+
+    episode: Episode = handle.details
+    videos = {n: [number(v.path), *v[1:-1], number(v.sibling)] for n, v in episode.videos.items()}
+    rows = episode.rows and [episode.rows.start, episode.rows.stop]
+    files = list(map(number, (handle.path, *handle.files)))
+    return [episode.length, episode.number, episode.tasks, videos, rows, files, handle.split]
+
+
+def unpacked(stored: list[Any], root: str, paths: Sequence[str]) -> Handle:
+    length, number, tasks, videos, rows, files, split = stored
+    table, *files = (paths[file] for file in files)
+    videos = {n: meta.Video._make([paths[v[0]], *v[1:-1], paths[v[-1]]]) for n, v in videos.items()}
+    episode = Episode(root, number, length, tuple(tasks), table, videos, rows and range(*rows))
+    return Handle(table, f"episode {number}", episode, "", tuple(files), split, number)
+
+
+def length_of(handle: Handle) -> int:
+    return int(handle.details.length)
+
+
+def plain(handles: Sequence[Handle], fields: Fields) -> list[Any]:
+    """For `Source.read_many`: the length and the values of each episode that has no oddity."""
+    root = handles[0].details.root
+    features, fps, texts = _described(root)
+    reader = PlainReader(fields, features, fps, texts("task") or {}, _additions(root).metadata)
+    return [
+        one
+        for _, own in itertools.groupby(handles, lambda h: h.path)
+        for one in reader.read([h.details for h in own])
+    ]
 
 
 def forget() -> None:

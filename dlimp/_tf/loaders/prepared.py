@@ -34,6 +34,7 @@ def load(
     images: ImageOptions,
     cache_dir: Any,
     lazy: bool,
+    beam: Any,
 ) -> loader.Loaded:
     """`options` are those of a lazy load. Order, seeds and all but images stay the source's."""
     source, indices = chosen(stored, split, keys, options)
@@ -53,7 +54,7 @@ def load(
     ]
     # Records are paired with their prepared images by number, so their files must stay the same.
     watch = Watch(source.files if source.holds_records else [])
-    prepared = Exchange(source, indices, strings, images, cache_dir, options.skips)
+    prepared = Exchange(source, indices, strings, images, cache_dir, options.skips, beam)
     cameras, skipped = list(prepared.encodings), prepared.skipped
     if source.holds_records:
         _require_cameras(corrections, dataset.element_spec, cameras)
