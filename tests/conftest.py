@@ -1,10 +1,7 @@
 import os
 
 os.environ["NO_GCE_CHECK"] = "true"
-# gcsfs reads this when it is imported, and would otherwise ask Google about each bucket's type.
-os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
-# Its telemetry would ask the metadata server what machine this is.
-os.environ["GCSFS_NO_TELEMETRY"] = "true"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Only the mock of tests/mock_hub.py stands for the Hub. Nothing listens on this port.
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -1,49 +1,117 @@
-"""Buckets on loopback: moto or gcp-storage-emulator, behind a front that counts and misbehaves."""
+"""Buckets on loopback: moto or a small GCS, behind a front that counts and misbehaves."""
 
 import contextlib
+import functools
+import hashlib
 import http.client
+import itertools
 import json
 import logging
 import os
+import re
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-import fsspec
-
-from dlimp._base import buckets
+from dlimp._base import clients
 
 LOOPBACK, BUCKET = "127.0.0.1", "robots"
 
 
 @contextlib.contextmanager
 def emulator(scheme):
-    """Yields its port."""
-    for name in ("werkzeug", "gcp_storage_emulator"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    if scheme == "s3":
-        from moto.server import ThreadedMotoServer
+    """Yields a function from a request's method, target, headers and body to the reply's three."""
+    if scheme == "gs":
+        yield Google().answer
+        return
+    from moto.server import ThreadedMotoServer
 
-        server = ThreadedMotoServer(LOOPBACK, 0, verbose=False)
-        server.start()
-        port = server.get_host_and_port()[1]
-        forward(port, "PUT", f"/{BUCKET}", {}, b"")
-    else:
-        from gcp_storage_emulator.server import create_server
-
-        server = create_server(LOOPBACK, 0, in_memory=True, default_bucket=BUCKET)
-        server.start()
-        port = server._api._httpd.server_port
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer(LOOPBACK, 0, verbose=False)
+    server.start()
+    answer = functools.partial(forward, server.get_host_and_port()[1])
+    answer("PUT", f"/{BUCKET}", {}, b"")
     try:
-        yield port
+        yield answer
     finally:
         server.stop()
 
 
+class Google:
+    """Objects by the XML API, and listings by the JSON API. Headers' names are in lower case."""
+
+    def __init__(self):
+        self.objects, self.parts, self.generations = {}, {}, itertools.count(1700000000000000)
+
+    def answer(self, method, target, headers, body):
+        url = urlsplit(target)
+        query, path = dict(parse_qsl(url.query, keep_blank_values=True)), unquote(url.path)
+        if path == f"/storage/v1/b/{BUCKET}/o":
+            return 200, {}, json.dumps(self.page(query)).encode()
+        if path == "/token":
+            return 200, {}, b'{"access_token": "granted", "expires_in": 3600}'
+        if (name := path.removeprefix(f"/{BUCKET}/")) == path:
+            return 404, {}, b""
+        if "uploads" in query:
+            return 200, {}, b"<Result><UploadId>1</UploadId></Result>"
+        if "partNumber" in query:
+            self.parts[name, query["partNumber"]] = body
+            return 200, {"etag": '"part"'}, b""
+        if method in ("PUT", "POST"):
+            return self.write(name, headers, body, is_joined=method == "POST")
+        if name not in self.objects:
+            return 404, {}, b""
+        contents, about = self.objects[name]
+        if method == "DELETE":
+            del self.objects[name]
+            return 204, {}, b""
+        if "range" not in headers:
+            return 200, {**about, "content-length": len(contents)}, contents * (method == "GET")
+        first, last = map(int, re.findall(r"\d+", headers["range"]))
+        span = f"bytes {first}-{min(last, len(contents) - 1)}/{len(contents)}"
+        return 206, {**about, "content-range": span}, contents[first : last + 1]
+
+    def write(self, name, headers, body, is_joined):
+        held = self.objects[name][1]["x-goog-generation"] if name in self.objects else "0"
+        if headers.get("x-goog-if-generation-match", held) != held:
+            return 412, {}, b""
+        if is_joined:
+            numbers = re.findall(r"<PartNumber>(\d+)", body.decode())
+            body = b"".join(self.parts.pop((name, number)) for number in numbers)
+        if source := headers.get("x-goog-copy-source"):
+            body = self.objects[unquote(source).removeprefix(f"{BUCKET}/")][0]
+        about = {
+            "etag": f'"{hashlib.md5(body).hexdigest()}"',
+            "x-goog-generation": str(next(self.generations)),
+            "last-modified": "Mon, 01 Jan 2024 00:00:00 GMT",
+        }
+        self.objects[name] = body, about
+        return 200, dict(about), f"<Result><ETag>{about['etag']}</ETag></Result>".encode()
+
+    def page(self, query):
+        prefix, rows = query.get("prefix", ""), {}
+        for name in sorted(name for name in self.objects if name.startswith(prefix)):
+            first, slash, _ = name[len(prefix) :].partition("/")
+            if slash and "delimiter" in query:
+                rows[folder] = "prefixes", (folder := f"{prefix}{first}/")
+            else:
+                contents, about = self.objects[name]
+                row = {"size": str(len(contents)), "generation": about["x-goog-generation"]}
+                rows[name] = "items", {"name": name, **row}
+        start = int(query.get("pageToken", 0))
+        stop = start + int(query.get("max-keys", 1000))
+        page = {"nextPageToken": str(stop)} if stop < len(rows) else {}
+        for kind, row in list(rows.values())[start:stop]:
+            page.setdefault(kind, []).append(row)
+        return page
+
+
 def forward(port, method, target, headers, body):
+    # moto checks no signature, but takes a request without one for a stranger's.
+    headers = {"authorization": "AWS4-HMAC-SHA256 Credential=test/1/us-east-1/s3/", **headers}
     with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
         connection.request(method, target, body, headers)
         reply = connection.getresponse()
@@ -56,11 +124,12 @@ def clients_at(port):
     url = f"http://{LOOPBACK}:{port}"
     environment = {
         "STORAGE_EMULATOR_HOST": url,
-        "FSSPEC_GS_TOKEN": "anon",
         "NO_GCE_CHECK": "true",
-        "GCSFS_NO_TELEMETRY": "true",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "FSSPEC_S3_ENDPOINT_URL": url,
+        # obstore heeds neither switch for metadata servers, so all else is sent here too.
+        **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], f"{LOOPBACK}:{port}"),
+        **dict.fromkeys(["AWS_METADATA_ENDPOINT", "http_proxy", "https_proxy"], url),
+        "no_proxy": LOOPBACK,
+        "CLOUDSDK_CONFIG": os.devnull,
         "AWS_ENDPOINT_URL": url,
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ACCESS_KEY_ID": "test",
@@ -69,19 +138,16 @@ def clients_at(port):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_MAX_ATTEMPTS": "1",
+        "BOTO_CONFIG": os.devnull,
     }
-    options = {"gs": {"token": "anon", "endpoint_url": url}, "s3": {"endpoint_url": url}}
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.dict(fsspec.config.conf, options, clear=True),
-    ):
-        for name in [n for n in os.environ if n == "AWS_PROFILE" or n.lower().endswith("_proxy")]:
-            del os.environ[name]
-        buckets._connect.cache_clear()
+    others = re.compile(r"(AWS|GOOGLE|GCE)_.*|.*_proxy", re.IGNORECASE)
+    kept = {name: value for name, value in os.environ.items() if not others.fullmatch(name)}
+    with mock.patch.dict(os.environ, kept | environment, clear=True):
+        clients._connect.cache_clear()
         try:
             yield
         finally:
-            buckets._connect.cache_clear()
+            clients._connect.cache_clear()
 
 
 @dataclass
@@ -89,21 +155,25 @@ class Request:
     # One of list, find, read, copy, write and delete.
     kind: str
     name: str
+    headers: dict
     sent: int = 0
 
 
 class Front(ThreadingHTTPServer):
-    """`fault(request)` gives None, a status, or "cut" to break off a reply halfway."""
+    """`fault(request)` gives None, a status, "cut" to break off a reply halfway, or "lost" for a
+    503 after the request has been carried out.
+    """
 
     request_queue_size = 256
 
-    def __init__(self, scheme, port):
+    def __init__(self, scheme, behind):
         super().__init__((LOOPBACK, 0), _Handler)
-        self.scheme, self.behind, self.lock = scheme, port, threading.Lock()
+        self.scheme, self.behind, self.lock = scheme, behind, threading.Lock()
         self.reset()
 
     def reset(self):
         self.requests, self.fault, self.page_size = [], lambda request: None, 1000
+        self.region = ""
 
     def handle_error(self, request, address):
         """Clients hang up on requests that they no longer need."""
@@ -121,21 +191,24 @@ class Front(ThreadingHTTPServer):
         )
 
     def put(self, local, name):
-        """Uploads a file or folder with the client itself, and returns its URL."""
+        """Uploads a file or folder past the front, and returns its URL."""
         local, url = Path(local), f"{self.scheme}://{BUCKET}/{name}"
         for path in filter(Path.is_file, [local, *local.rglob("*")]):
             below = "" if path == local else f"/{path.relative_to(local)}"
-            self.client.pipe_file(url + below, path.read_bytes())
+            self.write(url + below, path.read_bytes())
         self.requests = []
         return url
 
-    def files(self, url):
-        prefix = f"{url.partition('://')[2]}/"
-        return {n.removeprefix(prefix): self.client.cat_file(n) for n in self.client.find(url)}
+    def write(self, url, contents):
+        """Returns the headers of the reply."""
+        headers = {"content-type": "application/octet-stream"}
+        with self.lock:
+            return self.behind("PUT", quote(url[4:]), headers, contents)[1]
 
-    @property
-    def client(self):
-        return fsspec.filesystem(self.scheme, use_listings_cache=False)
+    def files(self, url):
+        client, folder = clients.of(url)
+        names = [row[0] for row in client.rows(folder, True)]
+        return {n[len(folder) + 1 :]: bytes(client.store.get(n).bytes()) for n in names}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -147,11 +220,14 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         front.requests.append(request)
         fault = front.fault(request)
+        if fault == "lost":
+            fault = self.from_behind(request, body) and 503
         if isinstance(fault, int):
             status, headers, contents = fault, {}, self.refusal(fault)
         else:
             status, headers, contents = self.from_behind(request, body)
         self.send_response(status)
+        headers["x-amz-bucket-region"] = front.region
         if self.command != "HEAD" or isinstance(fault, int):
             headers["content-length"] = len(contents)
         for name in headers.keys() - {"connection", "server", "date", "transfer-encoding"}:
@@ -170,44 +246,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     def classified(self):
         url = urlsplit(self.path)
-        self.query = {name: values[0] for name, values in parse_qs(url.query).items()}
-        name = unquote(url.path)
-        if self.command == "GET" and (name.endswith(f"/b/{BUCKET}/o") or "list-type" in self.query):
-            return Request("list", self.query.get("prefix", ""))
-        if self.command in ("GET", "HEAD"):
-            is_read = self.command == "GET" and not name.startswith("/storage/")
-            return Request("read" if is_read else "find", name)
-        if "/rewriteTo/" in name or "x-amz-copy-source" in self.headers:
-            return Request("copy", name)
-        return Request("delete" if self.command == "DELETE" else "write", name)
+        query, name = dict(parse_qsl(url.query)), unquote(url.path)
+        headers = {key.lower(): value for key, value in self.headers.items() if key != "Expect"}
+        kind = {"GET": "read", "HEAD": "find", "DELETE": "delete"}.get(self.command, "write")
+        if name.startswith("/storage/") or "list-type" in query:
+            bucket = name.removeprefix("/storage/v1/b").split("/")[1]
+            kind, name = "list", f"/{bucket}/{query.get('prefix', '')}"
+        is_copy = any(key.endswith("copy-source") for key in headers)
+        return Request("copy" if is_copy else kind, name, headers)
 
     def refusal(self, status):
         code = {403: "AccessDenied", 503: "SlowDown"}[status]
-        if self.server.scheme == "s3":
-            return f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
-        return json.dumps({"error": {"code": status, "message": code}}).encode()
+        return f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
 
     def from_behind(self, request, body):
-        front, target = self.server, self.path
-        if request.kind == "list" and front.scheme == "s3" and "max-keys" not in self.query:
-            target += f"&max-keys={front.page_size}"
-        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        front = self.server
+        target = self.path + f"&max-keys={front.page_size}" * (request.kind == "list")
         with front.lock:
-            status, headers, contents = forward(front.behind, self.command, target, headers, body)
-        if request.kind == "list" and front.scheme == "gs" and status == 200:
-            # That emulator gives every listing as one page.
-            whole, start = json.loads(contents), int(self.query.get("pageToken", 0))
-            stop = start + min(front.page_size, int(self.query.get("maxResults", 1000)))
-            rows = [(name, row) for name in ("prefixes", "items") for row in whole[name]]
-            page = {n: [r for m, r in rows[start:stop] if m == n] for n in ("prefixes", "items")}
-            page |= {"nextPageToken": str(stop)} if stop < len(rows) else {}
-            contents = json.dumps(whole | page).encode()
-        return status, headers, contents
+            return front.behind(self.command, target, request.headers, body)
 
 
 @contextlib.contextmanager
 def bucket(scheme):
-    with emulator(scheme) as port, Front(scheme, port) as front, clients_at(front.server_port):
+    with emulator(scheme) as behind, Front(scheme, behind) as front, clients_at(front.server_port):
         threading.Thread(target=front.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield front

@@ -1,17 +1,20 @@
 """Reading and writing `gs://` and `s3://`, against emulators on loopback."""
 
-import asyncio
 import gc
 import gzip
 import io
 import itertools
+import json
 import os
 import pickle
 import shutil
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import emulators
+import filelock
 import forks
 import numpy as np
 import pytest
@@ -23,11 +26,12 @@ from recordings import convert, write_npz_episodes, write_zarr
 from test_sources import NUMBERS, arrays, write_sample
 
 import dlimp as dl
-from dlimp._base import buckets, downloads, storage
+from dlimp._base import buckets, clients, downloads, leases, storage
 from dlimp._base.buckets import BucketError
 from dlimp._cli import main
 from dlimp._formats.records import containers, framing
 from dlimp._media import packets
+from dlimp._write.draft import Draft
 from dlimp.transforms import flatten_dict
 
 REFUSED = (BucketError, tf.errors.UnknownError)
@@ -49,13 +53,14 @@ def served(request):
 
 @pytest.fixture
 def front(served, monkeypatch, tmp_path):
-    sleep = asyncio.sleep
     # The clients would wait for half a minute between their tries.
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds, *rest: sleep(0, *rest))
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 3)
+    monkeypatch.setattr(clients, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(clients, "RETRIES", 3)
+    monkeypatch.setattr(leases, "SECONDS", 1.5)
     served.reset()
     as_new_host(monkeypatch, tmp_path)
     yield served
+    assert all(r.name.startswith(("/robots", "/absent", "/token")) for r in served.requests)
     gc.collect(0)
     buckets.caches.clear()
 
@@ -261,7 +266,7 @@ def test_no_library_takes_a_refusal_for_damage(front, kind, tmp_path, monkeypatc
     for last in [sample.last, "00.parquet"] if kind == "v3.0" else [sample.last]:
         front.fail("read", last.strip("*"), 403)
         as_new_host(monkeypatch, tmp_path)
-        with pytest.raises(REFUSED, match=rf"{url}/\S+ cannot be read: Forbidden"):
+        with pytest.raises(REFUSED, match=rf"{url}/\S+ cannot be read: .*Forbidden"):
             contents(load(url, on_error="skip"))
 
 
@@ -274,11 +279,128 @@ def test_a_failed_listing_is_not_a_missing_shard(front, builder, fault, capsys):
     assert main(["inspect", url]) == 1 and url in capsys.readouterr().err
 
 
-def test_credentials_for_one_folder_are_enough(front, builder):
-    name = f"team/{next(_numbers)}/robot/1.0.0"
-    url = front.put(builder.data_dir, name)
-    front.fault = lambda request: None if name in request.name else 403
+FORMATS = ["tfrecord", "rlds", "lerobot"]
+
+
+def format_flags(format):
+    return ("--format", format, "--train-proportion", 1, "--fps", 10)
+
+
+@pytest.mark.exhaustive_but("s3-rlds", "gs-*")
+@pytest.mark.parametrize("format", FORMATS)
+def test_rights_to_one_folder_are_enough(front, format, tmp_path):
+    url, source = new_url(front), write_npz_episodes(tmp_path / "in", 2)
+    front.fault = lambda request: None if request.name.startswith(f"{url[4:]}/") else 403
+    assert convert("numpy", source, url, *format_flags(format)) == 0
+    assert convert("numpy", source, url, *format_flags(format), "--overwrite") == 0
+    assert len(contents(load(url))) == 2 and main(["verify", url]) == 0
+    table = dl.FrameTable.from_path(url)
+    table.save(f"{url}/table")
+    assert len(dl.FrameTable.open(f"{url}/table")) == len(table)
+    with pytest.raises(BucketError, match=f"{url}s cannot be listed"):
+        load(f"{url}s")
+
+
+def test_rights_to_a_version_folder_are_enough(front, builder):
+    url = front.put(builder.data_dir, f"team/{next(_numbers)}/robot/1.0.0")
+    front.fault = lambda request: None if request.name.startswith(f"{url[4:]}/") else 403
     assert len(contents(load(url))) == 23
+
+
+def test_an_object_that_is_denied_is_not_missing(front):
+    front.write(url := new_url(front), b"kept")
+    front.fail("find", "", 403)
+    assert storage.size(url) == 4
+
+
+def test_stamps_and_odd_names(front):
+    """Tables store the version as s3fs and gcsfs gave it: a quoted ETag, or a generation."""
+    folder, name = new_url(front), "run[1] #2/50% a+b?é&.bin"
+    reply = front.write(f"{folder}/{name}", b"12345")
+    front.write(f"{folder}/", b"")
+    front.write(f"{folder}/run[1] #2/", b"")
+    expected = [5, reply.get("x-goog-generation") or '"827ccb0eea8a706c4c34a16891f84e7b"']
+    assert storage.stamp(f"{folder}/{name}") == expected
+    for learn in (lambda: storage.listing(f"{folder}/run[1] #2"), lambda: [*storage.walk(folder)]):
+        buckets.forget()
+        learn()
+        front.reset()
+        assert storage.stamp(f"{folder}/{name}") == expected and not front.requests
+    assert storage.listing(folder) == (["run[1] #2"], [])
+    storage.move(f"{folder}/{name}", moved := f"{folder}/{name}%41")
+    assert storage.read(moved) == b"12345" and not storage.exists(f"{folder}/{name}")
+
+
+def test_a_large_object_is_written_and_moved_in_parts(front, monkeypatch):
+    url, large = new_url(front), STORED * 9
+    monkeypatch.setattr(buckets, "_LARGEST_COPY", len(large) - 1)
+    with storage.creating(f"{url}/old") as file:
+        file.write(large)
+    storage.move(f"{url}/old", f"{url}/new")
+    assert front.files(url) == {"new": large} and front.count("copy") == 0
+
+
+@pytest.fixture
+def signature(front, monkeypatch):
+    """Gives how a listing, a question and a read are signed by a new client."""
+
+    def signatures():
+        front.write(f"{(url := new_url(front))}/file", b"1")
+        clients._connect.cache_clear()
+        assert storage.exists(url)
+        buckets.forget()
+        front.requests.clear()
+        assert storage.read(f"{url}/file") == b"1" and storage.names_in(url) == ["file"]
+        return [r.headers.get("authorization", "") for r in front.requests if r.kind != "write"]
+
+    yield signatures
+    clients._connect.cache_clear()
+
+
+@only_s3
+def test_credentials_and_regions_of_aws(front, signature, monkeypatch, tmp_path):
+    assert all("Credential=test/" in one for one in signature())
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_SKIP_SIGNATURE", "true")
+        assert not any(signature())
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "DEFAULT_REGION"):
+        monkeypatch.delenv(f"AWS_{name}")
+    assert not any(signature())
+    (tmp_path / "config").write_text(
+        "[profile lab]\nregion = eu-west-2\naws_access_key_id = lab\naws_secret_access_key = x\n"
+        f"endpoint_url = {os.environ['AWS_ENDPOINT_URL']}"
+    )
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert all("Credential=lab/" in one and "/eu-west-2/" in one for one in signature())
+    front.region = "ap-south-1"
+    assert all("/ap-south-1/" in one for one in signature())
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    with pytest.raises(BucketError, match=r"s3://robots/.*profile \(absent\)"):
+        signature()
+
+
+@only_gs
+def test_credentials_of_google(front, signature, monkeypatch, tmp_path):
+    """These are federated, a kind that obstore cannot read by itself."""
+    assert not any(signature())
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(path := tmp_path / "key.json"))
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "lab")
+    with pytest.raises(BucketError, match=r"key\.json was not found"):
+        signature()
+    (tmp_path / "identity").write_text("robot")
+    key = {
+        "type": "external_account",
+        "audience": "lab",
+        "subject_token_type": "jwt",
+        "token_url": f"{os.environ['STORAGE_EMULATOR_HOST']}/token",
+        "credential_source": {"file": str(tmp_path / "identity")},
+    }
+    path.write_text(json.dumps(key))
+    assert set(signature()) == {"Bearer granted"}
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    assert not any(signature())
 
 
 @only_gs
@@ -339,7 +461,7 @@ def test_no_other_host_scans_the_videos(front, tmp_path, monkeypatch):
 def test_a_rewritten_shard_is_noticed(front, photos, tmp_path):
     url, kept = put(front, photos), {"cache_dir": tmp_path / "kept"}
     load(url, lazy=True, **kept).to_table(tmp_path / "table")
-    front.client.pipe_file(f"{url}/0.tfrecord", (photos / "0.tfrecord").read_bytes())
+    front.write(f"{url}/0.tfrecord", (photos / "0.tfrecord").read_bytes())
     assert len(dl.FrameTable.open(tmp_path / "table")) == 48
     episodes = photo_episodes()
     episodes[0]["action"] += 9
@@ -412,7 +534,7 @@ def test_writing_moves_each_shard_once(front, tmp_path):
     assert front.files(url) == local_files(tmp_path / "out")
     with pytest.raises(FileExistsError, match="already exists"):
         dl.write_rlds(photo_episodes(1, 2), url, name="arm", workers=0)
-    front.fail("write", "", 403)
+    front.fail("write", ".shard", 403)
     with pytest.raises(BucketError, match=rf"{url}/\S+ cannot be written"):
         dl.write_rlds(photo_episodes(1, 2), url, name="arm", workers=0, overwrite=True)
     assert front.files(url) == local_files(tmp_path / "out")
@@ -440,11 +562,167 @@ def test_a_resumed_conversion_notices_changed_inputs(front, tmp_path):
     assert convert("numpy", url, output, *flags) == 1
     changed = sorted(source.rglob("*.npz"))[2]
     np.savez(changed, **{key: value + 50 for key, value in np.load(changed).items()})
-    front.client.pipe_file(f"{url}/{changed.relative_to(source)}", changed.read_bytes())
+    front.write(f"{url}/{changed.relative_to(source)}", changed.read_bytes())
     front.reset()
     assert convert("numpy", url, output, *flags) == 0
     assert convert("numpy", source, tmp_path / "out", *flags) == 0
     assert front.files(output) == local_files(tmp_path / "out")
+
+
+def during(monkeypatch, method, rival):
+    """Calls `rival` once, after the first call of a draft's method. Its result joins the list."""
+    results, original = [], getattr(Draft, method)
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(Draft, method, original)
+        original(*arguments, **options)
+        results.append(rival())
+
+    monkeypatch.setattr(Draft, method, overtaken)
+    return results
+
+
+@pytest.mark.exhaustive_but("s3-tfrecord", "gs-*")
+@pytest.mark.parametrize("format", FORMATS)
+def test_of_two_conversions_one_is_refused(front, format, tmp_path, monkeypatch, capsys):
+    url, flags = new_url(front), format_flags(format)
+    ours, theirs = (write_npz_episodes(tmp_path / f"in{n}", n) for n in (2, 3))
+
+    def rivals():
+        return [convert("numpy", theirs, url, "--format", f, "--overwrite") for f in FORMATS]
+
+    statuses = during(monkeypatch, "add", rivals)
+    assert convert("numpy", ours, url, *flags) == 0 and statuses == [[1, 1, 1]]
+    assert capsys.readouterr().err.count(f"Another process is writing {url}.") == 3
+    assert convert("numpy", ours, tmp_path / "out", *flags) == 0
+    assert front.files(url).keys() == local_files(tmp_path / "out").keys()
+    assert contents(load(url)) == contents(load(tmp_path / "out"))
+
+
+@pytest.mark.exhaustive_but("s3-rlds", "gs-*")
+@pytest.mark.parametrize("format", FORMATS)
+def test_of_two_writers_one_is_refused(front, format, monkeypatch):
+    url = new_url(front)
+    writer, options = {
+        "tfrecord": (dl.write_tfrecords, {}),
+        "rlds": (dl.write_rlds, {"name": "arm"}),
+        "lerobot": (dl.write_lerobot, {"fps": 10}),
+    }[format]
+
+    def write(*numbers):
+        episodes = [{"action": np.full(2, n, "f"), "task": ["go", "go"]} for n in numbers]
+        writer(episodes, url, workers=0, overwrite=True, **options)
+
+    def rival():
+        with pytest.raises(FileExistsError, match=f"Another process is writing .*{url}"):
+            write(7)
+
+    tries = during(monkeypatch, "add", rival)
+    write(0, 1)
+    assert tries and firsts(load(url), "action") == [0, 1]
+
+
+@pytest.mark.exhaustive_but("s3-tfrecord", "gs-rlds")
+@pytest.mark.parametrize("format", FORMATS[:2])
+def test_appends_take_turns(front, format, tmp_path, monkeypatch):
+    url, flags = new_url(front), (*format_flags(format), "--append")
+    days = [write_npz_episodes(tmp_path / f"in{n}", n) for n in (1, 2, 3)]
+    assert convert("numpy", days[0], url, *flags) == 0
+    is_waiting = threading.Event()
+    monkeypatch.setattr("dlimp._write.outputs.warn_once", lambda _: is_waiting.set())
+    with ThreadPoolExecutor(1) as pool:
+
+        def rival():
+            return pool.submit(convert, "numpy", days[2], url, *flags), is_waiting.wait(60)
+
+        started = during(monkeypatch, "add", rival)
+        assert convert("numpy", days[1], url, *flags) == 0
+    assert started[0][0].result() == 0 and started[0][1]
+    for day in days:
+        assert convert("numpy", day, tmp_path / "out", *flags) == 0
+    assert contents(load(url)) == contents(load(tmp_path / "out"))
+
+
+@pytest.mark.exhaustive_but("gs")
+def test_a_killed_write_resumes(front, tmp_path):
+    url, options = new_url(front), {"workers": 0, "shard_episodes": 1}
+    script = f"""
+import os, dlimp as dl
+def episodes():
+    yield from ({{"action": [float(n)]}} for n in range(3))
+    os._exit(9)
+dl.write_tfrecords(episodes(), {url!r}, **{options})
+"""
+    assert forks.run("-c", script).returncode == 9
+    assert ".dlimp-unfinished/lock" in front.files(url)
+    front.reset()
+    with pytest.warns(UserWarning, match="which a stopped write left"):
+        dl.write_tfrecords([{"action": [float(n)]} for n in range(4)], url, **options)
+    assert front.count("write", "0.shard") == 0 and firsts(load(url), "action") == [0, 1, 2, 3]
+    assert not any(name.startswith(".") for name in front.files(url))
+
+
+def test_a_writer_that_lost_its_lock_changes_nothing_more(front, monkeypatch):
+    url, lock = new_url(front), ".dlimp-unfinished/lock"
+
+    def taken_over():
+        front.write(f"{url}/{lock}", b"another")
+        # As after a long sleep, the lock is now too old to trust.
+        monkeypatch.setattr(leases, "SECONDS", 0)
+        return front.files(url)
+
+    left = during(monkeypatch, "add", taken_over)
+    with pytest.raises(BucketError, match=f"Another process has taken over {url}/{lock}"):
+        dl.write_tfrecords(photo_episodes(3, 1), url, workers=0, shard_episodes=1)
+    assert front.files(url) == left[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*which a stopped write left")
+@pytest.mark.parametrize("is_left", [False, True])
+def test_one_of_many_gets_a_lock(front, is_left):
+    path, tried = f"{new_url(front)}/lock", threading.Barrier(4)
+    if is_left:
+        front.write(path, b"gone")
+
+    def attempt(_):
+        try:
+            with storage.lock(path, timeout=0):
+                return tried.wait(60) >= 0
+        except filelock.Timeout:
+            return tried.wait(60) < 0
+
+    assert sum(buckets.each(attempt, range(4))) == 1 and not storage.exists(path)
+
+
+def test_a_lock_survives_a_lost_reply_and_needs_conditions(front):
+    url = new_url(front)
+    front.fail("write", "lock", "lost", times=1)
+    with storage.lock(f"{url}/lock", timeout=0):
+        assert list(front.files(url)) == ["lock"]
+    conditions = ("if-none-match", "x-goog-if-generation-match")
+    front.fault = lambda request: [request.headers.pop(c, None) for c in conditions] and None
+    with pytest.raises(BucketError, match="its server ignores conditional writes"):
+        dl.write_tfrecords(photo_episodes(1, 1), url, workers=0)
+    assert not front.files(url)
+
+
+@pytest.mark.exhaustive_but("s3-fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_workers_of_pytorch_read_a_bucket(front, photos, method):
+    pytest.importorskip("torch")
+    script = f"""
+import dlimp as dl, dlimp.torch, torch
+table = dl.FrameTable.from_path({put(front, photos)!r})
+frames = dlimp.torch.IterableDataset(dl.Loader(table, 4, seed=0, epochs=1))
+options = dict(num_workers=2, multiprocessing_context={method!r}, timeout=100)
+for _ in range(2):
+    batches = torch.utils.data.DataLoader(frames, None, **options)
+    print(sum(len(batch["image"]) for batch in batches), len(table[0]["image"]))
+batches = iter(dl.Loader(table, 4, seed=0))
+next(batches)
+"""
+    ran = forks.run("-c", script, timeout=300)
+    assert (ran.returncode, ran.stdout) == (0, f"48 {len(IMAGES[0])}\n" * 2), ran.stderr
 
 
 @pytest.mark.exhaustive
@@ -465,19 +743,18 @@ print(len(next(batches)["action"]))
 def test_who_reads_a_stream(monkeypatch):
     """This opens nothing."""
     monkeypatch.delenv("STORAGE_EMULATOR_HOST", raising=False)
-    monkeypatch.setattr(buckets, "_has_gcsfs", lambda: False)
+    monkeypatch.setattr(buckets, "_has_gcs_extra", lambda: False)
     assert not buckets.serves("gs://a/b") and buckets.serves("s3://a/b")
-    monkeypatch.setattr(buckets, "_has_gcsfs", lambda: True)
+    monkeypatch.setattr(buckets, "_has_gcs_extra", lambda: True)
     assert buckets.serves("gs://a/b") and not containers.is_fetched(["gs://a/b", "ram://a"])
     monkeypatch.setitem(buckets.caches, "gs://a", object())
     assert containers.is_fetched(["gs://a/b"]) and containers.is_fetched(["s3://c/b"])
 
 
 def test_a_missing_package_is_named(front, monkeypatch):
-    package = {"gs": "gcsfs", "s3": "s3fs"}[front.scheme]
-    monkeypatch.setitem(sys.modules, package, None)
-    buckets._connect.cache_clear()
-    with pytest.raises(ImportError, match=f"pip install {package}"):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    clients._connect.cache_clear()
+    with pytest.raises(ImportError, match=r"pip install obstore (boto3|google-auth requests)$"):
         load(new_url(front))
 
 

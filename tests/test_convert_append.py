@@ -324,7 +324,7 @@ def test_a_bad_recording_can_be_skipped_day_after_day(tmp_path, out, capsys):
 
 
 def test_without_a_lock_two_appends_add_nothing_twice(tmp_path, out, monkeypatch, capsys):
-    """Buckets have no locks."""
+    """Some file systems have no locks."""
     assert convert("numpy", record(tmp_path / "a", [0]), out) == 0
     day, sift = record(tmp_path / "b", [1]), repeats.sift
 

@@ -1,30 +1,36 @@
-"""Objects at `gs://` and `s3://`, through fsspec, which finds the credentials and retries.
+"""Objects at `gs://` and `s3://`, through the clients of `clients`, which retry.
 
 `storage` is the way in. Every read is a range, and goes through `read_ranges`.
 """
 
+import asyncio
 import contextlib
 import errno
 import functools
 import importlib.util
 import io
+import itertools
 import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlimp._base import exiting
-from dlimp._base.extras import require
+from dlimp._base import clients, exiting
 from dlimp._base.wording import one_line
 
-# For each scheme, its package and the extra that installs it.
-_PACKAGES = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
-SCHEMES = tuple(f"{scheme}://" for scheme in _PACKAGES)
+SCHEMES = tuple(f"{scheme}://" for scheme in clients.PACKAGES)
 # Enough to hide the latency: for files that each take a thread, and for ranges, which take none.
 FILES_AT_ONCE, RANGES_AT_ONCE = 16, 128
 LARGEST_READ = 8 * 2**20
+# One call of obstore requests this many ranges of an object at once.
+_RANGES_IN_CALL = 10
+# S3 copies no larger object in one request, and joins no more parts.
+_LARGEST_COPY, _MOST_PARTS = 5 * 10**9, 10_000
 # Ranges this close, such as neighbouring images in a record, are fetched as one.
 _JOINED_GAP = 256
 # A file's small reads fetch whole blocks, and a seek this short still counts as reading on.
@@ -34,11 +40,16 @@ _QUESTIONS = 2
 
 # The `downloads.Cache` of each dataset that has one, by its URL.
 caches: dict[str, Any] = {}
-_client_lock = threading.Lock()
+# Each raises if this process has lost one of its `leases`, and is called before every change.
+guards: set[Callable[[], None]] = set()
 
 
 class BucketError(RuntimeError):
     """Not an `OSError`, which readers take to mean that a file is damaged, and may pass over."""
+
+
+class _DeniedError(BucketError):
+    pass
 
 
 class Range(NamedTuple):
@@ -66,10 +77,15 @@ class _Folder:
 _folders: dict[str, _Folder] = {}
 forget = _folders.clear
 
+if hasattr(os, "register_at_fork"):
+    # Another thread may have held a folder's lock.
+    os.register_at_fork(after_in_child=forget)
+    os.register_at_fork(after_in_child=guards.clear)
+
 
 def serves(path: str) -> bool:
-    """Without gcsfs, TensorFlow's own file system stands in for `gs://`."""
-    return path.startswith(SCHEMES) and (not tensorflow_reaches(path) or _has_gcsfs())
+    """Without the extra `gcs`, TensorFlow's own file system stands in for `gs://`."""
+    return path.startswith(SCHEMES) and (not tensorflow_reaches(path) or _has_gcs_extra())
 
 
 def tensorflow_reaches(path: str) -> bool:
@@ -79,48 +95,46 @@ def tensorflow_reaches(path: str) -> bool:
 
 
 @functools.cache
-def _has_gcsfs() -> bool:
-    return importlib.util.find_spec("gcsfs") is not None
+def _has_gcs_extra() -> bool:
+    try:
+        return all(map(importlib.util.find_spec, clients.PACKAGES["gs"][1]))
+    except ModuleNotFoundError:
+        return False
 
 
-def require_package(path: str) -> None:
-    package, extra = _PACKAGES[path.partition(":")[0]]
-    require(package, extra=extra)
-
-
-def _client(path: str) -> Any:
-    with _client_lock:
-        # A forked process cannot use its parent's connections.
-        return _connect(path.partition(":")[0], os.getpid())
-
-
-@functools.cache
-def _connect(scheme: str, process: int) -> Any:
-    require_package(scheme)
-    import fsspec
-
-    # fsspec's own memory of listings is searched from end to end for each file.
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if scheme == "s3":
-        given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": RANGES_AT_ONCE, **given}
-    return fsspec.filesystem(scheme, **options)
+require_package = clients.require_packages
 
 
 @contextlib.contextmanager
-def _naming(path: str, action: str) -> Iterator[None]:
-    """The clients' errors are of many types, and few name the object."""
+def reaching(path: str, action: str) -> Iterator[tuple[clients.Client, str]]:
+    """Gives `clients.of(path)`. The clients' errors are of many types, and few name the object."""
     try:
-        yield
-    except ImportError:
+        yield clients.of(path)
+    except (ImportError, BucketError):
         raise
-    except FileNotFoundError:
-        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", path) from None
     except Exception as error:
-        raise BucketError(
-            f"{path} cannot be {action}: {one_line(error).rstrip('.')}. Check the connection, and "
-            "that your credentials allow this."
+        if isinstance(error, FileNotFoundError) or "<Code>NoSuchBucket<" in str(error):
+            raise FileNotFoundError(errno.ENOENT, "No such object or bucket", path) from None
+        # obstore appends a dump of the error, and gives a listing's refusal no type of its own.
+        reason = one_line(str(error).partition("Debug source")[0] or error).rstrip(".")
+        is_denied = clients.is_error(error, "Permission", "PermissionDenied")
+        raise (_DeniedError if is_denied or "403 Forbidden" in reason else BucketError)(
+            f"{path} cannot be {action}: {reason}. Check the connection, and that your "
+            "credentials allow this."
         ) from error
+
+
+@contextlib.contextmanager
+def _changing(path: str, action: str) -> Iterator[tuple[Any, str]]:
+    for guard in list(guards):
+        guard()
+    try:
+        with reaching(path, action) as (client, name):
+            yield client.store, name
+    finally:
+        while "://" in path:
+            path = path.rpartition("/")[0]
+            _folders.pop(path, None)
 
 
 def each(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -132,21 +146,21 @@ def each(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         pool.shutdown(cancel_futures=True)
 
 
-def _as_entry(info: dict[str, Any]) -> Entry:
-    is_file = info["type"] == "file"
-    return Entry(info["size"], str(info.get("generation") or info["ETag"]) if is_file else None)
+def _inside(path: str, is_deep: bool) -> Iterator[tuple[str, Entry]]:
+    """By their names below the folder. Those of folders end in a slash."""
+    with contextlib.suppress(FileNotFoundError), reaching(path, "listed") as (client, folder):
+        prefix = folder and f"{folder}/"
+        for name, length, version in client.rows(folder, is_deep):
+            # A console makes a folder by storing an empty object under the folder's own name.
+            if name.rstrip("/").startswith(prefix):
+                yield name[len(prefix) :], Entry(length, version)
 
 
 def _listed(path: str) -> dict[str, Entry | None]:
     folder = _folders.setdefault(path, _Folder())
     with folder.lock:
         if not folder.is_listed:
-            found, prefix = [], f"{path.partition('://')[2]}/"
-            with contextlib.suppress(FileNotFoundError), _naming(path, "listed"):
-                found = _client(path).ls(path, detail=True)
-            # A console makes a folder by storing an empty object under the folder's own name.
-            inside = (info for info in found if info["name"].rstrip("/").startswith(prefix))
-            folder.entries = {i["name"][len(prefix) :].rstrip("/"): _as_entry(i) for i in inside}
+            folder.entries = {name.rstrip("/"): entry for name, entry in _inside(path, False)}
             folder.is_listed = True
     return folder.entries
 
@@ -155,23 +169,33 @@ def list_all(path: str) -> None:
     """Learns all that lies under a folder from one listing, which takes few requests."""
     if _folders.get(path, _Folder()).is_listed_below:
         return
-    with _naming(path, "listed"):
-        found = _client(path).find(path, detail=True)
     tree: dict[str, dict[str, Entry | None]] = {path: {}}
-    prefix = f"{path.partition('://')[2]}/"
-    for name, info in found.items():
-        if name.startswith(prefix):
-            (*between, last), folder = name[len(prefix) :].split("/"), path
-            for part in between:
-                tree[folder][part] = Entry(0, None)
-                tree.setdefault(folder := f"{folder}/{part}", {})
-            tree[folder].update({last: _as_entry(info)} if last else {})
+    for name, entry in _inside(path, True):
+        (*between, last), folder = name.split("/"), path
+        for part in between:
+            tree[folder][part] = Entry(0, None)
+            tree.setdefault(folder := f"{folder}/{part}", {})
+        tree[folder].update({last: entry} if last else {})
     _folders.update({folder: _Folder(entries, True, True) for folder, entries in tree.items()})
 
 
 def _ask(path: str) -> Entry | None:
-    with contextlib.suppress(FileNotFoundError), _naming(path, "found"):
-        return _as_entry(_client(path).info(path))
+    parent, _, name = path.rpartition("/")
+    is_denied = False
+    try:
+        with contextlib.suppress(FileNotFoundError), reaching(path, "found") as (client, key):
+            if key:
+                found = client.store.head(key)
+                # Stamps hold these, so they must stay as they are.
+                return Entry(found["size"], found["version" if path[0] == "g" else "e_tag"])
+    except _DeniedError:
+        # Rights to all that is in a folder do not cover its bare name.
+        is_denied = True
+    if any(_listed(path).values()):
+        return Entry(0, None)
+    # An object that may not be read must not pass for one that is not there.
+    with contextlib.suppress(_DeniedError):
+        return _listed(parent).get(name) if is_denied else None
     return None
 
 
@@ -184,15 +208,10 @@ def _find(path: str) -> Entry | None:
         # Credentials for one dataset often may not list what lies above it.
         is_busy = sum(not e or bool(e.version) for e in list(folder.entries.values())) >= _QUESTIONS
         if is_busy and "://" in parent:
-            return _listed(parent).get(name)
+            with contextlib.suppress(_DeniedError):
+                return _listed(parent).get(name)
         folder.entries[name] = _ask(path)
     return folder.entries.get(name)
-
-
-def _changed(path: str) -> None:
-    while "://" in path:
-        path = path.rpartition("/")[0]
-        _folders.pop(path, None)
 
 
 class System:
@@ -217,24 +236,28 @@ class System:
         """A folder is only the start of its objects' names."""
 
     def copy(self, local: str, path: str, overwrite: bool) -> None:
-        with _naming(path, "written"):
-            _client(path).put_file(local, path)
-        _changed(path)
+        part = max(LARGEST_READ, os.path.getsize(local) // _MOST_PARTS + 1)
+        with _changing(path, "written") as (store, name):
+            store.put(name, Path(local), chunk_size=part)
 
     def rename(self, old: str, new: str, overwrite: bool) -> None:
-        with _naming(old, f"moved to {new}"):
-            _client(old).cp_file(old, new)
-        _changed(new)
+        # Not `stat`, which would list the folder again after each move.
+        if (entry := _ask(old)) and entry.length > _LARGEST_COPY:
+            with tempfile.NamedTemporaryFile(prefix="dlimp-") as copy:
+                shutil.copyfileobj(File(old, entry), copy, LARGEST_READ)
+                copy.flush()
+                self.copy(copy.name, new, overwrite)
+        else:
+            with _changing(new, f"copied from {old}") as (store, name):
+                store.copy(clients.of(old)[1], name)
         self.remove(old)
 
     def remove(self, path: str) -> None:
         # A retry may find that the first try has deleted it.
-        with contextlib.suppress(FileNotFoundError), _naming(path, "deleted"):
-            _client(path).rm_file(path)
-        _changed(path)
+        with contextlib.suppress(FileNotFoundError), _changing(path, "deleted") as (store, name):
+            store.delete(name)
 
     def rmtree(self, path: str) -> None:
-        """Not fsspec's `rm`, which takes a name with brackets for a glob."""
         inside = {f"{path}/{name}": entry for name, entry in _listed(path).items() if entry}
         each(lambda one: (self.remove if inside[one].version else self.rmtree)(one), inside)
 
@@ -355,19 +378,53 @@ def _joined(parts: list[Range]) -> dict[Range, list[Range]]:
 
 
 def _download(requests: list[Range]) -> Iterator[tuple[Range, bytes]]:
-    for scheme in SCHEMES:
-        if not (own := [part for part in requests if part.path.startswith(scheme)]):
-            continue
-        with _naming(own[0].path, "read"):
-            columns = map(list, zip(*own, strict=True))
-            replies = _client(scheme).cat_ranges(*columns, batch_size=RANGES_AT_ONCE)
-        for part, reply in zip(own, replies, strict=True):
-            if isinstance(reply, Exception):
-                with _naming(part.path, "read"):
-                    raise reply
-            if len(reply) != part.stop - part.start:
+    calls = []
+    for path, same in itertools.groupby(requests, lambda part: part.path):
+        parts = list(same)
+        with reaching(path, "read") as (client, name):
+            for first in range(0, len(parts), _RANGES_IN_CALL):
+                calls.append((client.store, name, parts[first : first + _RANGES_IN_CALL]))
+    if not calls:
+        return
+    replies = asyncio.run_coroutine_threadsafe(_gathered(calls), _loop(os.getpid())).result()
+    for (_, _, parts), reply in zip(calls, replies, strict=True):
+        if isinstance(reply, BaseException):
+            with reaching(parts[0].path, "read"):
+                raise reply
+        for part, contents in zip(parts, reply, strict=True):
+            if len(contents) != part.stop - part.start:
                 raise BucketError(
-                    f"{part.path} gave {len(reply):,} bytes for the {part.stop - part.start:,} at "
-                    f"{part.start:,}. If it has changed, load the dataset again."
+                    f"{part.path} gave {len(contents):,} bytes for the {part.stop - part.start:,} "
+                    f"at {part.start:,}. If it has changed, load the dataset again."
                 )
-            yield part, reply
+            yield part, contents.to_bytes()
+
+
+async def _gathered(calls: list[tuple[Any, str, list[Range]]]) -> list[Any]:
+    """Each call's reply or error. Those that had not begun by a failure share its error."""
+    replies: list[Any] = [None] * len(calls)
+    waiting = iter(enumerate(calls))
+
+    async def work() -> None:
+        for number, (store, name, parts) in waiting:
+            _, starts, ends = zip(*parts, strict=True)
+            try:
+                replies[number] = await store.get_ranges_async(
+                    name, starts=starts, ends=ends, coalesce=0
+                )
+            except Exception as error:
+                replies[number] = error
+                for later, _ in waiting:
+                    replies[later] = error
+
+    count = RANGES_AT_ONCE * len(calls) // sum(len(parts) for _, _, parts in calls)
+    await asyncio.gather(*(work() for _ in range(min(count, len(calls)))))
+    return replies
+
+
+@functools.cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """The caller's thread may be running a loop of its own, as in a notebook."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="dlimp-buckets", daemon=True).start()
+    return loop

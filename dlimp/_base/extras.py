@@ -9,13 +9,14 @@ from typing import Any
 from dlimp._base.autograph import never_converted
 
 
-def require(module: str, *, extra: str) -> Any:
+def require(module: str, *, extra: str, install: str = "") -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         package = module.partition(".")[0]
         raise ImportError(
-            f"This input needs {package}, from dlimp's extra [{extra}]. Run: pip install {package}"
+            f"This input needs {package}, from dlimp's extra [{extra}]. "
+            f"Run: pip install {install or package}"
         ) from error
 
 

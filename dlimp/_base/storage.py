@@ -327,12 +327,14 @@ def sync(file: Any) -> None:
 
 
 def lock(path: str, timeout: float = -1) -> contextlib.AbstractContextManager[Any]:
-    """Object stores have no locks. The nearest thing is to look at them anew."""
+    """With a `timeout` of 0, raises `filelock.Timeout` if another process holds it."""
     # Not at the top, since a robot loads its recipe with NumPy and Pillow alone.
     import filelock
 
+    from dlimp._base import leases
+
     if is_bucket(path):
-        buckets.forget()
+        return leases.holding(path, waits=timeout != 0)
     return contextlib.nullcontext() if is_remote(path) else filelock.FileLock(path, timeout)
 
 

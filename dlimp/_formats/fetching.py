@@ -90,7 +90,10 @@ def _read_remote(part: _Range) -> bytes:
     if buckets.serves(part.path):
         return storage.read_ranges(part.path, [(part.offset, part.offset + part.length)])[0]
     if storage.is_bucket(part.path):
-        warn_once("Without gcsfs, each image from gs:// downloads 64 MiB. Run: pip install gcsfs")
+        warn_once(
+            "Without dlimp's extra [gcs], each image from gs:// downloads 64 MiB. Run: "
+            "pip install obstore google-auth requests"
+        )
     from dlimp._tf.private import read_range
 
     return read_range(*part[:3])

@@ -51,7 +51,8 @@ class Conversion:
         """`running` goes to the writer."""
         folder, appends = writing.output_folder(self.output), self.flags.appends
         outputs.require_usable(folder, [one.root for one in self.sources])
-        with outputs.taking_turns(folder) if appends else contextlib.nullcontext():
+        is_locked = appends or storage.is_bucket(folder)
+        with outputs.taking_turns(folder, appends) if is_locked else contextlib.nullcontext():
             outputs.require_own_format(folder, self.format, appends=appends, overwrites=overwrite)
             sink = output_of(self.format).for_conversion(folder, self.flags, self.sources[0].root)
             # Only the formats that `auto` never finds have defaults of their own.

@@ -69,7 +69,10 @@ class Draft:
                 yield
             finally:
                 is_useful = set(storage.names_in(self.folder)) - {_SETTINGS, _LOCK}
-                if not is_useful:
+                if not is_useful and storage.is_bucket(self.folder):
+                    # Once the lock is gone, whatever is there is the next writer's.
+                    self.clear()
+                elif not is_useful:
                     # On NFS an open file keeps its folder.
                     stack.close()
                     storage.remove(self.folder)

@@ -26,19 +26,25 @@ def require_usable(folder: str, inputs: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def taking_turns(folder: str) -> Iterator[None]:
-    """Waits for any other append, since what is new depends on what that one adds."""
+def taking_turns(folder: str, appends: bool) -> Iterator[None]:
+    """An append waits for any other, since what is new depends on what that one adds.
+
+    In a bucket, any other conversion is refused, whatever its format and its splits.
+    """
     path, is_new = os.path.join(folder, _LOCK), not storage.exists(folder)
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(storage.lock(path, timeout=0))
         except filelock.Timeout:
+            if not appends:
+                raise FileExistsError(f"Another process is writing {folder}.") from None
             warn_once(f"Waiting for another process, which is appending to {folder}.")
             held.enter_context(storage.lock(path))
         try:
             yield
         finally:
-            storage.remove(path)
+            if not storage.is_bucket(folder):
+                storage.remove(path)
             if is_new:
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)

@@ -66,8 +66,8 @@ def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
         return Span(path, 0, listed.episodes, listed.episodes)
     if storage.is_bucket(path) and not buckets.serves(path):
         warn_once(
-            "Counting the records of shards that no manifest lists downloads them, unless gcsfs "
-            "is installed. Run: pip install gcsfs"
+            "Counting the records of shards that no manifest lists downloads them, unless dlimp's "
+            "extra [gcs] is installed. Run: pip install obstore google-auth requests"
         )
     found = framing.scan(path)
     if found.is_oversized:

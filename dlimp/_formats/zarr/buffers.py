@@ -175,7 +175,7 @@ class _Files(Mapping[str, bytes]):
 
 
 def _store_of(files: _Files) -> Any:
-    """For a bucket. Zarr's own store for fsspec would pass by the cache."""
+    """For a bucket. Zarr's own stores for those would pass by the cache."""
     if IS_ZARR_2:
         return zarr.storage.KVStore(files)
     base: Any = zarr.storage.MemoryStore
