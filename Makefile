@@ -44,12 +44,11 @@ bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/run.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
 	$(BIN)/python benchmarks/weights.py
-	$(BIN)/python benchmarks/bucket_tables.py "$(PHOTOS)" $(if $(LEROBOT),--lerobot "$(LEROBOT)")
+	$(BIN)/python benchmarks/bucket_tables.py "$(PHOTOS)" --cache $(if $(LEROBOT),--lerobot "$(LEROBOT)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/loader.py "$(LEROBOT)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/video.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/lerobot_writing.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
 
-# An older pip searches without end for a botocore that suits both s3fs and moto.
 # One test runs on the PyAV that LeRobot pins.
 .venv/ready: $(BUILD_INPUTS)
 	$(PYTHON) -m venv --upgrade-deps .venv

@@ -1,118 +1,122 @@
 """Reads frame tables from emulated buckets that answer each request 30 ms late.
 
-python benchmarks/bucket_tables.py PHOTOS [--lerobot FOLDER]
+python benchmarks/bucket_tables.py PHOTOS [--lerobot FOLDER] [--rounds 3] [--cache]
 
 The emulators hold and list the objects. They take milliseconds of these same cores for a request,
 so the server that adds the delay answers ranged reads itself, from the same files.
+
+Each run is timed from a new loader to its last batch, so nothing is fetched off the clock.
 """
 
 import argparse
 import asyncio
 import contextlib
 import functools
-import gc
-import http.client
-import io
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import numpy as np
+import psutil
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import emulators
 
 DELAY, BATCH = 0.03, 64
+RANGED = (
+    b'HTTP/1.1 206 -\r\netag: "1"\r\nlast-modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n'
+    b"content-length: %d\r\ncontent-range: bytes %d-%d/%d\r\n\r\n%b"
+)
 
 
-def serve(scheme: str, folders: dict[str, Path], ports: Any, sent: Any) -> None:
+def serve(scheme: str, folders: dict[str, Path], ports: Any, counts: Any) -> None:
     @functools.cache
-    def opened(target: str) -> tuple[int, int]:
-        name = unquote(urlsplit(target).path).partition(f"/{emulators.BUCKET}/")[2]
-        folder, _, rest = name.removeprefix("o/").partition("/")
+    def opened(target: bytes) -> tuple[int, int]:
+        _, _, folder, rest = unquote(target.decode()).split("/", 3)
         file = os.open(folders[folder] / rest, os.O_RDONLY)
         return file, os.fstat(file).st_size
 
-    async def answer(head: bytes, reader: Any) -> bytes:
-        method, target, _ = head.decode().split(" ", 2)
-        if wanted := head.partition(b"\r\nRange: bytes=")[2].partition(b"\r")[0]:
-            (first, last), (file, size) = map(int, wanted.split(b"-")), opened(target)
-            status, body = 206, os.pread(file, last + 1 - first, first)
-            headers = {"content-length": len(body), "content-range": f"bytes {first}-{last}/{size}"}
-            sent.value += len(body)
-        else:
-            given = http.client.parse_headers(io.BytesIO(head.partition(b"\r\n")[2]))
-            del given["Expect"]
-            body = await reader.readexactly(int(given.get("Content-Length", 0)))
-            status, headers, body = emulators.forward(behind, method, target, dict(given), body)
-            headers.pop("connection", None)
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return f"HTTP/1.1 {status} -\r\n{lines}\r\n".encode() + body
+    def ranged(head: bytes, wanted: bytes) -> bytes:
+        (first, last), (file, size) = map(int, wanted.split(b"-")), opened(head.split(b" ", 2)[1])
+        counts[0], counts[1] = counts[0] + 1, counts[1] + last + 1 - first
+        body = os.pread(file, last + 1 - first, first)
+        return RANGED % (len(body), first, last, size, body)
 
-    async def converse(reader: Any, writer: Any) -> None:
-        with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
-            while head := await reader.readuntil(b"\r\n\r\n"):
-                await asyncio.sleep(DELAY)
-                if b"\r\nExpect: 100-continue" in head:
-                    writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-                writer.write(await answer(head, reader))
+    def emulated(head: bytes, body: bytes) -> bytes:
+        first, *lines = head.decode().split("\r\n")
+        given = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
+        status, headers, body = behind(*first.split()[:2], given, body)
+        headers = {"content-length": len(body), **headers, "connection": "keep-alive"}
+        listed = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return f"HTTP/1.1 {status} -\r\n{listed}\r\n".encode() + body
 
-    async def listen() -> None:
-        server = await asyncio.start_server(converse, emulators.LOOPBACK, 0, backlog=512)
-        ports.put(server.sockets[0].getsockname()[1])
-        await server.serve_forever()
+    class Connection(asyncio.Protocol):
+        def connection_made(self, transport: Any) -> None:
+            self.transport, self.received = transport, bytearray()
 
+        def data_received(self, data: bytes) -> None:
+            self.received += data
+            if (end := self.received.find(b"\r\n\r\n")) < 0:
+                return
+            head = bytes(self.received[:end])
+            if len(self.received) >= end + 4 + int(header(head, b"content-length: ") or 0):
+                loop.call_later(DELAY, self.answer, head, bytes(self.received[end + 4 :]))
+                self.received.clear()
+
+        def answer(self, head: bytes, body: bytes) -> None:
+            wanted = header(head, b"range: bytes=")
+            self.transport.write(ranged(head, wanted) if wanted else emulated(head, body))
+
+    loop = asyncio.new_event_loop()
     with emulators.emulator(scheme) as behind:
-        asyncio.run(listen())
+        listening = loop.create_server(Connection, emulators.LOOPBACK, 0, backlog=2048)
+        ports.put(loop.run_until_complete(listening).sockets[0].getsockname()[1])
+        loop.run_forever()
+
+
+def header(head: bytes, start: bytes) -> bytes:
+    return head.partition(b"\r\n" + start)[2].partition(b"\r")[0]
 
 
 @contextlib.contextmanager
-def bucket(scheme: str, folders: dict[str, Path]) -> Iterator[Any]:
-    """Yields the count of the bytes that ranged reads have been sent."""
+def bucket(scheme: str, folders: dict[str, Path]) -> Iterator[Callable[[], np.ndarray]]:
+    """Yields a meter of the ranges and bytes that were sent, and both sides' seconds of CPU."""
     spawn = multiprocessing.get_context("spawn")
-    ports, sent = spawn.Queue(), spawn.RawValue("q")
-    server = spawn.Process(target=serve, args=(scheme, folders, ports, sent), daemon=True)
+    ports, counts = spawn.Queue(), spawn.RawArray("q", 2)
+    server = spawn.Process(target=serve, args=(scheme, folders, ports, counts), daemon=True)
     server.start()
+    times = psutil.Process(server.pid).cpu_times
     try:
         with emulators.clients_at(ports.get(timeout=120)):
-            yield sent
+            yield lambda: np.array([*counts[:], time.process_time(), sum(times()[:2])])
     finally:
         server.kill()
 
 
-def measure(url: str, folder: Path, split: str, sent: Any, args: argparse.Namespace) -> str:
+def measure(url: str, folder: Path, split: str, meter: Any, args: argparse.Namespace) -> str:
     import dlimp as dl
-    from dlimp import transforms as T
     from dlimp._base import buckets, storage
-    from dlimp._cli.measuring import OPENVLA_AUGMENTATION, frames_per_second
+    from dlimp._cli.measuring import OPENVLA_AUGMENTATION
     from dlimp._tf.pipeline.fetch import unfetched_shards
 
-    def epoch(table: dl.FrameTable, seed: int) -> tuple[int, int]:
-        """The bytes that were sent, and those of the images."""
-        before, frames = sent.value, dl.DLataset.from_tables(table, seed=seed, epochs=1)
-        batches = (T.flatten_dict(batch) for batch in frames.batch(BATCH).iterator())
-        images = sum(len(image) for b in batches for k in b if "image" in k for image in b[k])
-        return sent.value - before, images
+    recipe = dl.Recipe(images={"size": 224, "augment": OPENVLA_AUGMENTATION})
 
-    def rate(table: dl.FrameTable, cache: Any) -> float:
+    def run(table: dl.FrameTable, cache: Any, batches: int) -> list[float]:
+        """Frames a second, and what the meter counted for each frame."""
         buckets.caches.clear()
         buckets.caches.update(cache)
-        process = functools.partial(T.process_images, size=(224, 224), augment=OPENVLA_AUGMENTATION)
-        frames = dl.DLataset.from_tables(table, seed=0).frame_map(process)
-        batches = frames.batch(BATCH).iterator(prefetch=2)
-        # Passes over what was fetched while the pipeline started.
-        frames_per_second(batches, BATCH, args.seconds / 3)
-        result = frames_per_second(batches, BATCH, args.seconds)
-        del batches
-        gc.collect()
-        time.sleep(4 * DELAY)
-        return result
+        epochs = -(-batches * BATCH // len(table))
+        options: Any = {"epochs": epochs, "start": epochs * len(table) - batches * BATCH}
+        start, before = time.perf_counter(), meter()
+        loader = dl.Loader(table, BATCH, recipe=recipe, seed=0, **options)
+        frames = sum(len(batch["action"]) for batch in loader)
+        return [frames / (time.perf_counter() - start), *(meter() - before) / frames]
 
     with tempfile.TemporaryDirectory() as scratch:
         episodes = dl.DLataset.from_path(folder, split, False, lazy=True)
@@ -122,19 +126,20 @@ def measure(url: str, folder: Path, split: str, sent: Any, args: argparse.Namesp
             storage.copy(str(path), f"{url}/{path.relative_to(folder)}")
         local = episodes.to_table()
         remote = dl.DLataset.from_path(url, split, False, lazy=True).to_table(scratch)
-        transferred, stored = epoch(remote, 0)
-        if not all(shards):
-            # Frames of video are set against the packets that their share of the files holds.
-            stored = sum(p.stat().st_size for p in files if p.suffix == ".mp4")
-        kept = dl.FrameTable.open(scratch, cache_dir=scratch)
-        second, cache = [epoch(kept, seed)[0] for seed in (1, 2)][1], dict(buckets.caches)
-        sides = [(local, {}), (remote, {}), (kept, cache)]
-        rates = np.array([[rate(*side) for side in sides] for _ in range(args.rounds)])
+        sides: list[tuple[dl.FrameTable, Any]] = [(local, {}), (remote, {})]
+        if args.cache:
+            sides.append((dl.FrameTable.open(scratch, cache_dir=scratch), dict(buckets.caches)))
+        batches = max(1, round(run(local, {}, 4)[0] * args.seconds / BATCH))
+        # This opens the connections, and fills the cache.
+        for side in sides[1:]:
+            run(*side, batches)
+        runs = np.array([[run(*side, batches) for side in sides] for _ in range(args.rounds)])
         buckets.caches.clear()
-    _, direct, cached = np.median(rates / rates[:, :1], 0)
+    shares = [f"{share:.0%}" for share in np.median(runs[:, 1:, 0] / runs[:, :1, 0], 0)]
+    (rate, _, _, alone, _), (_, requests, sent, client, server) = np.median(runs, 0)[:2]
     return (
-        f"{np.median(rates[:, 0]):,.0f} | {direct:.0%} | {cached:.0%} | "
-        f"{transferred / stored:.2f} | {second:,}"
+        f"{rate:,.0f} | {shares[0]} | {shares[1] if args.cache else '-'} | {requests:.1f} | "
+        f"{sent / 1e3:.0f} | {alone * 1e3:.2f} | {client * 1e3:.2f} | {server * 1e3:.2f}"
     )
 
 
@@ -144,7 +149,8 @@ def main() -> None:
     parser.add_argument("--lerobot", type=Path, help="a small LeRobot dataset with video")
     parser.add_argument("--schemes", nargs="+", choices=["gs", "s3"], default=["gs", "s3"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--seconds", type=float, default=3, help="of a local run, roughly")
+    parser.add_argument("--cache", action="store_true", help="also read through a full cache")
     parser.add_argument("--data", type=Path, help="a folder to keep the datasets in, for next time")
     args = parser.parse_args()
 
@@ -155,14 +161,17 @@ def main() -> None:
         data = Datasets(args.photos, args.data or Path(scratch))
         folders = {"bridge": data["bridge"], "octo": data["octo"]}
         folders |= {"lerobot": args.lerobot.resolve()} if args.lerobot else {}
-        print("| | Local frames/s | Bucket | Cached | Bytes over images' | Bytes in epoch 2 |")
-        print("|---|---|---|---|---|---|")
+        print(
+            "| | Local frames/s | Bucket | Cached | Requests a frame | kB a frame | CPU ms a "
+            "frame, local | From the bucket | The server's |"
+        )
+        print("|---" * 9 + "|")
         for scheme in args.schemes:
-            with bucket(scheme, folders) as sent:
+            with bucket(scheme, folders) as meter:
                 for name, folder in folders.items():
                     url = f"{scheme}://{emulators.BUCKET}/{name}"
-                    split = "train" if name == "lerobot" else "train[:12%]"
-                    print(f"| {url} | {measure(url, folder, split, sent, args)} |", flush=True)
+                    split = "train" if name == "lerobot" else "train[:25%]"
+                    print(f"| {url} | {measure(url, folder, split, meter, args)} |", flush=True)
 
 
 if __name__ == "__main__":
