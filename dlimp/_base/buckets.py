@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import errno
 import functools
 import importlib.util
@@ -74,6 +75,7 @@ class _Folder:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+_ahead: contextvars.ContextVar[dict[Range, bytes]] = contextvars.ContextVar("ahead")
 _folders: dict[str, _Folder] = {}
 forget = _folders.clear
 
@@ -311,8 +313,9 @@ class File(io.RawIOBase):
     def hold(self, start: int, stop: int) -> None:
         """Fetches the bytes that will be read next, or the first megabytes of them."""
         stop = max(start, min(stop, start + LARGEST_READ, self._entry.length))
-        self._held, self._start = read_ranges([Range(self.name, start, stop)])[0], start
-        self._began = start
+        wanted = Range(self.name, start, stop)
+        self._held = _ahead.get({}).get(wanted) or read_ranges([wanted])[0]
+        self._began = self._start = start
 
     def _read_ahead(self, start: int, stop: int) -> None:
         end = self._start + len(self._held)
@@ -332,6 +335,17 @@ class File(io.RawIOBase):
 def _blocks(wanted: Range, version: str | None) -> bytes:
     """Formats such as HDF5 read the same headers each time that a file is opened."""
     return read_ranges([wanted])[0]
+
+
+@contextlib.contextmanager
+def fetching_ahead(wanted: Iterable[Range]) -> Iterator[None]:
+    """Requests at once what this thread's files will `hold` one by one."""
+    ranges = [part for part in wanted if part.stop - part.start <= LARGEST_READ]
+    token = _ahead.set(dict(zip(ranges, read_ranges(ranges), strict=True)))
+    try:
+        yield
+    finally:
+        _ahead.reset(token)
 
 
 def cache_for(path: str) -> Any:

@@ -82,6 +82,8 @@ class Frames:
     is_bgr: bool = False
     # How many of them the episode keeps, if its last observation is dropped.
     kept: int | None = None
+    # For video, the ranges of its file that these positions need, or None if that is not known.
+    ranges: Callable[[Sequence[int]], list[Any] | None] = lambda _: None
 
     def __iter__(self) -> Iterator[np.ndarray | bytes]:
         return self.read(self.positions())

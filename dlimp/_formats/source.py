@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dlimp._base import episodes, faults, notices, references, storage
+from dlimp._base import buckets, episodes, faults, notices, references, storage
 from dlimp._base.corrections import Corrections, Turn
 from dlimp._base.episodes import Column, Episode
 from dlimp._base.keys import (
@@ -208,23 +208,50 @@ class Source:
         for found in parsed.values():
             if isinstance(found, references.Frame) and found.target == self.id:
                 wanted[found.episode, found.camera].append(found)
-        turn = _fetching if storage.is_bucket(self.root) else contextlib.nullcontext()
+        for chosen in wanted.values():
+            chosen.sort(key=lambda frame: frame.position)
 
         def of_camera(place: tuple[int, int]) -> dict[Any, bytes]:
-            (number, camera), handle = place, self.handles[place[0]]
-            chosen = sorted(wanted[place], key=lambda frame: frame.position)
+            handle, chosen = self.handles[place[0]], wanted[place]
             # A frame with a checksum shows by itself whether it has changed.
             watching = self._watching([handle.path] if chosen[0].checksum is None else [])
-            with turn, watching, blaming(number, handle), contextlib.ExitStack() as opened:
-                for key, value in reader_of(self.format).read(handle, opened):
-                    if references.camera_number(key) == camera and isinstance(value, Frames):
-                        value = corrected(key, value, self.options.corrections)[0]
-                        return _fetched(value, chosen, use)
-                raise ValueError("It has lost a camera since it was loaded. Restore its files.")
+            with watching, blaming(place[0], handle), contextlib.ExitStack() as opened:
+                return _fetched(self._camera(handle, place[1], opened), chosen, use)
 
-        parts = storage.each(of_camera, list(wanted), self.root)
+        def in_turn(place: tuple[int, int]) -> dict[Any, bytes]:
+            with _fetching:
+                return of_camera(place)
+
+        if not storage.is_bucket(self.root):
+            parts = list(map(of_camera, wanted))
+        elif buckets.serves(self.root) and (ranges := self._ranges(wanted)):
+            # A thread for each request would make decoding take half as long again.
+            with buckets.fetching_ahead(ranges):
+                parts = list(map(of_camera, wanted))
+        else:
+            parts = storage.each(in_turn, list(wanted), self.root)
         fetched = {frame: image for part in parts for frame, image in part.items()}
         return [fetched.get(parsed[string], string) for string in strings]
+
+    def _camera(self, handle: Handle, number: int, opened: contextlib.ExitStack) -> Any:
+        for key, value in reader_of(self.format).read(handle, opened):
+            if references.camera_number(key) == number and isinstance(value, Frames):
+                return corrected(key, value, self.options.corrections)[0]
+        raise ValueError("It has lost a camera since it was loaded. Restore its files.")
+
+    def _ranges(self, wanted: Mapping[tuple[int, int], list[references.Frame]]) -> list[Any]:
+        """Those of all these frames, or none. Any fault is left for their reading to report."""
+        found: list[Any] = []
+        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as opened:
+            for (number, camera), chosen in wanted.items():
+                frames = chosen[0].checksum is not None and self._camera(
+                    self.handles[number], camera, opened
+                )
+                if not (own := frames and frames.ranges([frame.position for frame in chosen])):
+                    return []
+                found += own
+            return found
+        return []
 
     @property
     def holds_records(self) -> bool:

@@ -12,7 +12,14 @@ import numpy as np
 from dlimp._base.notices import warn_once
 from dlimp._base.sources import Frames
 from dlimp._media import decoders
-from dlimp._media.packets import AV_VERSION, PacketIndex, declared_seconds, index_of, opened
+from dlimp._media.packets import (
+    AV_VERSION,
+    PacketIndex,
+    declared_seconds,
+    index_at_hand,
+    index_of,
+    opened,
+)
 
 # A clip may end this many seconds before its header says, as trimmed ones do.
 _SHORTFALL = 0.5
@@ -128,6 +135,7 @@ def part_of_clip(
         lambda chosen: map(convert, decoders.decoded(index_of(path), chosen)),
         path=path,
         checksums=lambda chosen: index_of(path).checksums(chosen),
+        ranges=lambda chosen: decoders.ranges(index_at_hand(path), chosen),
     )
 
 
@@ -157,7 +165,11 @@ def whole_clip(path: str) -> Frames:
         index = index_of(path)
         return index.checksums(stamps(numbers)) if index.header.is_timed else None
 
-    return Frames(positions, read, checksums=checksums, path=path)
+    def ranges(numbers: Sequence[int]) -> list[Any] | None:
+        index = index_at_hand(path)
+        return decoders.ranges(index, stamps(numbers)) if index else None
+
+    return Frames(positions, read, checksums=checksums, path=path, ranges=ranges)
 
 
 def frame_rate(path: str) -> float | None:

@@ -47,6 +47,13 @@ def decoded(index: PacketIndex, stamps: Sequence[int], *, shares: bool = True) -
             raise index.fault(wanted[done], "is damaged")
 
 
+def ranges(index: PacketIndex | None, stamps: Sequence[int]) -> list[Any] | None:
+    """The bytes that `decoded` will read, if that is known."""
+    if not (index and index.header.is_addressable and index.header.is_timed):
+        return None
+    return [index.range_of(first, last) for first, last, _ in _runs(index, stamps)]
+
+
 def in_sequence(stream: Any) -> Iterator[Any]:
     for packet in stream.container.demux(stream):
         frames = packet.decode()

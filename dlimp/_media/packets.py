@@ -18,6 +18,7 @@ import cachetools
 import numpy as np
 
 from dlimp._base import mapping, storage
+from dlimp._base.buckets import Range
 from dlimp._base.extras import is_unix, require
 from dlimp._base.limits import require_pixels
 
@@ -94,9 +95,13 @@ class PacketIndex:
         """Opened to read these packets. A bucket sends them all in one reply."""
         if not storage.is_bucket(self.path):
             return open(self.path, "rb", buffering=0)
-        file, (start, end) = storage.open_binary(self.path), self.packets[[first, last]]
-        file.hold(int(start["offset"]), int(end["offset"]) + int(end["size"]))
+        file = storage.open_binary(self.path)
+        file.hold(*self.range_of(first, last)[1:])
         return file
+
+    def range_of(self, first: int, last: int) -> Range:
+        start, end = self.packets[[first, last]]
+        return Range(self.path, int(start["offset"]), int(end["offset"]) + int(end["size"]))
 
     def read(self, file: io.FileIO, number: int) -> Any:
         """A packet, with its time, from the open file."""
@@ -121,12 +126,22 @@ def index_of(path: str) -> PacketIndex:
     return _index_at(path, tuple(stamp))
 
 
+def index_at_hand(path: str) -> PacketIndex | None:
+    """None if it would first have to be read."""
+    with _lock:
+        return _indexes.get((path, tuple(storage.stamp(path))))
+
+
 def _weight(index: PacketIndex) -> int:
     size = index.packets.nbytes + index.frames.nbytes + index.stamps.nbytes
     return 2048 + (size if size <= _MOST_READ or index.packets.flags.owndata else 2048)
 
 
-@cachetools.cached(cachetools.LRUCache(_KEPT_BYTES, _weight), lock=threading.Lock())
+_indexes = cachetools.LRUCache[Any, PacketIndex](_KEPT_BYTES, _weight)
+_lock = threading.Lock()
+
+
+@cachetools.cached(_indexes, lock=_lock)
 def _index_at(path: str, stamp: tuple[Any, ...]) -> PacketIndex:
     file = storage.packets_path(path)
     # Another FFmpeg may give the same packets other times.
