@@ -64,5 +64,5 @@ bench: .venv/ready
 .venv-lerobot/ready: $(BUILD_INPUTS)
 	$(LEROBOT_BASE) -m venv --upgrade-deps .venv-lerobot
 	.venv-lerobot/bin/pip install --quiet "lerobot[training,diffusion]==0.6.1" pytest
-	.venv-lerobot/bin/python scripts/install_without_tensorflow.py --editable lerobot hub
+	.venv-lerobot/bin/python scripts/install_without_tensorflow.py --editable lerobot hub hdf5
 	touch $@
