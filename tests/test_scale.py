@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import lerobot_dataset
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +15,6 @@ from recordings import frame_numbers, write_lerobot
 from test_writing_runs import needs_beam
 
 import dlimp as dl
-from benchmarks import lerobot_dataset
 from dlimp._cli import main
 from dlimp._formats.lerobot import source as lerobot
 from dlimp._formats.source import Source
