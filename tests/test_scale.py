@@ -84,6 +84,83 @@ def test_only_appended_videos_are_scanned(tmp_path, monkeypatch):
     assert [os.path.basename(path) for (path,) in scans] == ["episode_000003.mp4"] * 3
 
 
+def reword_a_task(root, table):
+    (path,) = root.glob("meta/tasks.*")
+    if path.suffix == ".jsonl":
+        return path.write_text(path.read_text().replace('"task 1"', '"other"'))
+    rows = pq.read_table(path).to_pylist()
+    pq.write_table(pa.Table.from_pylist([rows[0], rows[1] | {"task": "other"}, *rows[2:]]), path)
+
+
+def edit_an_action(root, table):
+    rows = (old := pq.read_table(path := min(root.glob("data/*/*")))).to_pylist()
+    rows[0]["action"][0] = 99
+    pq.write_table(pa.Table.from_pylist(rows, old.schema), path)
+
+
+def damage_the_table(root, table):
+    action = next(column for column in table._columns if column.path == ("action",))
+    with open(table._store.path, "r+b") as file:
+        file.seek(table._store.description["sections"][action.section][0])
+        file.write(b"damage")
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "change", "read"),
+    [
+        ("v3.0", {}, None, [4, 5, 6]),
+        ("v2.1", {}, None, [4, 5, 6]),
+        ("v2.1", {"resize": {"*wrist": 8}}, None, [4, 5, 6]),
+        ("v2.1", {"rotate": 180}, None, [4, 5, 6]),
+        ("v2.1", {}, edit_an_action, [0, 1, 4, 5, 6]),
+        ("v3.0", {}, edit_an_action, [0, 1, 4, 5, 6]),
+        ("v2.1", {}, reword_a_task, range(7)),
+        ("v3.0", {}, reword_a_task, range(7)),
+        ("v3.0", {}, damage_the_table, range(7)),
+    ],
+)
+def test_an_append_reads_only_what_changed(version, options, change, read, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_PART_EPISODES", 2)
+    monkeypatch.setattr(lerobot_dataset, "PER_FILE", 2)
+    lerobot_dataset.write(root := tmp_path / "data", version, range(4), 5)
+    before = dl.FrameTable.from_path(root, **options)
+    lerobot_dataset.write(root, version, range(4, 7), 5)
+    if change:
+        change(root, before)
+    reads = counting(monkeypatch, Source, "read_many")
+    table = dl.FrameTable.from_path(root, **options)
+    assert sorted(index for _, part in reads for index in part) == list(read)
+    monkeypatch.delattr(lerobot, "plain")
+    fresh = dl.FrameTable.from_path(root, cache_dir=tmp_path / "fresh", **options)
+    assert table._digest == fresh._digest
+    np.testing.assert_equal(table[:], fresh[:])
+
+
+@pytest.mark.parametrize("images", ["video", "png"])
+def test_a_dataset_that_dlimp_appends_to(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_PART_EPISODES", 2)
+    random, root = np.random.default_rng(0), tmp_path / "data"
+    for day in range(3):
+        episodes = [
+            {
+                "action": random.normal(size=(length, 2)).astype(np.float32),
+                "image": random.integers(0, 256, (length, 32, 32, 3), np.uint8),
+                "language_instruction": f"day {day}",
+                "traj_metadata": {"score": random.random()},
+            }
+            for length in (1, 3 + day)
+        ]
+        dl.write_lerobot(episodes, new := tmp_path / f"day{day}", fps=10, image_format=images)
+        flags = ["--append", "--workers=0", *["--image-format=png"] * (images == "png")]
+        assert main(["convert", "lerobot", str(new), str(root), "--format=lerobot", *flags]) == 0
+        reads = counting(monkeypatch, Source, "read_many")
+        table = dl.FrameTable.from_path(root)
+        assert not any(0 in part for _, part in reads) or day < 2
+        fresh = dl.FrameTable.from_path(root, cache_dir=tmp_path / str(day))
+        assert table._digest == fresh._digest
+        np.testing.assert_equal(table[:], fresh[:])
+
+
 def test_describing_opens_one_episode(tmp_path, monkeypatch):
     lerobot_dataset.write(tmp_path, "v2.1", range(6), 5)
     scans, report = counting(monkeypatch, packets, "_scan"), dl.describe(tmp_path)

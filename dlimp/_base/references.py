@@ -23,6 +23,11 @@ _RANGE = re.compile(rb"@dlimp1:([0-9a-f]{16})([0-9a-f]{12})([0-9a-f]{8})([0-9a-f
 _FRAME = re.compile(
     rb"@dlimp2:([0-9a-f]{16})([0-9a-f]{8})([0-9a-f]{8})([0-9a-f]{16})(?:([0-9a-f]{8})([0-9a-f]{8}))?"
 )
+# References of one camera in one episode differ only in so many digits at their end.
+TAIL = 32
+# An array of this dtype holds references to video, in their steps' order, with no object for each.
+VIDEO = np.dtype("S72")
+_VIDEO_PARTS = np.dtype([("head", f"S{VIDEO.itemsize - TAIL}"), ("tail", f"S{TAIL}")])
 
 
 class Range(NamedTuple):
@@ -49,13 +54,20 @@ class Frame(NamedTuple):
         return b"@dlimp2:%b%08x%08x%016x" % place + packets
 
 
-def of_video(target: str, episode: int, camera: int, positions: Any, checksums: Any) -> list[bytes]:
-    """As `Frame.to_string` for each step of an episode, but at once."""
+def of_video(target: str, episode: int, camera: int, positions: Any, checksums: Any) -> np.ndarray:
+    """As `Frame.to_string` for each step of an episode, but at once and as `VIDEO`."""
     tails = np.empty(len(positions), [("position", ">u8"), ("step", ">u4"), ("checksum", ">u4")])
     tails["position"] = np.asarray(positions, np.int64).view(np.uint64) ^ np.uint64(2**63)
     tails["step"], tails["checksum"] = np.arange(len(tails)), checksums
-    start = b"@dlimp2:%b%08x%08x" % (target.encode(), episode, camera)
-    return (start + binascii.hexlify(tails.tobytes(), b" ", 16).replace(b" ", b" " + start)).split()
+    return from_parts(b"@dlimp2:%b%08x%08x" % (target.encode(), episode, camera), tails)
+
+
+def from_parts(heads: Any, tails: np.ndarray) -> np.ndarray:
+    """As `VIDEO`, from one head or one for each, and tails that are still binary."""
+    strings = np.empty(len(tails), _VIDEO_PARTS)
+    strings["head"] = heads
+    strings["tail"] = np.frombuffer(binascii.hexlify(tails.tobytes()), _VIDEO_PARTS["tail"])
+    return strings.view(VIDEO)
 
 
 def to_range(shard_id: str, offset: int, contents: bytes) -> bytes:

@@ -124,6 +124,9 @@ class Watch:
         folders = [path for path, own in self._inside.items() if own and own != [path]]
         return [*itertools.compress(self._inside, is_file), *files_of(folders)]
 
+    def stamps(self, files: Iterable[str]) -> list[Any]:
+        return list(map(self._stamps.get, files))
+
     def sizes(self, files: Iterable[str]) -> dict[str, int]:
         """Of those that are there."""
         return {file: stamp[0] for file in files if (stamp := self._stamps.get(file))}

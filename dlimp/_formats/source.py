@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import operator
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -169,7 +171,10 @@ class Source:
         )
 
     def read_many(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """Each with its `EpisodeError`, or with what `read` gives it with `lazy`."""
+        """Each with its `EpisodeError`, or with what `read` gives it with `lazy`.
+
+        A camera's rows may be `references.VIDEO`.
+        """
         handles = list(map(self.locate, indices))
         plain = getattr(reader_of(self.format), "plain", None)
         found: Sequence[Any] = [None] * len(handles)
@@ -183,13 +188,37 @@ class Source:
             except EpisodeError as error:
                 yield index, error
 
+    @functools.cached_property
+    def shared(self) -> dict[str, list[Any]]:
+        """For each file that all episodes depend on, the entries that they take from it.
+
+        An append only adds entries. It is empty if the format cannot tell.
+        """
+        with contextlib.suppress(ValueError):
+            return dict(getattr(reader_of(self.format), "shared", lambda _: {})(self.root))
+        return {}
+
+    def signature(self, indices: Sequence[int]) -> str:
+        """Covers all that these episodes are read from, apart from `shared`. `""` if unknown."""
+        if not (self.watch and self.shared):
+            return ""
+        handles = list(map(self.locate, indices))
+        paths = [path for path in _paths_of(handles) if path not in self.shared]
+        with self._watching(paths):
+            stamps = self.watch.stamps(paths)
+        if not all(stamp and storage.is_settled(stamp) for stamp in stamps):
+            return ""
+        places = [(index, self.numbers[index]) for index in indices]
+        settings = repr([self.schema.fields, readers_version(), stamps, places]).encode()
+        return hashlib.sha256(settings + pickle.dumps(handles)).hexdigest()[:16]
+
     def _of_plain(self, index: int, length: int, values: Mapping[str, Any]) -> Episode:
         """A camera's values are the positions of its frames, and their checksums."""
         columns = []
         for key, one in self.schema.fields.items():
             if isinstance(rows := values[key], tuple):
                 place = (self.id, self.numbers[index], references.camera_number(one.path))
-                rows = np.array(references.of_video(*place, *rows), object)
+                rows = references.of_video(*place, *rows)
             columns.append(Column(one.path, rows, one.path[0] == METADATA, encoding=one.encoding))
         return Episode(columns, length)
 
@@ -377,7 +406,13 @@ def _remembered(format: str, root: str, options: Options, stamps: dict[str, Any]
         return texts, list(numbers), count, splits, said
 
     reader.forget()
-    settings = ["listing", format, root, ascii(asdict(options)), readers_version()]
+    settings = [
+        "listing",
+        format,
+        root,
+        json.dumps(asdict(options), default=repr),
+        readers_version(),
+    ]
     found = fingerprints.remembered([*stamps], settings, listed, [*stamps.values()])
     texts, paths, count, splits, said = found
     for message in said:

@@ -53,6 +53,10 @@ class Exchange:
                     f"Nothing is prepared for {glob!r}, which matches no image of {source.root}."
                 )
 
+    def takes(self, indices: Sequence[int]) -> list[object]:
+        """They decide what `rows` gives these episodes."""
+        return [self._episodes[index] for index in indices]
+
     def rows(self, index: int, key: str, stored: np.ndarray) -> np.ndarray:
         if not len(stored) or (take := self._episodes[index][key]) is None:
             return stored

@@ -153,7 +153,7 @@ def cached_table(path: Any, split: Any, given: Mapping[str, Any]) -> FrameTable:
     if stored.stated_splits:
         contents, turn = _of_records(stored, split, options, about), storage.lock(lock)
     else:
-        contents, reading = _of_source(stored, split, options, about, f"{folder}/parts-{stamp}")
+        contents, reading = _of_source(stored, split, options, about, folder)
         turn = reading.led(lock)
     # Of the ranks that start at once, one writes the table.
     with turn:
@@ -185,7 +185,7 @@ def _of_records(stored: StoredDataset, split: Any, options: SourceOptions, about
 
 
 def _of_source(
-    stored: StoredDataset, split: Any, options: SourceOptions, about: Any, parts: str
+    stored: StoredDataset, split: Any, options: SourceOptions, about: Any, folder: str
 ) -> Any:
     """What `DLataset.from_path(shuffle=False, lazy=True)` gives, and its `Reading`."""
     from dlimp._prepared.exchange import Exchange
@@ -210,11 +210,12 @@ def _of_source(
     # The recorder's own numbers say nothing about the rate, however far apart they are.
     about["stride"] = 2**31
 
-    reading = Reading(source, indices, prepared, parts)
+    reading = Reading(source, indices, prepared, folder, about["stamp"])
 
     def episodes() -> Iterator[Any]:
         yield from reading.episodes(how.skips)
         about["skipped"] += reading.skipped
+        about["parts"] = reading.to_json()
 
     name = DatasetName.of(stored.path, options.name)
     return Contents(episodes(), len(indices), known, shards, name, about), reading

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlimp._base.extras import require
+from dlimp._base.references import TAIL
 from dlimp._base.schema import Encoding
 from dlimp._base.trees import Path
 from dlimp._table.store import Store
 
 # The sections besides those of the columns: where each episode starts, and the bytes of strings.
 STARTS, STRINGS = "starts", "strings"
-# References of one camera in one episode differ only in so many hexadecimal digits at their end.
-TAIL = 32
 SCANNED_AT_ONCE = 2**20
 _FORM_NAMES, _INT64 = ("by_episode", "prefixes", "pooled"), np.dtype(np.int64)
 

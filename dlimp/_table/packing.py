@@ -15,10 +15,11 @@ import numpy as np
 
 from dlimp._base import references, trees
 from dlimp._base.keys import FRAME_INDEX
+from dlimp._base.references import TAIL, VIDEO
 from dlimp._base.schema import Leaf
 from dlimp._base.trees import Path
 from dlimp._formats.fetching import Shards
-from dlimp._table.columns import STARTS, STRINGS, TAIL, Column, Form
+from dlimp._table.columns import STARTS, STRINGS, Column, Form
 from dlimp._table.store import Checksums, Section, digest_of
 
 _NO_PREFIX = bytes(16)
@@ -124,9 +125,11 @@ class Packing:
                 packed.add(b"", self.starts)
                 continue
             column, value = packed.column, values[path]
-            if value.shape != (length, *column.shape) or value.dtype != column.dtype:
+            if value.shape != (length, *column.shape) or _dtype_of(value) != column.dtype:
                 raise _misfit(column, value, length, number)
-            if column.holds_strings:
+            if value.dtype == VIDEO:
+                self._add_video(packed, value)
+            elif column.holds_strings:
                 self._add_strings(packed, value.ravel().tolist())
             else:
                 cells = packed.pooled(value) if column.form.is_pooled else value.tobytes()
@@ -168,12 +171,24 @@ class Packing:
 
     def _begin(self, values: Mapping[Path, np.ndarray]) -> None:
         for number, path in enumerate(sorted(values, key=trees.join)):
-            dtype, shape = values[path].dtype, values[path].shape[1:]
+            dtype, shape = _dtype_of(values[path]), values[path].shape[1:]
             form = Form(is_pooled=trees.join(path) in self._pooled and dtype.kind != "O")
             packed = _Packed(Column(str(number), path, dtype, shape, form=form), self._scratch)
             self._columns[path] = packed
             for _ in self.starts[1:]:
                 packed.add(b"", self.starts)
+
+    def _add_video(self, packed: _Packed, strings: np.ndarray) -> None:
+        """As `_add_strings`, but these are known to be new, and alike up to their tails."""
+        plain, contents, size = self._plain_strings.section, strings.tobytes(), VIDEO.itemsize
+        cells = np.full((len(strings), 2), size, np.int64)
+        cells[:, 0] = np.arange(plain.size, plain.size + len(contents), size)
+        packed.plain.write(cells.tobytes())
+        plain.write(contents)
+        digits = np.ndarray(len(strings), f"V{TAIL}", contents, size - TAIL, [size]).tobytes()
+        packed.has_prefixes = packed.has_references = True
+        prefix = self._strings.cells([contents[: size - TAIL]])
+        packed.add(binascii.unhexlify(digits), self.starts, prefix)
 
     def _add_strings(self, packed: _Packed, strings: list[bytes]) -> None:
         packed.plain.write(self._plain_strings.cells(strings))
@@ -190,6 +205,10 @@ class Packing:
             packed.add(tails, self.starts, self._strings.cells([strings[0][:-TAIL]]))
         else:
             packed.add(self._strings.cells(strings), self.starts)
+
+
+def _dtype_of(value: np.ndarray) -> np.dtype:
+    return np.dtype(object) if value.dtype == VIDEO else value.dtype
 
 
 def _tails(strings: list[bytes]) -> bytes | None:

@@ -1,25 +1,32 @@
-"""Reads a source's episodes for a table, many at a time and on every core."""
+"""Reads a source's episodes for a table, many at a time and on every core.
+
+Those that have not changed since the last table of the source are copied from that.
+"""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
 import math
+import pathlib
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlimp._base import notices
+from dlimp._base import notices, references, storage
 from dlimp._base.episodes import Episode
 from dlimp._base.keys import FRAME_INDEX
 from dlimp._base.trees import Path
 from dlimp._formats.registry import FORMATS
 from dlimp._formats.source import EpisodeError, Source
 from dlimp._table.build import Leaves
+from dlimp._table.columns import STARTS, STRINGS, Column
+from dlimp._table.store import MISFITS, Store
 from dlimp._write import local, ranks
 
 # A part has at most so many episodes, and about so many bytes.
@@ -66,10 +73,8 @@ class _Reader:
                     rows = self.prepared.rows(index, column.key, rows)
                 by_path.setdefault(column.path, []).append(rows)
             by_path.setdefault((FRAME_INDEX,), []).append(_frame_index(episode))
-        values = {
-            path: np.concatenate(own, dtype=own[0].dtype.newbyteorder("="))
-            for path, own in by_path.items()
-        }
+        # This gives the native byte order, and objects where only some are `references.VIDEO`.
+        values = {path: np.concatenate(own) for path, own in by_path.items()}
         values["_len",] = np.repeat(np.array(lengths, np.int32), lengths)
         values["_traj_index",] = np.repeat(np.array([n for n, _ in episodes], np.int64), lengths)
         return _Part(lengths, values, faults, said)
@@ -104,46 +109,137 @@ class _Reader:
         return part._replace(values=values)
 
 
+class _Earlier:
+    """The table that was built before the source changed."""
+
+    def __init__(self, store: Store, source: Source) -> None:
+        about = store.description
+        self._store, self._starts = store, store.whole(STARTS, np.int64)
+        self._columns = [Column.from_json(one, about["forms"]) for one in about["columns"]]
+        self._ids = [b"@dlimp2:" + one.encode() for one in (about["parts"]["id"], source.id)]
+        counts = {path: count for path, (count, _) in about["parts"]["shared"].items()}
+        fits = counts.keys() == source.shared.keys()
+        fits = fits and _summary(source.shared, counts) == about["parts"]["shared"]
+        # By name, the first episode of each part and the one after its last.
+        self.spans: dict[str, list[int]] = about["parts"]["spans"] if fits else {}
+
+    def part(self, name: str) -> _Part:
+        episodes = np.arange(*self.spans[name])
+        lengths = self._starts[episodes + 1] - self._starts[episodes]
+        values = {one.path: self._values(one, episodes, lengths) for one in self._columns}
+        return _Part(lengths.tolist(), values, [], [])
+
+    def _values(self, column: Column, episodes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """With the source's new id in its references."""
+        store, (old, new) = self._store, self._ids
+        rows = self._starts[episodes[0]] + np.arange(lengths.sum())
+        if column.form.has_prefixes and not column.form.by_episode:
+            places = store.rows(column.second_section, np.int64, (2,), episodes)
+            if (places[:, 1] == references.VIDEO.itemsize - references.TAIL).all():
+                heads = [head.replace(old, new) for head in store.strings(STRINGS, *places.T)]
+                tails = store.rows(column.section, *column.cell, rows)
+                return references.from_parts(np.repeat(heads, lengths), tails)
+        if column.form.by_episode and not column.has_references:
+            return column.take(store, self._starts[episodes], 0, episodes).repeat(lengths, 0)
+        values = column.take(store, rows, 0, episodes.repeat(lengths))
+        if not column.has_references:
+            return values
+        return np.array([one.replace(old, new) for one in values.flat], object).reshape(
+            values.shape
+        )
+
+
 class Reading:
-    def __init__(self, source: Source, indices: Sequence[int], prepared: Any, folder: str) -> None:
-        """Ranks that read the same episodes share the work through `folder`."""
-        self._source, self._indices = source, indices
+    def __init__(
+        self, source: Source, indices: Sequence[int], prepared: Any, folder: str, stamp: str
+    ) -> None:
+        """`folder` is the table's. Ranks that give the same `stamp` share the work there."""
+        self._source, self._indices, self._prepared = source, indices, prepared
         # Each worker would otherwise find it anew.
         _ = source.id
-        self._shared = ranks.Shared(_Reader(source, prepared), folder)
-        fields = source.schema.fields.values()
-        self._frame_bytes = sum(
-            math.prod(n or 1 for n in f.shape) * (100 if f.dtype == "string" else 8) for f in fields
-        )
+        self._shared = ranks.Shared(_Reader(source, prepared), f"{folder}/parts-{stamp}")
+        self._earlier: Any = None
+        with contextlib.suppress(OSError, *MISFITS):
+            self._earlier = _Earlier(Store(pathlib.Path(folder, storage.TABLE_FILE)), source)
+        self._length = source.stated_length(indices[0]) if indices else None
+        self._spans: dict[str, list[int]] = {}
         self.skipped = 0
 
     def led(self, lock: str) -> contextlib.AbstractContextManager[None]:
         return self._shared.led(lock, self._items, in_processes=True)
 
     def episodes(self, skips: bool) -> Iterator[Leaves]:
-        for part in local.results(self._shared.lead, self._items(), ranks.own_cores()):
+        count = 0
+        for name, part in self._read():
             for message in part.said:
                 notices.warn_once(*message)
             for fault in part.faults:
                 if not skips:
                     raise ValueError(f"{fault} Restore it, or pass on_error='skip'.")
                 self.skipped += 1
-                count = f"Skipped {self.skipped} of {len(self._source)} episodes."
-                warnings.warn(f"dlimp: {fault} {count}", stacklevel=1)
+                total = f"Skipped {self.skipped} of {len(self._source)} episodes."
+                warnings.warn(f"dlimp: {fault} {total}", stacklevel=1)
+            if name and not part.faults:
+                self._spans[name] = [count, count + len(part.lengths)]
+            count += len(part.lengths)
             for start, stop in itertools.pairwise(itertools.accumulate(part.lengths, initial=0)):
                 yield Leaves({path: value[start:stop] for path, value in part.values.items()})
 
+    def to_json(self) -> dict[str, Any]:
+        """For the description, once the episodes have been read. `_Earlier` reads it."""
+        counts = {path: len(entries) for path, entries in self._source.shared.items()}
+        shared = _summary(self._source.shared, counts)
+        return {"id": self._source.id, "shared": shared, "spans": self._spans}
+
+    def _read(self) -> Iterator[tuple[str, _Part]]:
+        items = self._items()
+        results = local.results(self._shared.lead, items, ranks.own_cores())
+        with contextlib.closing(results):
+            pairs = zip(items, results, strict=True)
+            fresh = (part for (_, item), part in pairs if not isinstance(item, str))
+            for name, indices in self._parts:
+                yield name, self._copied(name, indices) if self._is_kept(name) else next(fresh)
+
+    def _copied(self, name: str, indices: Sequence[int]) -> Any:
+        # The earlier table may be damaged.
+        with contextlib.suppress(ValueError):
+            return self._earlier.part(name)
+        return self._shared.job(indices)
+
+    def _is_kept(self, name: str) -> bool:
+        return bool(self._earlier) and name in self._earlier.spans
+
+    @functools.cached_property
+    def _parts(self) -> list[tuple[str, Sequence[int]]]:
+        """Each with a name that covers all it is made from, or with `""`."""
+        source, indices, fields = self._source, self._indices, self._source.schema.fields.values()
+        frame_bytes = sum(
+            math.prod(n or 1 for n in f.shape) * (100 if f.dtype == "string" else 8) for f in fields
+        )
+        size = _PART_BYTES // max(1, (self._length or 1000) * frame_bytes)
+        size = max(1, min(size, _PART_EPISODES if self._length else 8))
+
+        def name(part: Sequence[int]) -> str:
+            takes, signature = self._prepared and self._prepared.takes(part), source.signature(part)
+            return signature and storage.digest_of([signature, takes])
+
+        parts = (indices[start : start + size] for start in range(0, len(indices), size))
+        return [(name(part), part) for part in parts]
+
     def _items(self) -> list[ranks.Item]:
-        source, indices = self._source, self._indices
-        length = source.stated_length(indices[0]) if indices else None
-        size = _PART_BYTES // max(1, (length or 1000) * self._frame_bytes)
-        size = max(1, min(size, _PART_EPISODES if length else 8))
-        parts = [indices[start : start + size] for start in range(0, len(indices), size)]
+        source = self._source
+        parts = [part for name, part in self._parts if not self._is_kept(name)]
+        indices = [index for part in parts for index in part]
         files = source.paths_of(range(len(source)) if len(indices) == len(source) else indices)
         videos = [file for file in files if file.lower().endswith(FORMATS["video"].suffixes)]
         # Two parts would otherwise scan one video at the same time.
-        videos = videos if length and len(videos) < len(indices) else []
-        return [(str(number), one) for number, one in enumerate([*videos, *parts])]
+        videos = videos if self._length and len(videos) < len(indices) else []
+        return [(storage.digest_of(one), one) for one in (*videos, *parts)]
+
+
+def _summary(shared: Mapping[str, list[Any]], counts: Mapping[str, int]) -> dict[str, Any]:
+    """Of so many of the first entries of each file."""
+    return {p: [n, storage.digest_of(ascii(shared[p][:n]))] for p, n in counts.items()}
 
 
 def _frame_index(episode: Episode) -> np.ndarray:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import loky
@@ -67,6 +67,13 @@ class Checker:
     def _checked(self, episode: Episode | EpisodeError, each: Any) -> Finding:
         if isinstance(episode, EpisodeError):
             return Finding(problems=[episode.cause])
+        columns = [
+            replace(one, rows=one.rows.astype(object))
+            if one.rows.dtype == references.VIDEO
+            else one
+            for one in episode.columns
+        ]
+        episode = replace(episode, columns=columns)
         finding = self._finding = Finding(episode.length)
         self._thumbnails = {}
         try:

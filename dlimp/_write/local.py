@@ -79,7 +79,9 @@ def outcomes(
         ) from error
 
 
-def results(job: Callable[[Any], Any], items: Sequence[Any], workers: int) -> Iterator[Any]:
+def results(
+    job: Callable[[Any], Any], items: Sequence[Any], workers: int
+) -> Generator[Any, None, None]:
     """In order. Processes are started only once the rest promises to take long enough."""
     spent = 0.0
     for done, item in enumerate(items, 1):

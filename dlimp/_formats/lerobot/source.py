@@ -126,6 +126,17 @@ def plain(handles: Sequence[Handle], fields: Fields) -> list[Any]:
     ]
 
 
+def shared(root: str) -> dict[str, list[Any]]:
+    """For `Source.shared`."""
+    (features, fps, texts), additions = _described(root), _additions(root)
+    found = {path: sorted((texts(k) or {}).items()) for k, path in meta.text_files(root).items()}
+    rows = zip(*(column.tolist() for column in additions.metadata.values()), strict=True)
+    return found | {
+        storage.under(root, "meta/info.json"): [features, fps, sorted(additions.singles)],
+        storage.under(root, manifest.METADATA_NAME): [list(additions.metadata), *rows],
+    }
+
+
 def forget() -> None:
     """Drops what has been kept of any dataset's files, since they may have changed."""
     parquet.forget()
