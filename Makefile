@@ -44,6 +44,7 @@ bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/run.py "$(or $(PHOTOS),$(error set PHOTOS to a folder of JPEG files))"
 	$(BIN)/python benchmarks/weights.py
+	$(BIN)/python benchmarks/starting.py $(if $(BESIDE),--beside "$(BESIDE)")
 	$(BIN)/python benchmarks/bucket_tables.py "$(PHOTOS)" --cache $(if $(LEROBOT),--lerobot "$(LEROBOT)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/loader.py "$(LEROBOT)")
 	$(if $(LEROBOT),$(BIN)/python benchmarks/video.py "$(LEROBOT)" "$(LEROBOT_PYTHON)")
