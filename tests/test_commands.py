@@ -208,7 +208,7 @@ def test_bench_times_each_stage_and_names_one(builder, flags, capsys):
 
 def test_bench_sweeps_over_workers(tmp_path, capsys):
     np.savez(tmp_path / "0.npz", image=np.zeros((4, 16, 16, 3), np.uint8))
-    flags = ["--seconds=0", "--size=8", "--prepare=raw", "--workers", "3", "1"]
+    flags = ["--seconds=0", "--size=8", "--prepare=raw", "--workers", "3", "0"]
     assert main(["bench", str(tmp_path), *flags]) == 0
     output = capsys.readouterr().out
-    assert re.findall(r"(?m)^ +(\d) +[1-9][\d,]* ", output) == ["1", "3"] and "workers=" in output
+    assert re.findall(r"(?m)^ +(\d) +[1-9][\d,]* ", output) == ["0", "3"] and "workers=" in output

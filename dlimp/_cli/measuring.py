@@ -120,7 +120,7 @@ def bench(
     print(f"Cameras:  {', '.join(data.cameras) or 'none'}")
     print(f"Machine:  {loky.cpu_count()} cores, {data.kernels} kernels\n")
     if workers is not None:
-        doubling = [2**n for n in range((2 * loky.cpu_count()).bit_length())]
+        doubling = [0, *(2**n for n in range((2 * loky.cpu_count()).bit_length()))]
         return _sweep(
             data, _augmenting(data.cameras, size), sorted({*workers}) or doubling, seconds
         )

@@ -36,7 +36,8 @@ class Loader:
             one, all are decoded at their stored size.
         train: If false, the recipe's `eval` is applied in the place of its `train`.
         transform: Your function of each batch. It runs in the workers, on several batches at once.
-        workers: How many threads work at once: by default one for each core. 0 uses the caller's.
+        workers: Threads, by default one for each core. A spare one covers their waits. With 0,
+            the caller's thread does the work.
         sharding: A JAX sharding or device to copy batches to, as in `DLataset.iterator`.
         drop_remainder: Whether to leave out a short last batch.
         options: Those of `DLataset.from_tables`: `weights`, `seed`, `shuffle`, `window`, `fill`,

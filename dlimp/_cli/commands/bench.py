@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers",
         nargs="*",
-        type=options.whole_number(1, 1024),
+        type=options.whole_number(0, 1024),
         metavar="N",
-        help="time a Loader with each number of workers (default: 1, 2, 4 and on, past the cores)",
+        help="time a Loader with each number of workers (default: 0, 1, 2, 4, past the cores)",
     )
     parser.add_argument(
         "--prepare",
