@@ -118,7 +118,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
             self._source.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) if isinstance(self._source, Loader) else _refuse_workers()
+        return self.__dict__ if isinstance(self._source, Loader) else _refuse_workers()
 
     def _of_loader(self) -> Iterator[Any]:
         yield from map(_to_torch, self._source)
