@@ -128,8 +128,10 @@ def index_of(path: str) -> PacketIndex:
 
 def index_at_hand(path: str) -> PacketIndex | None:
     """None if it would first have to be read."""
+    # A stamp can take a request, for which other threads need not wait.
+    key = (path, tuple(storage.stamp(path)))
     with _lock:
-        return _indexes.get((path, tuple(storage.stamp(path))))
+        return _indexes.get(key)
 
 
 def _weight(index: PacketIndex) -> int:
