@@ -104,9 +104,6 @@ def _has_gcs_extra() -> bool:
         return False
 
 
-require_package = clients.require_packages
-
-
 @contextlib.contextmanager
 def reaching(path: str, action: str) -> Iterator[tuple[clients.Client, str]]:
     """Gives `clients.of(path)`. The clients' errors are of many types, and few name the object."""

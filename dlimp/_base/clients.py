@@ -44,10 +44,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def to_install(scheme: str) -> str:
+    """As pip's arguments."""
+    return " ".join(PACKAGES[scheme][1].values())
+
+
 def require_packages(url: str) -> None:
-    extra, packages = PACKAGES[url.partition(":")[0]]
+    extra, packages = PACKAGES[scheme := url.partition(":")[0]]
     for module in packages:
-        require(module, extra=extra, install=" ".join(packages.values()))
+        require(module, extra=extra, install=to_install(scheme))
 
 
 def of(url: str) -> tuple[Client, str]:

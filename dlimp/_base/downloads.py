@@ -15,7 +15,7 @@ from typing import Any
 
 import filelock
 
-from dlimp._base import buckets, storage
+from dlimp._base import buckets, clients, storage
 from dlimp._base.notices import warn_once
 
 DEFAULT_BYTES = 20 * 10**9
@@ -45,7 +45,7 @@ def keep(paths: Any, cache_dir: Any, limit: Any) -> None:
     if not isinstance(limit, numbers.Real) or not float(limit) >= 2**20:
         raise ValueError(f"cache_bytes must be a number of at least 2**20. Got {limit!r}.")
     if remote := list(filter(storage.is_bucket, paths)):
-        buckets.require_package(remote[0])
+        clients.require_packages(remote[0])
         cache = Cache(os.path.join(storage.cache_folder(cache_dir), "downloads"), float(limit))
         # A glob stands for its folder.
         buckets.caches.update({re.sub(r"/[^/]*[*?\[].*", "", path): cache for path in remote})

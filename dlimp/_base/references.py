@@ -49,9 +49,14 @@ class Frame(NamedTuple):
     checksum: int | None = None
 
     def to_string(self) -> bytes:
-        place = (self.target.encode(), self.episode, self.camera, self.position + 2**63)
+        place = (frame_start(self.target), self.episode, self.camera, self.position + 2**63)
         packets = b"" if self.checksum is None else b"%08x%08x" % (self.step or 0, self.checksum)
-        return b"@dlimp2:%b%08x%08x%016x" % place + packets
+        return b"%b%08x%08x%016x" % place + packets
+
+
+def frame_start(target: str) -> bytes:
+    """What every reference to a frame of this source begins with."""
+    return b"@dlimp2:" + target.encode()
 
 
 def of_video(target: str, episode: int, camera: int, positions: Any, checksums: Any) -> np.ndarray:
@@ -59,7 +64,7 @@ def of_video(target: str, episode: int, camera: int, positions: Any, checksums: 
     tails = np.empty(len(positions), [("position", ">u8"), ("step", ">u4"), ("checksum", ">u4")])
     tails["position"] = np.asarray(positions, np.int64).view(np.uint64) ^ np.uint64(2**63)
     tails["step"], tails["checksum"] = np.arange(len(tails)), checksums
-    return from_parts(b"@dlimp2:%b%08x%08x" % (target.encode(), episode, camera), tails)
+    return from_parts(b"%b%08x%08x" % (frame_start(target), episode, camera), tails)
 
 
 def from_parts(heads: Any, tails: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from dlimp._base import buckets, references, storage
+from dlimp._base import buckets, clients, references, storage
 from dlimp._base.notices import warn_once
 from dlimp._base.storage import digest_of, is_remote
 
@@ -92,7 +92,7 @@ def _read_remote(part: _Range) -> bytes:
     if storage.is_bucket(part.path):
         warn_once(
             "Without dlimp's extra [gcs], each image from gs:// downloads 64 MiB. Run: "
-            "pip install obstore google-auth requests"
+            f"pip install {clients.to_install('gs')}"
         )
     from dlimp._tf.private import read_range
 

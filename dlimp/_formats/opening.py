@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from dlimp._base import buckets, storage
+from dlimp._base import buckets, clients, storage
 from dlimp._base.extras import needing_tensorflow
 from dlimp._base.keys import read_globs
 from dlimp._base.names import TRAIN, stored_name
@@ -175,7 +175,7 @@ def require_readable(format: str, path: str) -> None:
                 f"{format} cannot be read from {path}. Copy or mount it first. From gs:// and "
                 f"s3://, dlimp reads {', '.join(IN_BUCKETS)}."
             )
-        buckets.require_package(path)
+        clients.require_packages(path)
     if not storage.exists(path):
         raise FileNotFoundError(f"There is no file or folder {path}.")
 

@@ -116,7 +116,7 @@ class _Earlier:
         about = store.description
         self._store, self._starts = store, store.whole(STARTS, np.int64)
         self._columns = [Column.from_json(one, about["forms"]) for one in about["columns"]]
-        self._ids = [b"@dlimp2:" + one.encode() for one in (about["parts"]["id"], source.id)]
+        self._ids = [references.frame_start(one) for one in (about["parts"]["id"], source.id)]
         counts = {path: count for path, (count, _) in about["parts"]["shared"].items()}
         fits = counts.keys() == source.shared.keys()
         fits = fits and _summary(source.shared, counts) == about["parts"]["shared"]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from dlimp._base import buckets, storage
+from dlimp._base import buckets, clients, storage
 from dlimp._base.notices import warn_once
 from dlimp._base.storage import FEATURES_FILE, INFO_FILE, as_path, is_path, names_in
 from dlimp._formats.finding import matching
@@ -67,7 +67,7 @@ def _whole_file(path: str, size: int, listed: Shard | None) -> Span:
     if storage.is_bucket(path) and not buckets.serves(path):
         warn_once(
             "Counting the records of shards that no manifest lists downloads them, unless dlimp's "
-            "extra [gcs] is installed. Run: pip install obstore google-auth requests"
+            f"extra [gcs] is installed. Run: pip install {clients.to_install('gs')}"
         )
     found = framing.scan(path)
     if found.is_oversized:
